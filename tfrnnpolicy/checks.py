@@ -1,0 +1,47 @@
+"""Checks of arguments and optional dependencies, so that every error is worded alike."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import numbers
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any
+
+
+def whole(name: str, value: Any, unit: str, minimum: int = 1) -> int:
+    """Returns `value` as an int, if it is a whole number of at least `minimum`."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
+        raise ValueError(
+            f"`{name}` counts {unit}: expected a whole number of at least {minimum}, got {value!r}."
+        )
+    return int(value)
+
+
+def within(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """Returns `value` as a float, if it is a finite number from `low` to `high`, both included."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and low <= value <= high):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"`{name}`: expected a number {bounds}, got {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    """Returns `value`, if it is among `choices`."""
+    if value not in list(choices):
+        raise ValueError(f"`{name}`: expected one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs `{module.partition('.')[0]}`, which the `{extra}` extra installs: "
+            f'run `pip install ".[{extra}]"` in the tfrnnpolicy checkout.'
+        ) from error

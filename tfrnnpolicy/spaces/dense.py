@@ -1,0 +1,249 @@
+"""The one ragged-to-dense step: from values as envs and users give them to dense arrays, and back."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfrnnpolicy.spaces import trees
+from tfrnnpolicy.spaces.spec import MAX_ITEMS, Group, Items, Leaf, Spec, describe
+from tfrnnpolicy.spaces.trees import Padded, Tree
+
+# Stands for a discrete entry that was not a whole number: harmless on padding, refused on a real step.
+NOT_WHOLE = np.iinfo(np.int32).min
+
+
+def from_samples(spec: Spec, samples: Sequence[Any]) -> Tree:
+    """Stacks N members of the space into a dense value, `[N, ...]`."""
+    if isinstance(spec, Leaf):
+        return _leaf(spec, samples, 1) if len(samples) else np.zeros((0, *spec.shape), spec.dtype)
+    if isinstance(spec, Group):
+        return spec.pack(
+            {
+                key: from_samples(child, [member(spec, sample, key) for sample in samples])
+                for key, child in spec.children.items()
+            }
+        )
+    lists = [_elements(spec, sample) for sample in samples]
+    lengths = np.array([len(items) for items in lists], np.int32)
+    check_list_size(spec, int(lengths.max(initial=0)))
+    filled = [items for items in lists if len(items)]
+    if filled and all(isinstance(items, np.ndarray) and items.dtype != object for items in filled):
+        elements = trees.concatenate([dense(spec.element, items, 1) for items in filled])
+    else:
+        elements = from_samples(spec.element, list(itertools.chain.from_iterable(filled)))
+    return Padded(_scatter(elements, lengths, trees.bucket(int(lengths.max(initial=0)))), lengths)
+
+
+def dense(spec: Spec, value: Any, rank: int, seq_lens: list[np.ndarray] | None = None) -> Tree:
+    """Converts a batch with `rank` leading axes, in any accepted form, to the dense form.
+
+    Args:
+        spec: What one step is.
+        value: Arrays in the space's structure, nested lists of members of the space, or a mix. A `Sequence`
+            may be `Padded`.
+        rank: 1 for `[B, ...]`, 2 for `[B, T, ...]`.
+        seq_lens: If given, rows may differ in length; they are padded and their lengths appended here.
+    """
+    if isinstance(spec, Group) and isinstance(value, Mapping if spec.is_dict else tuple):
+        return spec.pack(
+            {key: dense(child, member(spec, value, key), rank, seq_lens) for key, child in spec.children.items()}
+        )
+    if isinstance(spec, Items) and isinstance(value, Padded):
+        values = dense(spec.element, value.values, rank + 1)
+        return Padded(values, _lengths(spec, value.lengths, trees.flatten(values)[0].shape[: rank + 1]))
+    if isinstance(spec, Leaf) and (not isinstance(value, list | tuple) or rank == 1):
+        return _leaf(spec, value, rank)
+    if rank == 0:
+        return trees.take(from_samples(spec, [value]), 0)
+    rows = _rows(spec, value)
+    if rank == 1:
+        return from_samples(spec, rows)
+    parts = [dense(spec, row, rank - 1) for row in rows]
+    if not parts:
+        raise ValueError(f"`{spec.name}` is empty: expected at least one row.")
+    lengths = np.array([len(trees.flatten(part)[0]) for part in parts], np.int32)
+    if lengths.min() != lengths.max():
+        if seq_lens is None:
+            raise ValueError(f"`{spec.name}` has rows of lengths {lengths.tolist()}: expected equal lengths.")
+        seq_lens.append(lengths)
+    return trees.stack(parts)
+
+
+def to_samples(spec: Spec, tree: Tree) -> list[Any]:
+    """Splits a dense value `[N, ...]` into N members of the space, in the space's own dtypes."""
+    if isinstance(spec, Leaf):
+        array = tree.astype(spec.space.dtype)
+        # Python ints are the fastest to make and to check, and every env takes them.
+        return array.tolist() if spec.discrete and not spec.shape else [array[i, ...] for i in range(len(array))]
+    if isinstance(spec, Group):
+        columns = [to_samples(child, tree[key]) for key, child in spec.children.items()]
+        return [spec.pack(dict(zip(spec.children, row))) for row in zip(*columns)]
+    lists = [trees.take(tree.values, (row, slice(length))) for row, length in enumerate(tree.lengths)]
+    if spec.stacked:
+        return [to_space_dtypes(spec.element, items) for items in lists]
+    return [tuple(to_samples(spec.element, items)) for items in lists]
+
+
+def to_space_dtypes(spec: Spec, tree: Tree) -> Tree:
+    """A dense value in the dtypes that the space declares, as a vector env takes it."""
+    return trees.map_leaves(lambda leaf, array: np.asarray(array, leaf.space.dtype), spec, tree)
+
+
+def default_sample(spec: Spec) -> Tree:
+    """One harmless dense member, `[...]`: ones clipped to the bounds, and one-item lists."""
+    if isinstance(spec, Items):
+        return Padded(trees.map_tree(lambda x: x[None], default_sample(spec.element)), np.ones((), np.int32))
+    if isinstance(spec, Group):
+        return spec.pack({key: default_sample(child) for key, child in spec.children.items()})
+    return np.asarray(np.clip(np.ones(spec.shape), spec.low, spec.high), spec.dtype)
+
+
+def check_values(
+    spec: Spec, tree: Tree, real: np.ndarray, where: Callable[..., str], *, bounds: bool = False
+) -> None:
+    """Refuses NaN, infinity and discrete values outside the space, wherever `real` is true.
+
+    Args:
+        spec: What one step is.
+        tree: A dense value.
+        real: Booleans with the shape of its leading axes.
+        where: Turns the leading indices of a bad step into words, such as "env 3, step 17".
+        bounds: Whether Box entries must lie within their bounds too, as actions must.
+    """
+    for leaf, array, counted in trees.real_leaves(spec, tree, real):
+        good = (array >= leaf.low) & (array <= leaf.high) if leaf.discrete or bounds else True
+        if not leaf.discrete:
+            good = good & np.isfinite(array)
+        good = np.asarray(good)
+        if good.all():
+            continue
+        bad = counted & ~good.reshape(*counted.shape, -1).all(-1)
+        if bad.any():
+            index = tuple(int(i) for i in np.argwhere(bad)[0])
+            value = array[index][~good[index]].flat[0]
+            found = "a value that is not a whole number" if leaf.discrete and value == NOT_WHOLE else value
+            expected = f"a member of {leaf.space}" if leaf.discrete or bounds else "finite float32 numbers"
+            raise ValueError(
+                f"`{leaf.name}` holds {found} at {where(*index[: real.ndim])}: expected {expected}. "
+                "Correct the value or the space."
+            )
+
+
+def member(spec: Group, value: Any, key: Any) -> Any:
+    """`value[key]`, with an error that names the part that is missing."""
+    if spec.is_dict:
+        if isinstance(value, Mapping) and key in value:
+            return value[key]
+        found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+        raise ValueError(f"`{spec.name}`: expected a dict with the key {key!r}, got {found}.")
+    if not hasattr(value, "__len__") or isinstance(value, Mapping) or len(value) != len(spec.children):
+        raise ValueError(f"`{spec.name}`: expected a tuple of {len(spec.children)} parts, got {value!r:.80}.")
+    return value[key]
+
+
+def check_shape(leaf: Leaf, shape: Sequence[int | None], rank: int) -> None:
+    """Refuses an array that is not `rank` leading axes and then the leaf's shape."""
+    if len(shape) != rank + len(leaf.shape) or any(
+        found not in (None, wanted) for found, wanted in zip(shape[rank:], leaf.shape)
+    ):
+        axes = [*["batch", "time", *["items"] * rank][:rank], *leaf.shape]
+        raise ValueError(
+            f"`{leaf.name}` has shape {list(shape)}: expected [{', '.join(map(str, axes))}], since one value is "
+            f"{describe(leaf)}. Add a missing axis with `x[None]`, or correct the space."
+        )
+
+
+def check_list_size(spec: Items, size: int) -> None:
+    if size > MAX_ITEMS:
+        raise ValueError(f"`{spec.name}` holds {size} items: expected at most {MAX_ITEMS}. Shorten the list.")
+
+
+def _leaf(leaf: Leaf, value: Any, rank: int) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = np.array(array.tolist())
+    except ValueError:
+        shapes = sorted({np.asarray(part, object).shape for part in value})
+        raise ValueError(
+            f"`{leaf.name}` mixes values of the shapes {shapes}: expected each to have shape {leaf.shape}."
+        ) from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"`{leaf.name}` has dtype {array.dtype}: expected numbers, as in {leaf.space}.")
+    if array.shape == (0,) and rank == 1:
+        array = array.reshape(0, *leaf.shape)
+    if array.shape[rank:] != leaf.shape or array.ndim < rank:
+        check_shape(leaf, array.shape, rank)
+    if array.dtype == leaf.dtype:
+        return array
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = array.astype(leaf.dtype)
+        if leaf.dtype == np.float32 or (cast == array).all():
+            return cast
+        return np.where(cast == array, cast, NOT_WHOLE) if leaf.discrete else array.astype(np.float32)
+
+
+def _rows(spec: Spec, value: Any) -> Sequence[Any]:
+    if isinstance(value, Mapping | str) or not hasattr(value, "__len__"):
+        raise ValueError(
+            f"`{spec.name}`: expected a list or array with one {describe(spec)} in each row, got {value!r:.80}."
+        )
+    return value
+
+
+def _elements(spec: Items, sample: Any) -> Sequence[Any]:
+    """The items of one list, whether it comes stacked or item by item."""
+    element = spec.element
+    if isinstance(sample, Padded):
+        return to_samples(element, dense(element, sample.values, 1))[: int(sample.lengths)]
+    if isinstance(element, Group) and (
+        isinstance(sample, Mapping) or (spec.stacked and not element.is_dict and isinstance(sample, tuple) and sample)
+    ):
+        return to_samples(element, dense(element, sample, 1))
+    return _rows(spec, sample)
+
+
+def _scatter(elements: Tree, lengths: np.ndarray, width: int) -> Tree:
+    real = np.arange(width) < lengths[:, None]
+
+    def scatter(array: np.ndarray) -> np.ndarray:
+        padded = np.zeros((*real.shape, *array.shape[1:]), array.dtype)
+        padded[real] = array
+        return padded
+
+    return trees.map_tree(scatter, elements)
+
+
+def _lengths(spec: Items, lengths: Any, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(lengths)
+    check_list_size(spec, shape[-1])
+    if array.shape != shape[:-1] or array.dtype.kind not in "iuf":
+        raise ValueError(
+            f"The lengths of `{spec.name}` are {array.dtype} of shape {list(array.shape)}: "
+            f"expected integers of shape {list(shape[:-1])}."
+        )
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(np.int32)
+    return np.where(cast == array, cast, NOT_WHOLE)
+
+
+def check_lengths(spec: Spec, tree: Tree, real: np.ndarray, where: Callable[..., str]) -> None:
+    """Refuses a `Padded` whose lengths exceed its width on a real step: nothing is cut off silently."""
+    if isinstance(spec, Group):
+        for key, child in spec.children.items():
+            check_lengths(child, tree[key], real, where)
+    elif isinstance(spec, Items):
+        width, rank = trees.flatten(tree.values)[0].shape[real.ndim], real.ndim
+        bad = real & ((tree.lengths < 0) | (tree.lengths > width))
+        if bad.any():
+            index = tuple(int(i) for i in np.argwhere(bad)[0])
+            raise ValueError(
+                f"`{spec.name}` has length {tree.lengths[index]} at {where(*index)}: expected a whole number "
+                f"from 0 to {width}, the width of its values."
+            )
+        inside = real[..., None] & (np.arange(width) < tree.lengths[..., None])
+        check_lengths(spec.element, tree.values, inside, lambda *index: where(*index[:rank]))

@@ -1,0 +1,188 @@
+"""Specs: a Gymnasium space reduced to three kinds of node, which all other code walks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+MASK_KEY = "action_mask"
+MAX_DEPTH = 16
+MAX_ITEMS = 100_000
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Leaf:
+    """An array of fixed shape. Discrete entries run from `low` to `high`, both included."""
+
+    name: str
+    space: Any
+    discrete: bool
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]  # of the dense form: int32 if discrete, uint8 for a uint8 Box, else float32
+    low: np.ndarray
+    high: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape, dtype=np.int64))
+
+    @property
+    def choices(self) -> np.ndarray:
+        """How many values each discrete entry can take, `[size]`."""
+        return (self.high - self.low + 1).reshape(-1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Items:
+    """A list of varying length."""
+
+    name: str
+    element: Spec
+    stacked: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """A dict, or a tuple keyed by position."""
+
+    name: str
+    children: dict[Any, Spec]
+    is_dict: bool
+
+    def pack(self, values: dict[Any, Any]) -> Any:
+        """The dict or tuple that holds one value for each child."""
+        return values if self.is_dict else tuple(values.values())
+
+
+Spec = Leaf | Items | Group
+
+
+def observation_spec(space: spaces.Space[Any], ignore: Collection[str] = ()) -> Spec:
+    """The spec of an observation, less its ignored keys (paths like "a/b") and its action mask.
+
+    A mask in the observation is split off, so that masks travel one way wherever they came from.
+    """
+    return _spec(space, "observation", {f"observation/{key}" for key in (*ignore, MASK_KEY)}, 0)
+
+
+def action_spec(space: spaces.Space[Any]) -> Spec:
+    """The spec of an action: any nest of Discrete, MultiDiscrete, MultiBinary and float Box."""
+    spec = _spec(space, "action", (), 0)
+    for node in walk(spec):
+        if isinstance(node, Items):
+            raise ValueError(
+                f"`{node.name}` is a Sequence, which cannot be an action. To pick one item of an observed "
+                "list, use a Discrete action and `pointer=`."
+            )
+        if isinstance(node, Leaf) and not node.discrete and node.space.dtype.kind != "f":
+            raise ValueError(
+                f"`{node.name}` is a Box of {node.space.dtype}: expected floats. For whole numbers use "
+                "MultiDiscrete, and for a vector env pass its `single_action_space`."
+            )
+    if not leaves(spec):
+        raise ValueError(f"`action_space` is empty ({space}): expected at least one part.")
+    return spec
+
+
+def holds_mask(space: spaces.Space[Any]) -> bool:
+    """Whether observations of `space` carry the action mask."""
+    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+
+
+def _spec(space: Any, name: str, skip: Collection[str], depth: int) -> Spec:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"`{name}` is nested more than {MAX_DEPTH} levels deep. Flatten the space.")
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        is_dict = isinstance(space, spaces.Dict)
+        parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+        children = {
+            key: _spec(part, f"{name}/{key}", skip, depth + 1)
+            for key, part in parts
+            if not (is_dict and f"{name}/{key}" in skip)
+        }
+        return Group(name, children, is_dict)
+    if isinstance(space, spaces.Sequence):
+        element = _spec(space.feature_space, name, skip, depth + 1)
+        return Items(name, element, bool(space.stack))
+    if isinstance(space, spaces.Box):
+        return _box(space, name)
+    if isinstance(space, spaces.Discrete):
+        return _discrete(space, name, space.start, space.n)
+    if isinstance(space, spaces.MultiDiscrete):
+        return _discrete(space, name, space.start, space.nvec)
+    if isinstance(space, spaces.MultiBinary):
+        return _discrete(space, name, 0, 2)
+    root, _, key = name.partition("/")
+    remedy = f"Leave it out with `ignore_keys=[{key!r}]`, or convert" if root != "action" and key else "Convert"
+    raise ValueError(
+        f"`{name}` is a {type(space).__name__}, which is not supported: expected a Gymnasium Box, Discrete, "
+        f"MultiDiscrete, MultiBinary, Sequence, Dict or Tuple. {remedy} it with an env wrapper."
+    )
+
+
+def _box(space: spaces.Box, name: str) -> Leaf:
+    with np.errstate(over="ignore"):
+        low, high = space.low.astype(np.float32), space.high.astype(np.float32)
+        # Rounded inwards, so that a float32 action on a bound still lies in a float64 Box.
+        low = np.where((low < space.low) & np.isfinite(low), np.nextafter(low, np.float32(np.inf)), low)
+        high = np.where((high > space.high) & np.isfinite(high), np.nextafter(high, np.float32(-np.inf)), high)
+    dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
+    return Leaf(name, space, False, tuple(space.shape), dtype, low, high)
+
+
+def _discrete(space: Any, name: str, start: Any, count: Any) -> Leaf:
+    shape = tuple(space.shape)
+    low = np.broadcast_to(np.asarray(start, np.int64), shape)
+    high = np.asarray(low + np.asarray(count, np.int64) - 1)
+    if np.abs([low, high]).max(initial=0) >= 2**24:
+        raise ValueError(f"`{name}` is {space}: expected values below 2**24 in size. Use a Box instead.")
+    return Leaf(name, space, True, shape, np.dtype(np.int32), low.astype(np.int32), high.astype(np.int32))
+
+
+def walk(spec: Spec) -> Iterator[Spec]:
+    """Every node, parents first, in the space's own order."""
+    yield spec
+    if isinstance(spec, Items):
+        yield from walk(spec.element)
+    elif isinstance(spec, Group):
+        for child in spec.children.values():
+            yield from walk(child)
+
+
+def leaves(spec: Spec) -> list[Leaf]:
+    return [node for node in walk(spec) if isinstance(node, Leaf)]
+
+
+def describe(spec: Spec) -> str:
+    """A short form for messages and summaries."""
+    if isinstance(spec, Items):
+        return f"Sequence({describe(spec.element)})"
+    if isinstance(spec, Group):
+        parts = [(f"{key}: " if spec.is_dict else "") + describe(child) for key, child in spec.children.items()]
+        return f"{'Dict' if spec.is_dict else 'Tuple'}({', '.join(parts)})"
+    return str(spec.space) if spec.discrete else f"Box{list(spec.shape)}"
+
+
+def difference(ours: Spec, theirs: Spec, *, bounds: bool = False) -> str | None:
+    """Says where `theirs` does not fit `ours`, or None. With `bounds`, our Boxes must lie within theirs."""
+    unlike = f"`{ours.name}` is {describe(theirs)}, and the policy expects {describe(ours)}"
+    if isinstance(ours, Items) and isinstance(theirs, Items):
+        return difference(ours.element, theirs.element, bounds=bounds)
+    if isinstance(ours, Group) and isinstance(theirs, Group):
+        if set(ours.children) != set(theirs.children):
+            return unlike
+        found = (difference(child, theirs.children[key], bounds=bounds) for key, child in ours.children.items())
+        return next(filter(None, found), None)
+    if not (isinstance(ours, Leaf) and isinstance(theirs, Leaf)):
+        return unlike
+    if (ours.discrete, ours.shape) != (theirs.discrete, theirs.shape):
+        return unlike
+    if ours.discrete and not (np.array_equal(ours.low, theirs.low) and np.array_equal(ours.high, theirs.high)):
+        return unlike
+    if bounds and (np.any(ours.low < theirs.low) or np.any(ours.high > theirs.high)):
+        return f"`{ours.name}` is {theirs.space}, and the policy acts in the wider {ours.space}"
+    return None
