@@ -34,3 +34,19 @@ def gather(steps: Steps, index: np.ndarray, mask: np.ndarray, loss_mask: np.ndar
     index = np.where(mask, index, index[mask][0] if mask.any() else 0)
     batch = trees.rebucket(trees.map_tree(lambda array: array.take(index, axis=0), steps), index.ndim)
     return {**batch, "mask": mask, "loss_mask": loss_mask & mask, "seq_lens": mask.sum(-1, dtype=np.int32)}
+
+
+def gather_with_history(
+    steps: Steps, index: np.ndarray, previous: np.ndarray, mask: np.ndarray, loss_mask: np.ndarray
+) -> Batch:
+    """`gather` for stores that keep each action and reward once.
+
+    `previous`, `[..., T]`, is the step before each slot's in its episode, or -1 at an episode's start. It
+    gives `is_first`, `previous_action` and `previous_reward`.
+    """
+    batch = gather(steps, index, mask, loss_mask)
+    before = np.where(mask, np.maximum(previous, 0), 0)
+    batch["is_first"] = mask & (previous < 0)
+    batch["previous_action"] = trees.map_tree(lambda array: array.take(before, axis=0), steps["actions"])
+    batch["previous_reward"] = np.where(previous < 0, np.float32(0), steps["rewards"].take(before))
+    return batch

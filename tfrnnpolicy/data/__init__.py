@@ -1,0 +1,1 @@
+"""Experience: logged episodes, the windows cut from them, and the replay."""
