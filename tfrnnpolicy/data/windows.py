@@ -1,0 +1,77 @@
+"""Cutting episodes into the windows that a recurrent policy trains on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tfrnnpolicy import checks
+from tfrnnpolicy.data import steps
+from tfrnnpolicy.data.store import offsets_of
+from tfrnnpolicy.spaces import trees
+
+if TYPE_CHECKING:
+    from tfrnnpolicy.data.episodes import Episodes
+
+
+class Windows:
+    """Every episode cut at multiples of `sequence_length`, so that each step is learned from exactly once.
+
+    A window has `burn_in + sequence_length + lookahead` slots and never spans two episodes. From the left it
+    holds up to `burn_in` earlier steps, its loss steps, up to `lookahead` later observations, and padding.
+    After an episode's last step comes its final observation, if the log has it. No action was taken there, so
+    that slot has reward 0 and no flags, and its `actions` only repeat the last step's.
+    """
+
+    def __init__(
+        self, episodes: Episodes, sequence_length: int, burn_in: int = 0, lookahead: int = 0
+    ) -> None:
+        self.sequence_length = checks.whole("sequence_length", sequence_length, "time steps")
+        self.burn_in = checks.whole("burn_in", burn_in, "time steps", minimum=0)
+        self.lookahead = checks.whole("lookahead", lookahead, "time steps", minimum=0)
+        self._store = episodes._store
+        self._first_window = offsets_of(-(-episodes.lengths // self.sequence_length))
+        self._final_row = np.cumsum(self._store.has_final) - 1
+
+    def __len__(self) -> int:
+        return int(self._first_window[-1])
+
+    def batch(self, rows: np.ndarray) -> steps.Batch:
+        """The windows numbered `rows`, of any shape, as arrays `[*rows.shape, T, ...]`. -1 is all padding."""
+        rows = np.asarray(rows)
+        if rows.dtype.kind not in "iu" or ((rows < -1) | (rows >= len(self))).any():
+            raise IndexError(f"`rows`: expected integers from -1 to {len(self) - 1}, got {rows!r:.80}.")
+        store, window = self._store, np.maximum(rows, 0).astype(np.int64)[..., None]
+        episode = np.searchsorted(self._first_window, window, side="right") - 1
+        start, end = store.offsets[episode], store.offsets[episode + 1]
+        loss_start = start + (window - self._first_window[episode]) * self.sequence_length
+        loss_end = np.minimum(loss_start + self.sequence_length, end)
+        real_end = np.minimum(loss_end + self.lookahead, end + store.has_final[episode])
+
+        slots = np.arange(self.burn_in + self.sequence_length + self.lookahead)
+        step = np.maximum(loss_start - self.burn_in, start) + slots
+        mask = step < np.where(rows[..., None] < 0, 0, real_end)
+        loss_mask = (step >= loss_start) & (step < loss_end)
+        previous = np.where(step > start, step - 1, -1)
+        batch = steps.gather_with_history(store.steps, np.minimum(step, end - 1), previous, mask, loss_mask)
+        if self.lookahead:
+            final = np.nonzero(mask & (step == end))
+            self._put_finals(batch, final, np.broadcast_to(episode, step.shape)[final])
+        return batch
+
+    def _put_finals(self, batch: steps.Batch, slots: tuple[np.ndarray, ...], episodes: np.ndarray) -> None:
+        rank = len(slots)
+
+        def put(array: np.ndarray, values: np.ndarray) -> np.ndarray:
+            # A final observation's lists may be wider or narrower than the batch's.
+            shape = tuple(map(max, array.shape[rank:], values.shape[1:]))
+            array = trees.grow(array, (*array.shape[:rank], *shape))
+            array[slots] = trees.grow(values, (len(values), *shape))
+            return array
+
+        finals = trees.rebucket(trees.take(self._store.finals, self._final_row[episodes]), 1)
+        for key, values in finals.items():
+            batch[key] = trees.map_tree(put, batch[key], values)
+        for key in ("rewards", "terminated", "truncated"):
+            batch[key][slots] = 0
