@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfrnnpolicy.spaces import trees
+from tfrnnpolicy.spaces.dense import default_sample
 from tfrnnpolicy.spaces.spec import Group, Leaf, Spec, describe, leaves
 from tfrnnpolicy.spaces.trees import Tree
 
 
-def choices(action: Spec) -> list[int]:
+@functools.lru_cache(maxsize=256)
+def choices(action: Spec) -> tuple[int, ...]:
     """The number of choices of every discrete entry of an action, in mask order."""
-    return [int(n) for leaf in leaves(action) if leaf.discrete for n in leaf.choices]
+    return tuple(int(n) for leaf in leaves(action) if leaf.discrete for n in leaf.choices)
+
+
+def first_allowed(action: Spec, mask: np.ndarray) -> Tree:
+    """A legal dense action `[N, ...]` for each row of `mask`, `[N, M]`."""
+    runs = iter(np.split(mask, np.cumsum(choices(action))[:-1], -1))
+
+    def pick(leaf: Leaf, default: np.ndarray) -> np.ndarray:
+        if not leaf.discrete:
+            return np.broadcast_to(default, (len(mask), *leaf.shape))
+        indices = np.stack([next(runs).argmax(-1) for _ in range(leaf.size)], -1)
+        return indices.reshape(len(mask), *leaf.shape) + leaf.low
+
+    return trees.map_leaves(pick, action, default_sample(action))
 
 
 def check_width(action: Spec, shape: Sequence[int | None], rank: int, *, any_width: bool = False) -> None:
@@ -39,9 +55,12 @@ def dense_mask(action: Spec, value: Any, rank: int, *, any_width: bool = False) 
         any_width: Whether the mask is over the items of a list, so that its width is free.
     """
     if rank and (isinstance(value, list) or _is_object_array(value) or (any_width and isinstance(value, tuple))):
-        rows = [dense_mask(action, row, rank - 1, any_width=any_width) for row in value]
-        longest = max(rows, key=np.ndim, default=np.zeros((0,) * (rank - 1) + (sum(choices(action)),), bool))
-        return trees.stack(rows) if rows else np.zeros((0, *longest.shape), bool)
+        shapes = {getattr(row, "shape", None) for row in value}
+        if len(shapes) == 1 and None not in shapes:
+            value = np.array(list(value))
+        else:
+            rows = [dense_mask(action, row, rank - 1, any_width=any_width) for row in value]
+            return trees.stack(rows) if rows else np.zeros((0,) * rank + (sum(choices(action)),), bool)
     if value is None:
         raise ValueError("`action_mask` is missing from one row: expected a mask for every decision.")
     mask = _flat(action, value, rank)
