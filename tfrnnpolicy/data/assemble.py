@@ -97,7 +97,7 @@ def _spaces(logs: Sequence[Log], settings: Settings, notes: list[str]) -> tuple[
 
 def _store(log: Log, observation_space: Any, action_space: Any, settings: Settings) -> Store:
     observation, action = observation_spec(observation_space), action_spec(action_space)
-    terminated, truncated = boundaries.find_ends(
+    terminated, truncated = boundaries.label_ends(
         log, count_rows({"rewards": log.rewards}), settings.time_limit
     )
     last = np.flatnonzero(terminated | truncated)

@@ -7,7 +7,7 @@ import numpy as np
 from tfrnnpolicy.data.log import Column, Log, Where, counted, marked
 
 
-def flags(name: str, column: Column, where: Where = "row {}".format) -> np.ndarray:
+def flags(name: str, column: Column, where: Where) -> np.ndarray:
     """A column of true and false, or of 1 and 0, `[N]` or `[N, 1]`, as booleans `[N]`."""
     array = np.asarray(column)
     if array.dtype.kind not in "biuf" or array.size != len(array):
@@ -23,24 +23,22 @@ def flags(name: str, column: Column, where: Where = "row {}".format) -> np.ndarr
     return array.astype(bool)
 
 
-def find_ends(log: Log, count: int, time_limit: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """New arrays `terminated` and `truncated`, `[count]`, with one or both set on every episode's last step."""
-    where = log.where or "row {}".format
-    terminated, truncated = (
-        np.zeros(count, bool) if column is None else flags(name, column, where)
-        for name, column in (("terminated", log.terminated), ("truncated", log.truncated))
-    )
-    flagged = terminated | truncated
-    ends = flagged.copy() if log.ends is None else flagged | log.ends
+def mark_ends(log: Log, count: int, time_limit: int | None) -> np.ndarray:
+    """`[count]` booleans, true on every episode's last step."""
+    ends = np.logical_or(*_both_flags(log, count))
+    if log.ends is not None:
+        ends |= log.ends
     ends[-1] = True
     if time_limit and log.ends is None and log.truncated is None:
-        cuts = _cuts(np.flatnonzero(ends), time_limit)
-        ends[cuts] = True
-        if len(cuts):
-            log.notes.append(
-                f"Made {counted(len(cuts), 'cut')} where {time_limit} steps passed without an end."
-            )
-    last = np.flatnonzero(ends)
+        ends[_cuts(np.flatnonzero(ends), time_limit)] = True
+    return ends
+
+
+def label_ends(log: Log, count: int, time_limit: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """New arrays `terminated` and `truncated`, `[count]`, of which each last step has one or both."""
+    where = log.where or "row {}".format
+    terminated, truncated = _both_flags(log, count)
+    last = np.flatnonzero(mark_ends(log, count, time_limit))
     lengths = np.diff(last, prepend=-1)
     if time_limit and lengths.max() > time_limit:
         longest = int(lengths.argmax())
@@ -54,18 +52,17 @@ def find_ends(log: Log, count: int, time_limit: int | None) -> tuple[np.ndarray,
         if not time_limit:
             at_limit = _shared_longest(lengths)
         terminated[last] = log.ends[last] & ~at_limit
+        limited = f" and {at_limit.sum():,} of {lengths.max()} steps as truncated" if at_limit.any() else ""
+        advice = "" if time_limit else " Pass `time_limit=` to state the env's limit."
+        ended = counted(int(terminated.sum()), "episode")
         log.notes.append(
-            f"The log does not say why episodes ended: took {counted(int(at_limit.sum()), 'episode')} of "
-            f"{time_limit or lengths.max()} steps as truncated by a time limit, and {terminated.sum():,} as "
-            "terminated." + ("" if time_limit else " Pass `time_limit=` to state the limit.")
+            f"The log does not say why episodes ended: took {ended} as terminated{limited}.{advice}"
         )
     elif time_limit:
-        relabelled = int(terminated[last[at_limit]].sum())
+        relabelled = int((terminated | ~truncated)[last[at_limit]].sum())
         terminated[last[at_limit]] = False
         if relabelled:
-            log.notes.append(
-                f"Relabelled {counted(relabelled, 'episode')} of {time_limit} steps as truncated."
-            )
+            log.notes.append(f"Took {counted(relabelled, 'episode')} of {time_limit} steps as truncated.")
     elif log.truncated is None and (suspects := int((_shared_longest(lengths) & terminated[last]).sum())):
         log.notes.append(
             f"The log has one flag for all ends, read as terminated. If the {counted(suspects, 'episode')} of "
@@ -75,6 +72,14 @@ def find_ends(log: Log, count: int, time_limit: int | None) -> tuple[np.ndarray,
     if len(unfinished):
         log.notes.append(f"Kept {counted(len(unfinished), 'unfinished episode')} as truncated.")
     return terminated, truncated | marked(count, last[at_limit]) | marked(count, unfinished)
+
+
+def _both_flags(log: Log, count: int) -> tuple[np.ndarray, np.ndarray]:
+    terminated, truncated = (
+        np.zeros(count, bool) if column is None else flags(name, column, log.where or "row {}".format)
+        for name, column in (("terminated", log.terminated), ("truncated", log.truncated))
+    )
+    return terminated, truncated
 
 
 def _shared_longest(lengths: np.ndarray) -> np.ndarray:

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from tfrnnpolicy import checks
+from tfrnnpolicy.data import readers
 from tfrnnpolicy.data.assemble import Settings, assemble
 from tfrnnpolicy.data.dataset import make_dataset
 from tfrnnpolicy.data.log import Column, Log, counted, marked
 from tfrnnpolicy.data.plan import Plan, make_plan
+from tfrnnpolicy.data.readers import saved
+from tfrnnpolicy.data.readers.names import check_columns
+from tfrnnpolicy.data.readers.source import DEFAULT_MAX_BYTES, Request
 from tfrnnpolicy.data.steps import Steps
 from tfrnnpolicy.data.store import Store, join
 from tfrnnpolicy.data.summary import summarize
 from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.files import PathLike
+
+_logger = logging.getLogger("tfrnnpolicy")
 
 
 class Episodes:
@@ -32,6 +41,50 @@ class Episodes:
     def __init__(self, store: Store, notes: Iterable[str] = ()) -> None:
         self._store = store
         self.notes = tuple(notes)
+
+    @classmethod
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        observation_space: spaces.Space[Any] | None = None,
+        action_space: spaces.Space[Any] | None = None,
+        columns: Mapping[str, Any] | None = None,
+        time_limit: int | None = None,
+        action_scale: str = "env",
+        max_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> Episodes:
+        """Reads a log, and reports what it dropped, assumed or inferred to the `tfrnnpolicy` logger.
+
+        Args:
+            path: A file written by `save`, an npz, HDF5, RLlib JSON lines, MATLAB, CSV, TSV or Parquet file,
+                a Minari dataset, or a folder of those. The content decides which, not the name.
+            observation_space: The env's. By default the one that the file states, or else it is inferred.
+            action_space: Likewise. An inferred one holds only what was logged.
+            columns: Where to find what has no usual name, such as `{"reward": "profit", "observation":
+                {"pos": ["x", "y"], "jobs": "jobs"}}`. None for a role says that the log lacks it.
+            time_limit: The env's limit in steps. Episodes of this length become truncated, and a log that
+                marks no time limits is cut at it.
+            action_scale: How continuous actions were logged: "env", as executed; "unit", from -1 to 1, before
+                they were scaled to `action_space`; "unclipped", before they were clipped to it.
+            max_bytes: A log that would unpack to more than this is refused.
+
+        Raises:
+            ValueError: For a damaged or inconsistent log, naming the file, episode and row.
+        """
+        settings = Settings(observation_space, action_space, time_limit, action_scale)
+        request = Request(
+            check_columns(columns), settings.time_limit, checks.whole("max_bytes", max_bytes, "bytes")
+        )
+        store, notes = assemble(readers.read(Path(path).expanduser(), request), settings, str(path))
+        episodes = cls(store, request.notes + notes)
+        if episodes.notes:
+            _logger.warning("Loaded %s:%s", path, "".join(f"\n  - {note}" for note in episodes.notes))
+        return episodes
+
+    def save(self, path: PathLike) -> None:
+        """Writes one file that `load` reads back exactly. What was at `path` survives a failed write."""
+        saved.write(self._store, path)
 
     @classmethod
     def from_arrays(

@@ -1,0 +1,175 @@
+"""Minari datasets in its hdf5, arrow and parquet formats, read without Minari or the env that made them."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfrnnpolicy import checks
+from tfrnnpolicy.data.inference import supported_part
+from tfrnnpolicy.data.log import Log, count_rows, marked, naming
+from tfrnnpolicy.data.readers import hdf5, parquet
+from tfrnnpolicy.data.readers.source import Request, decoding
+from tfrnnpolicy.data.store import offsets_of
+from tfrnnpolicy.spaces import trees
+from tfrnnpolicy.spaces.serialize import space_from_json
+from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Leaf, Spec, action_spec, holds_mask, observation_spec
+
+# Gives one episode's array at a path such as ("observations", "pos"), or None. Integers index tuples.
+_Fetch = Callable[[tuple[Any, ...]], np.ndarray | None]
+_PER_STEP = ("rewards", "terminations", "truncations")
+
+
+def is_dataset(folder: Path) -> bool:
+    """Whether this is a dataset's `data` folder."""
+    metadata = folder / "metadata.json"
+    return metadata.is_file() and b'"data_format"' in metadata.read_bytes()
+
+
+def read(path: Path, request: Request) -> list[Log]:
+    request.refuse_columns("a Minari dataset")
+    folder = path if path.is_dir() else path.parent
+    with decoding("metadata.json"):
+        metadata = json.loads((folder / "metadata.json").read_bytes())
+        observation_space, action_space = (
+            space_from_json(_translate(json.loads(metadata[f"{name}_space"])))
+            for name in ("observation", "action")
+        )
+        count, data_format = int(metadata["total_episodes"]), metadata["data_format"]
+    checks.one_of("data_format", data_format, ("hdf5", "arrow", "parquet"))
+    if count < 1:
+        raise ValueError("The dataset has no episodes: expected at least one.")
+    observation, action = observation_spec(supported_part(observation_space, [])), action_spec(action_space)
+    mask_path = ("observations" if holds_mask(observation_space) else "infos", MASK_KEY)
+    in_hdf5 = data_format == "hdf5"
+
+    episodes, finals = [], []
+    fetchers = _hdf5_episodes(folder, count, request) if in_hdf5 else _arrow_episodes(folder, count, request)
+    for index, fetch in enumerate(fetchers):
+        with naming(f"In episode {index}"):
+            seen = {"observations": _read_tree(observation, ("observations",), fetch, request)}
+            if (mask := fetch(mask_path)) is not None:
+                seen[MASK_KEY] = mask
+            done = {name: _required(fetch, (name,)) for name in _PER_STEP}
+            done["actions"] = _read_tree(action, ("actions",), fetch, request)
+            # The table formats fill these up to the length of the observations.
+            done = done if in_hdf5 else trees.take(done, slice(-1))
+            episodes.append({**trees.take(seen, slice(-1)), **done})
+            finals.append(trees.take(seen, slice(-1, None)))
+            if not count_rows(episodes[-1]) or episodes[-1].keys() != episodes[0].keys():
+                raise ValueError("Expected at least one step, and action masks in all episodes or in none.")
+    last = offsets_of([len(episode["rewards"]) for episode in episodes])[1:] - 1
+    steps, final = trees.concatenate(episodes), trees.concatenate(finals)
+    log = Log(
+        observations=steps["observations"],
+        actions=steps["actions"],
+        rewards=steps["rewards"],
+        terminated=steps["terminations"],
+        truncated=steps["truncations"],
+        ends=marked(last[-1] + 1, last),
+        action_mask=steps.get(MASK_KEY),
+        final_steps=last,
+        final_observations=final["observations"],
+        final_action_mask=final.get(MASK_KEY),
+        observation_space=observation_space,
+        action_space=action_space,
+    )
+    return [log]
+
+
+def _translate(space: dict[str, Any]) -> dict[str, Any]:
+    """Minari's JSON for a space as ours."""
+    match space["type"]:
+        case "Dict":
+            return {**space, "spaces": [[key, _translate(part)] for key, part in space["subspaces"].items()]}
+        case "Tuple":
+            return {**space, "spaces": [_translate(part) for part in space["subspaces"]]}
+        case "Text":
+            return {"type": "Ignored"}
+    return space
+
+
+def _read_tree(spec: Spec, path: tuple[Any, ...], fetch: _Fetch, request: Request) -> Any:
+    if isinstance(spec, Group):
+        return spec.pack(
+            {key: _read_tree(part, (*path, key), fetch, request) for key, part in spec.children.items()}
+        )
+    assert isinstance(spec, Leaf), "Minari has no Sequence spaces"
+    array = _required(fetch, path)
+    if (
+        spec.dtype == np.uint8
+        and len(spec.shape) > 1
+        and len(array)
+        and bytes(array[0][:3]) == b"\xff\xd8\xff"
+    ):
+        # Pixels can begin like a JPEG too, but only they have the space's size.
+        if array.dtype == object or array[0].size != spec.size:
+            return _decode_images(spec, array, request)
+    if array.size != len(array) * spec.size:
+        raise ValueError(f"`{spec.name}` has shape {list(array.shape)}: expected members of {spec.space}.")
+    return array.reshape(len(array), *spec.shape)
+
+
+def _required(fetch: _Fetch, path: tuple[Any, ...]) -> np.ndarray:
+    array = fetch(path)
+    if array is None or not array.ndim:
+        raise ValueError(f"`{'/'.join(map(str, path))}` is missing: the dataset is incomplete.")
+    return array
+
+
+def _decode_images(leaf: Leaf, frames: np.ndarray, request: Request) -> np.ndarray:
+    library = checks.require("PIL.Image", "logs", "Reading Minari's images")
+    request.reserve(len(frames) * leaf.size)
+    images = np.empty((len(frames), *leaf.shape), np.uint8)
+    for row, frame in enumerate(frames):
+        with decoding(f"the image in row {row}"), library.open(io.BytesIO(frame), formats=["JPEG"]) as image:
+            if image.size != (leaf.shape[1], leaf.shape[0]):
+                raise ValueError(f"its size is {image.size} and its space is {leaf.space}")
+            images[row] = np.asarray(image).reshape(leaf.shape)
+    return images
+
+
+def _hdf5_episodes(folder: Path, count: int, request: Request) -> Iterator[_Fetch]:
+    with hdf5.open_arrays(folder / "main_data.hdf5", request) as table:
+        names = set(table.names)
+
+        def fetch(index: int, path: tuple[Any, ...]) -> np.ndarray | None:
+            name = "/".join(
+                [f"episode_{index}", *(f"_index_{key}" if isinstance(key, int) else key for key in path)]
+            )
+            return table.load(name) if name in names else None
+
+        yield from (functools.partial(fetch, index) for index in range(count))
+
+
+def _arrow_episodes(folder: Path, count: int, request: Request) -> Iterator[_Fetch]:
+    arrow = checks.require("pyarrow", "logs", "Reading Minari's arrow and parquet formats")
+
+    def load(path: Path) -> Any:
+        if path.suffix == ".parquet":
+            with parquet.open_file(path, request) as file, decoding(str(path)):
+                return file.read(use_threads=False)
+        request.reserve(path.stat().st_size)
+        with decoding(str(path)), arrow.OSFile(str(path)) as stream:
+            table = arrow.ipc.open_file(stream).read_all()
+            table.validate(full=True)
+            return table
+
+    def fetch(array: Any, path: tuple[Any, ...]) -> np.ndarray | None:
+        for key in map(str, path):
+            if not arrow.types.is_struct(array.type) or array.type.get_field_index(key) < 0:
+                return None
+            array = array.field(key)
+        return np.asarray(parquet.to_column("/".join(map(str, path)), array, "row {}".format, request))
+
+    for index in range(count):
+        tables = [load(path) for path in sorted((folder / str(index)).glob("part-*"))]
+        with decoding(f"episode {index}"):
+            rows = arrow.concat_tables(tables).to_struct_array().combine_chunks()
+        yield functools.partial(fetch, rows)

@@ -1,0 +1,169 @@
+"""Which of a file's columns play which role: by their usual names, or as `columns=` says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tfrnnpolicy import checks
+
+# A column's name, a list of names whose values go side by side, or a dict of selections.
+Selection = Any
+
+# The usual names of each role, best first, without regard to case, spaces, punctuation or a plural s.
+USUAL_NAMES = {
+    "observation": ("observation", "obs", "state"),
+    "action": ("action", "act"),
+    "reward": ("reward", "rew"),
+    "terminated": ("terminated", "termination", "terminal", "is_terminal", "is_terminated"),
+    "truncated": ("truncated", "truncation", "timeout", "is_truncated"),
+    "done": ("done", "is_done"),
+    "episode_start": ("episode_start", "is_first"),
+    "episode": (
+        "episode_id",
+        "eps_id",
+        "episode",
+        "episode_index",
+        "ep",
+        "trajectory_id",
+        "trajectory",
+        "traj_id",
+    ),
+    "step": ("t", "step", "timestep", "step_index", "step_id"),
+    "next_observation": ("next_observation", "next_obs", "new_obs", "obs_next", "next_state"),
+    "action_mask": ("action_mask", "infos/action_mask", "info/action_mask"),
+}
+_VECTORS = ("observation", "action", "next_observation", "action_mask")
+_NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\W*")
+
+
+def check_columns(columns: Any) -> dict[str, Selection]:
+    """The user's `columns=`, keyed by role. A role's usual names, such as "observations", stand for it too."""
+    if not isinstance(columns, Mapping | None):
+        raise TypeError(f"`columns`: expected a dict such as {{'reward': 'profit'}}, got {columns!r:.60}.")
+    roles = {
+        plain(name) + s: role for role, names in USUAL_NAMES.items() for name in names for s in ("", "s")
+    }
+    checked = {}
+    for key, selection in (columns or {}).items():
+        role = checks.one_of("a key of columns", roles.get(plain(str(key)), key), USUAL_NAMES)
+        if selection is not None and not (
+            _well_formed(selection) and (role in _VECTORS or isinstance(selection, str))
+        ):
+            forms = ", a list of names or a dict of those" if role in _VECTORS else ""
+            raise TypeError(f"`columns[{key!r}]`: expected a column's name{forms}, got {selection!r:.60}.")
+        checked[role] = selection
+    return checked
+
+
+def assign_roles(names: Sequence[str], columns: Mapping[str, Selection]) -> dict[str, Selection]:
+    """The selection, in the file's own spelling, of every role that is found."""
+    roles = {role: _resolve(selection, names) for role, selection in columns.items() if selection is not None}
+    if "observation" in roles and "next_observation" not in columns:
+        # A column of the usual name need not match an observation that the user put together.
+        roles["next_observation"] = _next_of(roles["observation"], names)
+    for role, usual in USUAL_NAMES.items():
+        if role not in roles and role not in columns:
+            taken = set(used(roles))
+            free = [name for name in names if name not in taken]
+            spellings = [name + s for name in usual for s in ("", "s")]
+            roles[role] = next(
+                filter(None, (_find(name, free, role in _VECTORS) for name in spellings)), None
+            )
+            if not roles[role] and role.endswith("observation"):
+                roles[role] = next(filter(None, (_prefixed(name, free) for name in spellings)), None)
+    return {role: selection for role, selection in roles.items() if selection}
+
+
+def count_known(names: Sequence[str], columns: Mapping[str, Selection]) -> int:
+    """How many of `names` mean something, which tells a header from a title."""
+    known = {plain(name) + s for usual in USUAL_NAMES.values() for name in usual for s in ("", "s")}
+    known |= {plain(name) for name in used(columns)}
+    return sum(plain(name) in known or plain(name).rstrip("0123456789") in known for name in names)
+
+
+def used(selection: Selection) -> Iterator[str]:
+    """Every column's name in a selection."""
+    if isinstance(selection, str):
+        yield selection
+    elif selection is not None:
+        for part in selection.values() if isinstance(selection, Mapping) else selection:
+            yield from used(part)
+
+
+def plain(name: str) -> str:
+    """A name as it is compared: "Episode ID", "episodeId" and "episode_id" are one."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def _well_formed(selection: Any) -> bool:
+    if isinstance(selection, Mapping):
+        return bool(selection) and all(map(_well_formed, selection.values()))
+    if isinstance(selection, list | tuple):
+        return bool(selection) and all(isinstance(name, str) for name in selection)
+    return isinstance(selection, str)
+
+
+def _resolve(selection: Selection, names: Sequence[str], families: bool = True) -> Selection:
+    if isinstance(selection, Mapping):
+        return {key: _resolve(part, names) for key, part in selection.items()}
+    if not isinstance(selection, str):
+        return [_resolve(name, names, families=False) for name in selection]
+    found = selection if names.count(selection) == 1 else _find(selection, names, families)
+    if found is None:
+        raise ValueError(f"`columns` names {selection!r}, and the file has only {list(names)!s:.400}.")
+    return found
+
+
+def _next_of(observation: Selection, names: Sequence[str]) -> Selection:
+    """The same selection with "next" before each name, if all those columns exist."""
+    if isinstance(observation, str):
+        return _find(f"next_{observation}", names, families=False)
+    parts = observation if isinstance(observation, dict) else dict(enumerate(observation))
+    found = {key: _next_of(part, names) for key, part in parts.items()}
+    if not all(found.values()):
+        return None
+    return found if isinstance(observation, dict) else list(found.values())
+
+
+def _find(wanted: str, names: Sequence[str], families: bool) -> Selection:
+    """The column `obs`, or else with `families` the columns `obs_0`, `obs_1` or `obs.pos`, `obs.speed`."""
+    same = [name for name in names if plain(name) == plain(wanted)]
+    if len(same) > 1:
+        raise ValueError(f"The columns {same} have the same name: rename all but the one to use.")
+    if same or not families:
+        return same[0] if same else None
+    matches = [match for name in names if (match := _NUMBERED.fullmatch(name))]
+    numbered = sorted((int(match[2]), match[0]) for match in matches if plain(match[1]) == plain(wanted))
+    if numbered:
+        numbers = [number for number, _ in numbered]
+        if numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+            raise ValueError(
+                f"The columns {[name for _, name in numbered]!s:.400} skip or repeat a number: expected each of "
+                "0, 1, 2, ... once. If none is missing, list them in `columns=`."
+            )
+        return [name for _, name in numbered]
+    return _nested(wanted, names)
+
+
+def _nested(wanted: str, names: Sequence[str]) -> Selection:
+    depth = len(re.split(r"[./]", wanted))
+    paths = [re.split(r"[./]", name) for name in names]
+    keys = [
+        path[depth] for path in paths if len(path) > depth and plain("".join(path[:depth])) == plain(wanted)
+    ]
+    stems = dict.fromkeys(match[1] if (match := _NUMBERED.fullmatch(key)) else key for key in keys)
+    parts = {}
+    for stem in stems:
+        # `joint_0`, `joint_1` are one vector, but `camera2` alone is a key.
+        members = [key for key in dict.fromkeys(keys) if plain(key).rstrip("0123456789") == plain(stem)]
+        key = members[0] if len(members) == 1 else stem
+        parts[key.strip()] = _find(f"{wanted}/{key}", names, True) if key else None
+    return parts if parts and all(parts.values()) else None
+
+
+def _prefixed(prefix: str, names: Sequence[str]) -> Selection:
+    """Such as `obs_x`, `obs_speed`, in the file's order."""
+    pattern = re.compile(r"\W*" + prefix.replace("_", "[ _-]*") + r"[ _-]+(?!next)\w", re.IGNORECASE)
+    return [name for name in names if pattern.match(name)]

@@ -1,0 +1,82 @@
+"""The file that `Episodes.save` writes: an npz archive of plain arrays and one JSON header."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import numpy as np
+
+from tfrnnpolicy import files
+from tfrnnpolicy.data.log import Log
+from tfrnnpolicy.data.readers.source import Request, decoding
+from tfrnnpolicy.data.readers.table import ArrayTable
+from tfrnnpolicy.data.store import Store
+from tfrnnpolicy.spaces import dense, trees
+from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
+from tfrnnpolicy.spaces.spec import Spec, action_spec, observation_spec
+
+HEADER = "tfrnnpolicy_episodes"
+FORMAT_VERSION = 1
+
+
+def write(store: Store, path: files.PathLike) -> None:
+    header = {
+        "format_version": FORMAT_VERSION,
+        "observation_space": space_to_json(store.observation_space),
+        "action_space": space_to_json(store.action_space),
+        "masked": "action_mask" in store.steps,
+    }
+    arrays: dict[str, Any] = {
+        HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8),
+        "final_steps": store.offsets[1:][store.has_final] - 1,
+    }
+    for name, tree in {**store.steps, **{f"final_{key}": tree for key, tree in store.finals.items()}}.items():
+        parts = trees.flatten(tree)
+        arrays.update(zip(_names(name, len(parts)), parts))
+    # A stream, since NumPy would add ".npz" to a name.
+    with files.staged(path) as draft, open(draft, "wb") as stream:
+        np.savez(stream, allow_pickle=False, **arrays)
+
+
+def read(table: ArrayTable, request: Request) -> Log:
+    request.refuse_columns("saved episodes")
+    text = table.load(HEADER).tobytes()
+    with decoding("the header"):
+        header = json.loads(text)
+        version = header.get("format_version")
+    files.check_format_version("The episode file", version, FORMAT_VERSION)
+    with decoding("the header"):
+        observation_space, action_space = (
+            space_from_json(header[f"{n}_space"]) for n in ("observation", "action")
+        )
+        masked = header["masked"]
+
+    def array(name: str) -> np.ndarray:
+        if name not in table.names:
+            raise ValueError(f"The array `{name}` is missing: the episode file is damaged.")
+        return table.load(name)
+
+    def tree(name: str, spec: Spec) -> Any:
+        like = dense.default_sample(spec)
+        return trees.unflatten(like, [array(part) for part in _names(name, len(trees.flatten(like)))])
+
+    observation = observation_spec(observation_space)
+    return Log(
+        observations=tree("observations", observation),
+        actions=tree("actions", action_spec(action_space)),
+        rewards=array("rewards"),
+        terminated=array("terminated"),
+        truncated=array("truncated"),
+        action_mask=array("action_mask") if masked else None,
+        final_steps=array("final_steps"),
+        final_observations=tree("final_observations", observation),
+        final_action_mask=array("final_action_mask") if masked else None,
+        observation_space=observation_space,
+        action_space=action_space,
+    )
+
+
+def _names(field: str, count: int) -> list[str]:
+    """Numbers name the parts of a nest, since its keys may hold any character."""
+    return [field] if count == 1 else [f"{field}/{i}" for i in range(count)]
