@@ -12,7 +12,7 @@ def flags(name: str, column: Column, where: Where) -> np.ndarray:
     array = np.asarray(column)
     if array.dtype.kind not in "biuf" or array.size != len(array):
         raise ValueError(
-            f"`{name}` is {array.dtype} of shape {list(array.shape)}: expected one true or false for each step."
+            f"`{name}` is {array.dtype} of shape {list(array.shape)}: expected true or false for each step."
         )
     array = array.reshape(-1)
     if array.dtype != bool:
@@ -65,7 +65,7 @@ def label_ends(log: Log, count: int, time_limit: int | None) -> tuple[np.ndarray
             log.notes.append(f"Took {counted(relabelled, 'episode')} of {time_limit} steps as truncated.")
     elif log.truncated is None and (suspects := int((_shared_longest(lengths) & terminated[last]).sum())):
         log.notes.append(
-            f"The log has one flag for all ends, read as terminated. If the {counted(suspects, 'episode')} of "
+            f"The log has one flag for all ends, read as terminated. If the {suspects:,} episodes of "
             f"{lengths.max()} steps hit a time limit, pass `time_limit={lengths.max()}`."
         )
     unfinished = last[~(terminated[last] | truncated[last] | at_limit)]

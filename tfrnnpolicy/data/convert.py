@@ -1,4 +1,4 @@
-"""From a log's columns to dense arrays, forgiving the shapes that files give and naming the row of a fault."""
+"""From a log's columns to dense arrays, whatever shape a file gave them, with the row of any fault."""
 
 from __future__ import annotations
 

@@ -192,12 +192,12 @@ class Episodes:
         return self.concatenate([self, other]) if isinstance(other, Episodes) else NotImplemented
 
     def split(self, validation_fraction: float, seed: int | None = 0) -> tuple[Episodes, Episodes]:
-        """Training and validation episodes, drawn at random. Each side gets at least one, and keeps their order."""
+        """Training and validation episodes, drawn at random and kept in order, at least one of each."""
         fraction = checks.within("validation_fraction", validation_fraction, 0, 1)
         if fraction in (0, 1) or len(self) < 2:
             raise ValueError(
-                f"Cannot hold out {fraction:g} of {counted(len(self), 'episode')}: a split is by episode, so it "
-                "needs at least two episodes and a fraction above 0 and below 1."
+                f"Cannot hold out {fraction:g} of {counted(len(self), 'episode')}: a split is by episode, "
+                "so it needs at least two episodes and a fraction above 0 and below 1."
             )
         count = min(max(round(fraction * len(self)), 1), len(self) - 1)
         held_out = marked(len(self), np.random.default_rng(seed).permutation(len(self))[:count])
@@ -209,8 +209,8 @@ class Episodes:
         """What an epoch will do. Print it to see every count with its unit.
 
         Args:
-            sequence_length: Time steps per sequence. By default episodes stay whole if the longest has at most
-                512 steps (1,024 if that pads at most 20%), and are otherwise cut every 128.
+            sequence_length: Time steps per sequence. By default episodes stay whole if the longest has up
+                to 512 steps (1,024 if that pads at most 20%), and are otherwise cut every 128.
             batch_size: Sequences per update. By default about 2,048 step slots' worth, and at most 64.
             burn_in: Earlier time steps replayed before each sequence to warm up the memory.
         """
@@ -230,8 +230,8 @@ class Episodes:
 
         A batch is a dict of `[B, T, ...]` tensors, where T is `burn_in + sequence_length + lookahead`:
         `observations`, `actions`, `rewards`, `terminated`, `truncated`, `is_first`, `previous_action`,
-        `previous_reward`, `action_mask` if the log has masks, `mask` (real slots), `loss_mask` (those to learn
-        from), and `seq_lens`, `[B]`.
+        `previous_reward`, `action_mask` if the log has masks, `mask` (real slots), `loss_mask` (those to
+        learn from), and `seq_lens`, `[B]`.
 
         Args:
             sequence_length: As in `plan`, like `batch_size` and `burn_in`.

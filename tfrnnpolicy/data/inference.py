@@ -60,7 +60,7 @@ def infer_observation_space(columns: Sequence[Column]) -> spaces.Space[Any]:
 def infer_action_space(
     columns: Sequence[Column], mask_width: int | None, zero_based: bool
 ) -> spaces.Space[Any]:
-    """The least space that holds the actions in `columns`. A mask's width gives the size of a lone Discrete."""
+    """The least space that holds the actions in `columns`. A mask's width sizes a lone Discrete."""
 
     def leaf(arrays: list[np.ndarray], in_list: bool) -> spaces.Space[Any]:
         low, high = _range(arrays)
@@ -179,7 +179,7 @@ def _are_choices(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray) ->
 
 
 def _box(low: np.ndarray, high: np.ndarray) -> spaces.Box:
-    # An entry that never varied needs some width. Towards zero is the side likely to lie within the env's bounds.
+    # An entry that never varied needs some width. The side towards zero is likely within the env's bounds.
     other = np.where(low == 0, 1e-3, low * 0.999)
     low, high = (
         np.where(low == high, pick(low, other), end).astype(np.float32)

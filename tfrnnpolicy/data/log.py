@@ -76,8 +76,9 @@ def count_rows(columns: Mapping[str, Column]) -> int:
     for name, size in found:
         if size != count:
             raise ValueError(
-                f"`{name}` has {size} rows and `{first}` has {count}, so row {min(size, count)} is incomplete: "
-                "expected one row for each step in both. Final observations belong in `next_observations`."
+                f"`{name}` has {size} rows and `{first}` has {count}, so row {min(size, count)} is "
+                "incomplete: expected one row for each step in both. Final observations belong in "
+                "`next_observations`."
             )
     return count
 

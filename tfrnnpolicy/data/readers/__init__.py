@@ -20,7 +20,7 @@ _SIGNATURES: dict[bytes, Reader] = {
     b"PAR1": parquet.read,
 }
 _REFUSED = {
-    b"\x80": "is a pickle, which could run any code. Open it yourself if you trust it, and call `from_arrays`",
+    b"\x80": "is a pickle, which could run any code. If you trust it, open it and call `from_arrays`",
     b"\x93NUMPY": "is a single array. Save all the columns together with `np.savez`",
     b"\x1f\x8b": "is compressed with gzip. Unpack it first",
 }
@@ -87,4 +87,6 @@ def _reader(path: Path) -> Reader:
         start = text.read(1024)
     if "\0" in start:
         raise NotALogError(f"The file is in an unknown binary format, or damaged: expected {FORMATS}.")
-    return rllib.read if start.lstrip().startswith("{") else delimited.read
+    # The second line counts too, so that JSON below a comment or a "[" is not mistaken for a table.
+    is_json = any(line.lstrip().startswith("{") for line in start.lstrip().splitlines()[:2])
+    return rllib.read if is_json else delimited.read

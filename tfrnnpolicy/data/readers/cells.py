@@ -45,7 +45,7 @@ def parse(name: str, cells: np.ndarray, mark: str | None, where: Where, request:
             f"The column {name!r} is empty at {where(int((cells == '').argmax()))}: expected a value."
         )
     if cells[0].startswith(("[", "{", "(", packed.PREFIX)):
-        # Lists are padded to the longest, and no item takes fewer than two characters and more than four bytes.
+        # Lists are padded to the longest, and an item of four bytes takes at least two characters.
         request.reserve(2 * len(cells) * int(np.strings.str_len(cells).max()))
         values = [_structure(name, cell, row, where, request) for row, cell in enumerate(cells.tolist())]
         return block(values)
@@ -86,8 +86,8 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
             and all(pattern.fullmatch(text) for pattern in _NUMBER.values())
         ):
             raise ValueError(
-                f"The column {name!r} holds {cell!r} at {where(cells.index(cell))}, where {doubted!r} could mark "
-                "decimals or thousands. Save the table with decimal points and no thousands separators."
+                f"The column {name!r} holds {cell!r} at {where(cells.index(cell))}, where {doubted!r} "
+                "could mark decimals or thousands. Save it with decimal points and no thousands separators."
             )
         elif _NUMBER[mark or "."].fullmatch(text) and re.match(r"\D{0,2}\d", text.partition("e")[0]):
             distinct[cell] = float(re.sub(rf"[^\de+\-{mark or '.'}]", "", text).replace(",", "."))
@@ -100,13 +100,14 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
                 else ", true or false"
             )
             raise ValueError(
-                f"The column {name!r} holds {cell!r:.60} at {where(cells.index(cell))}: expected a number{like}."
+                f"The column {name!r} holds {cell!r:.60} at {where(cells.index(cell))}: "
+                f"expected a number{like}."
             )
     return np.fromiter(map(distinct.__getitem__, cells), np.float64, len(cells))
 
 
 def _tidy(cell: str) -> str:
-    # Spreadsheets put an apostrophe before a number to keep it as text, and word processors a true minus sign.
+    # Spreadsheets keep a number as text with an apostrophe, and word processors write a true minus sign.
     return cell.strip().lstrip("'").lower().replace("\u2212", "-")
 
 
@@ -119,6 +120,4 @@ def _structure(name: str, cell: str, row: int, where: Where, request: Request) -
     if "..." not in cell:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(cell if "," in cell else _GAP_IN_PRINTED_ARRAY.sub(",", cell))
-    raise ValueError(
-        f"The column {name!r} holds {cell!r:.60} at {where(row)}: expected a whole JSON array, such as [1, 2.5]."
-    )
+    raise ValueError(f"The column {name!r} holds {cell!r:.60} at {where(row)}: expected a whole JSON array.")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfrnnpolicy.data.log import Column, Log
+from tfrnnpolicy.data.log import Column, Log, counted
 from tfrnnpolicy.data.readers import cells
 from tfrnnpolicy.data.readers.names import count_known
 from tfrnnpolicy.data.readers.source import NotALogError, Request, open_text
@@ -65,8 +65,8 @@ class _TextTable(Table):
                         else "Quote cells that hold the separator"
                     )
                     raise ValueError(
-                        f"There are {len(row)} cells in row {number} and {width} in the header: expected one "
-                        f"for each column. {cause}."
+                        f"Found {counted(len(row), 'cell')} in row {number}, which begins {row[0]!r:.40}: "
+                        f"expected {width}, as in the header. {cause}."
                     )
             yield number, row[:width]
 
@@ -88,8 +88,8 @@ class _TextTable(Table):
         text = self._text(name)
         if (text == "").any():
             raise ValueError(
-                f"The column {name!r} is empty at {self.place(int((text == '').argmax()))}: expected an episode "
-                "id in every row."
+                f"The column {name!r} is empty at {self.place(int((text == '').argmax()))}: "
+                "expected an episode id in every row."
             )
         with contextlib.suppress(ValueError, OverflowError):
             return text.astype(np.int64)
@@ -115,8 +115,8 @@ def _find_header(lines: list[str], request: Request) -> tuple[int, str]:
     if found is None:
         first = next((line.strip() for line in lines if line.strip()), "")
         raise NotALogError(
-            f"Found no header in the first {_MAX_LINES_ABOVE_HEADER} rows, which begin {first!r:.200}: expected "
-            "names such as episode, obs_0, action, reward and done. Map other names with `columns=`."
+            f"Found no header in the first {_MAX_LINES_ABOVE_HEADER} rows, which begin {first!r:.200}: "
+            "expected names such as episode, obs_0, action, reward and done. Map other names with `columns=`."
         )
     return found
 

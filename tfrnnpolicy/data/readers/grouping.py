@@ -12,7 +12,10 @@ def step_numbers(name: str, column: Column, where: Where) -> np.ndarray:
     """A column that orders the steps of an episode, `[N]`."""
     steps = np.asarray(column)
     if steps.dtype.kind not in "biuf" or steps.size != len(steps):
-        raise ValueError(f"`{name}` is not one number per row. Pass `columns={{'step': None}}` to ignore it.")
+        raise ValueError(
+            f"`{name}` begins with {steps[0]!r:.40}: expected a number in each row, without quotes. "
+            "Pass `columns={'step': None}` to ignore the column."
+        )
     steps = steps.reshape(-1)
     if not np.isfinite(steps).all():
         row = int(np.isfinite(steps).argmin())
@@ -68,8 +71,9 @@ def by_episode(
     if resumed.any():
         row = int(resumed.argmax())
         raise ValueError(
-            f"A flag ends {sorted_where(row)}, and the same id goes on at {sorted_where(row + 1)}. If rows are "
-            "out of order, add a step column. If ids are reused, pass `columns={'episode': None}`."
+            f"A flag ends {sorted_where(row)}, and the same id goes on at {sorted_where(row + 1)}. "
+            "If rows are out of order, add a step column. If ids are reused, pass "
+            "`columns={'episode': None}`."
         )
     if not follows_end.any():
         return order, np.append(~same, True)
@@ -85,8 +89,8 @@ def by_restart(steps: np.ndarray, where: Where) -> np.ndarray | None:
     if disordered.any():
         row = int(disordered.argmax())
         raise ValueError(
-            f"The step number goes from {steps[row]} to {steps[row + 1]} at {where(row + 1)}: expected it to rise "
-            f"or start again at {steps.min()}. Rows that are out of order need an episode column."
+            f"The step number goes from {steps[row]} to {steps[row + 1]} at {where(row + 1)}: "
+            f"expected it to rise or start again at {steps.min()}. Rows out of order need an episode column."
         )
     return np.append(restarts, False) if restarts.any() else None
 

@@ -1,4 +1,4 @@
-"""The `imitation` library's layout: episodes joined end to end, each with one more observation than actions."""
+"""The `imitation` library's layout: episodes end to end, each with one more observation than actions."""
 
 from __future__ import annotations
 

@@ -45,8 +45,8 @@ def read(path: Path, request: Request) -> list[Log]:
             logs.append(_to_log(experiences, name))
     if not logs:
         raise ValueError(
-            f"No variable holds experiences: expected a struct with the fields {list(fields.values())[:4]} in one "
-            f"of {list(variables)}. Map other field names with `columns=`."
+            f"No variable holds experiences: expected a struct with the fields {list(fields.values())[:4]} "
+            f"in one of {list(variables)}. Map other field names with `columns=`."
         )
     if ignored := [name for name, pairs in found.items() if not pairs]:
         logs[0].notes.append(f"Ignored {counted(len(ignored), 'variable')}: {', '.join(ignored)}.")
@@ -168,8 +168,8 @@ def _steps(array: np.ndarray, batch: tuple[int, ...], what: str) -> np.ndarray:
     channel = shape[: len(shape) - len(step_axes)]
     if array.dtype.kind not in "biuf" or not array.size or channel + step_axes != shape:
         raise ValueError(
-            f"{what} is {array.dtype} of size {list(array.shape)}: expected numbers for {counted(count, 'step')}, "
-            "as many as `Reward` has."
+            f"{what} is {array.dtype} of size {list(array.shape)}: expected numbers for "
+            f"{counted(count, 'step')}, as many as `Reward` has."
         )
     return np.moveaxis(array.reshape(*channel, count // time, time), (-2, -1), (0, 1)).reshape(
         count, *channel

@@ -102,15 +102,10 @@ def _read_tree(spec: Spec, path: tuple[Any, ...], fetch: _Fetch, request: Reques
         )
     assert isinstance(spec, Leaf), "Minari has no Sequence spaces"
     array = _required(fetch, path)
-    if (
-        spec.dtype == np.uint8
-        and len(spec.shape) > 1
-        and len(array)
-        and bytes(array[0][:3]) == b"\xff\xd8\xff"
-    ):
-        # Pixels can begin like a JPEG too, but only they have the space's size.
-        if array.dtype == object or array[0].size != spec.size:
-            return _decode_images(spec, array, request)
+    image = spec.dtype == np.uint8 and len(spec.shape) > 1
+    # Pixels can begin like a JPEG too, but only they have the space's size.
+    if image and array.size != len(array) * spec.size and bytes(array[0][:3]) == b"\xff\xd8\xff":
+        return _decode_images(spec, array, request)
     if array.size != len(array) * spec.size:
         raise ValueError(f"`{spec.name}` has shape {list(array.shape)}: expected members of {spec.space}.")
     return array.reshape(len(array), *spec.shape)

@@ -39,7 +39,7 @@ _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\W*")
 
 
 def check_columns(columns: Any) -> dict[str, Selection]:
-    """The user's `columns=`, keyed by role. A role's usual names, such as "observations", stand for it too."""
+    """The user's `columns=`, keyed by role. A usual name, such as "observations", stands for its role."""
     if not isinstance(columns, Mapping | None):
         raise TypeError(f"`columns`: expected a dict such as {{'reward': 'profit'}}, got {columns!r:.60}.")
     roles = {
@@ -140,8 +140,8 @@ def _find(wanted: str, names: Sequence[str], families: bool) -> Selection:
         numbers = [number for number, _ in numbered]
         if numbers[0] > 1 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
             raise ValueError(
-                f"The columns {[name for _, name in numbered]!s:.400} skip or repeat a number: expected each of "
-                "0, 1, 2, ... once. If none is missing, list them in `columns=`."
+                f"The columns {[name for _, name in numbered]!s:.400} skip or repeat a number: "
+                "expected each of 0, 1, 2, ... once. If none is missing, list them in `columns=`."
             )
         return [name for _, name in numbered]
     return _nested(wanted, names)

@@ -56,8 +56,8 @@ def unpack(text: str, what: str, request: Request) -> Any:
         return _build(described, [len(pickle)], 0)
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         raise ValueError(
-            f"Refused {what}: expected packed arrays of numbers, found {error}. Have RLlib write it unpacked, with "
-            "`output_compress_columns=[]`."
+            f"Refused {what}: expected packed arrays of numbers, found {error}. "
+            "Have RLlib write it unpacked, with `output_compress_columns=[]`."
         ) from None
 
 

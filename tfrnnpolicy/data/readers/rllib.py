@@ -15,7 +15,7 @@ from tfrnnpolicy.data.readers.source import NotALogError, Request, decoding, ope
 from tfrnnpolicy.data.readers.table import Table, read_table
 from tfrnnpolicy.data.store import offsets_of
 
-_NOT_RLLIB = "The file is JSON, but not RLlib's: expected a batch on each line, with a list for each column."
+_NOT_RLLIB = "The file is not RLlib's JSON: expected a batch on each line, with a list for each column."
 
 
 def read(path: Path, request: Request) -> list[Log]:
@@ -24,10 +24,10 @@ def read(path: Path, request: Request) -> list[Log]:
     policies: set[str] = set()
     with open_text(path) as text:
         for number, line in enumerate(text, 1):
-            if line.strip() == "{" and not batches:
-                raise NotALogError(_NOT_RLLIB)
             if not line.strip():
                 continue
+            if not batches and (line.strip() == "{" or not line.lstrip().startswith("{")):
+                raise NotALogError(f"{_NOT_RLLIB} Line {number} is {line.strip()!r:.60}.")
             with decoding(f"line {number}"):
                 batch = json.loads(line.lstrip("\ufeff"))
                 by_policy = batch.get("policy_batches", {"default_policy": batch})

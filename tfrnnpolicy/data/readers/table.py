@@ -102,7 +102,7 @@ def read_table(table: Table, request: Request, *, sort_ids: bool = True, agent: 
 def _add_ends(
     log: Log, table: Table, roles: Mapping[str, Selection], count: int, sort_ids: bool, agent: str | None
 ) -> np.ndarray | None:
-    """Fills in the log's flags and ends. Returns the file's rows in episode order, or None if they are in it."""
+    """Fills in the log's flags and ends. Returns the rows in episode order, or None if they already are."""
     ids = table.labels(roles["episode"]) if "episode" in roles else None
     if ids is not None:
         if ids.size != count:
@@ -145,9 +145,9 @@ def _check_roles(roles: Mapping[str, Selection], table: Table, request: Request)
             )
     if not (_BOUNDARIES & {*roles, *request.columns} or request.time_limit):
         raise ValueError(
-            "No column shows where episodes end: expected terminated, truncated, done, episode, episode_start "
-            f"or step. {has} Name one in `columns=`, pass `time_limit=`, or pass `columns={{'episode': None}}` "
-            "if the file is one episode."
+            "No column shows where episodes end: expected terminated, truncated, done, episode, "
+            f"episode_start or step. {has} Name one in `columns=`, pass `time_limit=`, or pass "
+            "`columns={'episode': None}` if the file is one episode."
         )
 
 
@@ -187,8 +187,8 @@ def _select(table: Table, selection: Selection, rows: np.ndarray | None) -> Colu
         part = table.column(name, rows)
         if not isinstance(part, np.ndarray) or part.dtype.kind not in "biuf":
             raise ValueError(
-                f"The column {name!r} does not hold the same count of numbers in every row, so it cannot be part "
-                "of one vector. Give it a key of its own in `columns=`."
+                f"The column {name!r} does not hold the same count of numbers in every row, so it cannot "
+                "be part of one vector. Give it a key of its own in `columns=`."
             )
         parts.append(part.reshape(len(part), int(np.prod(part.shape[1:]))))
     return np.concatenate(parts, axis=1)
@@ -209,7 +209,7 @@ def _add_finals(log: Log, table: Table, selection: Selection, last: np.ndarray, 
 
 
 def _are_next_starts(finals: Column, observations: Column, last: np.ndarray) -> bool:
-    """An env that resets itself logs the next episode's start. Where starts can repeat, a match proves nothing."""
+    """A self-resetting env logs the next episode's start. If starts can repeat, a match proves nothing."""
     if not (isinstance(finals, np.ndarray) and isinstance(observations, np.ndarray)) or len(last) < 3:
         return False
     starts = observations[marked(len(observations), last[:-1] + 1)]
