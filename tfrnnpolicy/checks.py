@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import numbers
+import random
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
@@ -45,3 +46,12 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs `{module.partition('.')[0]}`, which the `{extra}` extra installs: "
             f'run `pip install ".[{extra}]"` in the tfrnnpolicy checkout.'
         ) from error
+
+
+def seed(value: Any) -> int:
+    """Returns a usable seed: `value`, or for None a draw that `keras.utils.set_random_seed` makes repeatable."""
+    if value is None:
+        return random.randrange(2**31)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**63:
+        raise ValueError(f"`seed`: expected a whole number from 0 to 2**63 - 1, or None, got {value!r}.")
+    return int(value)

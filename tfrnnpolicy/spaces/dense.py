@@ -50,7 +50,10 @@ def dense(spec: Spec, value: Any, rank: int, seq_lens: list[np.ndarray] | None =
     """
     if isinstance(spec, Group) and isinstance(value, Mapping if spec.is_dict else tuple):
         return spec.pack(
-            {key: dense(child, member(spec, value, key), rank, seq_lens) for key, child in spec.children.items()}
+            {
+                key: dense(child, member(spec, value, key), rank, seq_lens)
+                for key, child in spec.children.items()
+            }
         )
     if isinstance(spec, Items) and isinstance(value, Padded):
         values = dense(spec.element, value.values, rank + 1)
@@ -78,7 +81,9 @@ def to_samples(spec: Spec, tree: Tree) -> list[Any]:
     if isinstance(spec, Leaf):
         array = tree.astype(spec.space.dtype)
         # Python ints are the fastest to make and to check, and every env takes them.
-        return array.tolist() if spec.discrete and not spec.shape else [array[i, ...] for i in range(len(array))]
+        return (
+            array.tolist() if spec.discrete and not spec.shape else [array[i, ...] for i in range(len(array))]
+        )
     if isinstance(spec, Group):
         columns = [to_samples(child, tree[key]) for key, child in spec.children.items()]
         return [spec.pack(dict(zip(spec.children, row))) for row in zip(*columns)]
@@ -201,7 +206,8 @@ def _elements(spec: Items, sample: Any) -> Sequence[Any]:
     if isinstance(sample, Padded):
         return to_samples(element, dense(element, sample.values, 1))[: int(sample.lengths)]
     if isinstance(element, Group) and (
-        isinstance(sample, Mapping) or (spec.stacked and not element.is_dict and isinstance(sample, tuple) and sample)
+        isinstance(sample, Mapping)
+        or (spec.stacked and not element.is_dict and isinstance(sample, tuple) and sample)
     ):
         return to_samples(element, dense(element, sample, 1))
     return _rows(spec, sample)

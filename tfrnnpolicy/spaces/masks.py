@@ -54,7 +54,9 @@ def dense_mask(action: Spec, value: Any, rank: int, *, any_width: bool = False) 
         rank: The number of leading axes.
         any_width: Whether the mask is over the items of a list, so that its width is free.
     """
-    if rank and (isinstance(value, list) or _is_object_array(value) or (any_width and isinstance(value, tuple))):
+    if rank and (
+        isinstance(value, list) or _is_object_array(value) or (any_width and isinstance(value, tuple))
+    ):
         shapes = {getattr(row, "shape", None) for row in value}
         if len(shapes) == 1 and None not in shapes:
             value = np.array(list(value))
@@ -83,7 +85,9 @@ def _flat(action: Spec, value: Any, rank: int) -> np.ndarray:
         try:
             parts = [value[key] for key in keys]
         except (KeyError, IndexError, TypeError):
-            raise ValueError(f"`action_mask`: expected a mask for each of {keys} in `{action.name}`.") from None
+            raise ValueError(
+                f"`action_mask`: expected a mask for each of {keys} in `{action.name}`."
+            ) from None
         flat = [_flat(action.children[key], part, rank) for key, part in zip(keys, parts)]
         for key, part in zip(keys, flat):
             check_width(action.children[key], part.shape, rank)
@@ -116,8 +120,15 @@ def check_allowed(
     for leaf, array, _ in trees.real_leaves(action, actions, real):
         if not leaf.discrete:
             continue
-        columns = (array - leaf.low).reshape(*real.shape, leaf.size) + offset + np.cumsum(leaf.choices) - leaf.choices
-        allowed = np.take_along_axis(mask, np.clip(columns, 0, mask.shape[-1] - 1), -1) & (columns < mask.shape[-1])
+        columns = (
+            (array - leaf.low).reshape(*real.shape, leaf.size)
+            + offset
+            + np.cumsum(leaf.choices)
+            - leaf.choices
+        )
+        allowed = np.take_along_axis(mask, np.clip(columns, 0, mask.shape[-1] - 1), -1) & (
+            columns < mask.shape[-1]
+        )
         bad = real & ~allowed.all(-1)
         if bad.any():
             index = tuple(int(i) for i in np.argwhere(bad)[0])

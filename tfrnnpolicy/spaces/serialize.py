@@ -45,7 +45,9 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space[Any]:
         case "Box":
             shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"])
             low, high = (np.array(data[end], object).astype(dtype) for end in ("low", "high"))
-            low, high = (np.full(shape, end[0]) if end.size == 1 else end.reshape(shape) for end in (low, high))
+            low, high = (
+                np.full(shape, end[0]) if end.size == 1 else end.reshape(shape) for end in (low, high)
+            )
             return spaces.Box(low, high, shape, dtype.type)
         case "Discrete":
             other = {} if data["dtype"] == "int64" else {"dtype": data["dtype"]}

@@ -117,7 +117,9 @@ def _spec(space: Any, name: str, skip: Collection[str], depth: int) -> Spec:
     if isinstance(space, spaces.MultiBinary):
         return _discrete(space, name, 0, 2)
     root, _, key = name.partition("/")
-    remedy = f"Leave it out with `ignore_keys=[{key!r}]`, or convert" if root != "action" and key else "Convert"
+    remedy = (
+        f"Leave it out with `ignore_keys=[{key!r}]`, or convert" if root != "action" and key else "Convert"
+    )
     raise ValueError(
         f"`{name}` is a {type(space).__name__}, which is not supported: expected a Gymnasium Box, Discrete, "
         f"MultiDiscrete, MultiBinary, Sequence, Dict or Tuple. {remedy} it with an env wrapper."
@@ -129,7 +131,9 @@ def _box(space: spaces.Box, name: str) -> Leaf:
         low, high = space.low.astype(np.float32), space.high.astype(np.float32)
         # Rounded inwards, so that a float32 action on a bound still lies in a float64 Box.
         low = np.where((low < space.low) & np.isfinite(low), np.nextafter(low, np.float32(np.inf)), low)
-        high = np.where((high > space.high) & np.isfinite(high), np.nextafter(high, np.float32(-np.inf)), high)
+        high = np.where(
+            (high > space.high) & np.isfinite(high), np.nextafter(high, np.float32(-np.inf)), high
+        )
     dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
     return Leaf(name, space, False, tuple(space.shape), dtype, low, high)
 
@@ -162,7 +166,9 @@ def describe(spec: Spec) -> str:
     if isinstance(spec, Items):
         return f"Sequence({describe(spec.element)})"
     if isinstance(spec, Group):
-        parts = [(f"{key}: " if spec.is_dict else "") + describe(child) for key, child in spec.children.items()]
+        parts = [
+            (f"{key}: " if spec.is_dict else "") + describe(child) for key, child in spec.children.items()
+        ]
         return f"{'Dict' if spec.is_dict else 'Tuple'}({', '.join(parts)})"
     return str(spec.space) if spec.discrete else f"Box{list(spec.shape)}"
 
@@ -175,13 +181,17 @@ def difference(ours: Spec, theirs: Spec, *, bounds: bool = False) -> str | None:
     if isinstance(ours, Group) and isinstance(theirs, Group):
         if set(ours.children) != set(theirs.children):
             return unlike
-        found = (difference(child, theirs.children[key], bounds=bounds) for key, child in ours.children.items())
+        found = (
+            difference(child, theirs.children[key], bounds=bounds) for key, child in ours.children.items()
+        )
         return next(filter(None, found), None)
     if not (isinstance(ours, Leaf) and isinstance(theirs, Leaf)):
         return unlike
     if (ours.discrete, ours.shape) != (theirs.discrete, theirs.shape):
         return unlike
-    if ours.discrete and not (np.array_equal(ours.low, theirs.low) and np.array_equal(ours.high, theirs.high)):
+    if ours.discrete and not (
+        np.array_equal(ours.low, theirs.low) and np.array_equal(ours.high, theirs.high)
+    ):
         return unlike
     if bounds and (np.any(ours.low < theirs.low) or np.any(ours.high > theirs.high)):
         return f"`{ours.name}` is {theirs.space}, and the policy acts in the wider {ours.space}"

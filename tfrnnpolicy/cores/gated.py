@@ -1,0 +1,105 @@
+"""LSTM and GRU, with the weights and the results of Keras' own layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy import checks, tensors
+from tfrnnpolicy.cores.base import Core
+from tfrnnpolicy.cores.scan import recur, time_major
+from tfrnnpolicy.tensors import Tensor
+
+
+class _Stack(Core):
+    """Layers of one gated cell. Each has a kernel, a recurrent kernel and a bias, in that order."""
+
+    gates: int
+    state_parts: int
+
+    def __init__(self, units: int = 64, num_layers: int = 1, **kwargs: Any):
+        super().__init__(**kwargs)
+        self.units = checks.whole("units", units, "features")
+        self.num_layers = checks.whole("num_layers", num_layers, "layers")
+
+    def build(self, input_shape: Any) -> None:
+        width, bias = self.gates * self.units, self._initial_bias()
+        self.kernels, self.recurrent_kernels, self.biases = [], [], []
+        for layer in range(self.num_layers):
+            inputs = self.units if layer else input_shape[-1]
+            self.kernels.append(self.add_weight(shape=(inputs, width), initializer="glorot_uniform"))
+            self.recurrent_kernels.append(
+                self.add_weight(shape=(self.units, width), initializer="orthogonal")
+            )
+            self.biases.append(
+                self.add_weight(shape=bias.shape, initializer=keras.initializers.Constant(bias))
+            )
+
+    def initial_state(self, batch_size: Any) -> tuple[Tensor, ...]:
+        return (tf.zeros([batch_size, self.state_parts * self.units]),) * self.num_layers
+
+    def call(self, inputs: Tensor, state: Any, is_first: Tensor, mask: Tensor) -> tuple[Tensor, Any]:
+        values, is_first, mask = time_major(inputs), time_major(is_first), time_major(mask)
+        final = []
+        for layer in range(self.num_layers):
+            projected = self._add_bias(tensors.merge_axes(values) @ self.kernels[layer], self.biases[layer])
+            projected = tensors.split_axis(projected, tensors.shape(mask))
+            states = recur(self._cell, projected, state[layer], is_first, mask, self.recurrent_kernels[layer])
+            values = states[:, :, : self.units]
+            final.append(states[-1])
+        return time_major(values), tuple(final)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "units": self.units, "num_layers": self.num_layers}
+
+    def _initial_bias(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def _add_bias(self, projected: Tensor, bias: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _cell(self, inputs: Tensor, recurrent: Tensor, state: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+@keras.saving.register_keras_serializable("tfrnnpolicy")
+class LSTM(_Stack):
+    """`num_layers` LSTM layers of `units` each. A layer's state is its output and then its cell, `[B, 2 * units]`."""
+
+    gates, state_parts = 4, 2
+
+    def _initial_bias(self) -> np.ndarray:
+        return np.repeat(np.array([0, 1, 0, 0], "float32"), self.units)  # the forget gate starts open
+
+    def _add_bias(self, projected: Tensor, bias: Tensor) -> Tensor:
+        return projected + bias
+
+    def _cell(self, inputs: Tensor, recurrent: Tensor, state: Tensor) -> Tensor:
+        write, forget, candidate, read = tf.split(inputs + recurrent, 4, -1)
+        cell = tf.sigmoid(forget) * tf.split(state, 2, -1)[1] + tf.sigmoid(write) * tf.tanh(candidate)
+        return tf.concat([tf.sigmoid(read) * tf.tanh(cell), cell], -1)
+
+
+@keras.saving.register_keras_serializable("tfrnnpolicy")
+class GRU(_Stack):
+    """`num_layers` GRU layers of `units` each, with the reset gate applied after the matmul."""
+
+    gates, state_parts = 3, 1
+
+    def _initial_bias(self) -> np.ndarray:
+        return np.zeros((2, 3 * self.units), "float32")
+
+    def _add_bias(self, projected: Tensor, bias: Tensor) -> Tensor:
+        # The candidate's recurrent bias sits inside the reset gate, so it rides along as a fourth block.
+        outer, inner = tf.split(bias[1], [2 * self.units, self.units])
+        projected += bias[0] + tensors.resize(outer, 0, 3 * self.units)
+        return tf.concat([projected, tf.zeros_like(projected[:, : self.units]) + inner], -1)
+
+    def _cell(self, inputs: Tensor, recurrent: Tensor, state: Tensor) -> Tensor:
+        keep, reset, candidate, inner_bias = tf.split(inputs, 4, -1)
+        recurrent_keep, recurrent_reset, recurrent_candidate = tf.split(recurrent, 3, -1)
+        keep, reset = tf.sigmoid(keep + recurrent_keep), tf.sigmoid(reset + recurrent_reset)
+        return keep * state + (1 - keep) * tf.tanh(candidate + reset * (recurrent_candidate + inner_bias))

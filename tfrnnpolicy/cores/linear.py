@@ -1,0 +1,89 @@
+"""A gated linear recurrence, whose matmuls all lie outside the time loop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy import checks, tensors
+from tfrnnpolicy.cores.base import Core
+from tfrnnpolicy.cores.blocks import FeedForward, linear, normalize
+from tfrnnpolicy.cores.scan import recur, time_major
+from tfrnnpolicy.tensors import Tensor
+
+
+@keras.saving.register_keras_serializable("tfrnnpolicy")
+class LinearRecurrent(Core):
+    """Residual layers of `h = a * h + b`, where `a` and `b` come from the input alone.
+
+    `h` is complex, as in the LRU and FFM: a channel that rotates tells how long ago something was seen, and
+    one that does not can count and hold. A gate sets how much each step decays and writes, as in minGRU.
+
+    Args:
+        units: The width, and the number of complex channels in each layer.
+        num_layers: The number of layers.
+        horizon: The slowest channels start out keeping things for about this many steps.
+    """
+
+    def __init__(self, units: int = 64, num_layers: int = 1, horizon: int = 256, **kwargs: Any):
+        super().__init__(**kwargs)
+        self.units = checks.whole("units", units, "features")
+        self.num_layers = checks.whole("num_layers", num_layers, "layers")
+        self.horizon = checks.whole("horizon", horizon, "time steps", 2)
+
+    def build(self, input_shape: Any) -> None:
+        self.embed = linear(self.units)
+        self.blocks = [_Block(self.units, self.horizon) for _ in range(self.num_layers)]
+
+    def initial_state(self, batch_size: Any) -> tuple[Tensor, ...]:
+        return (tf.zeros([batch_size, 2 * self.units]),) * self.num_layers
+
+    def call(self, inputs: Tensor, state: Any, is_first: Tensor, mask: Tensor) -> tuple[Tensor, Any]:
+        is_first, mask = time_major(is_first), time_major(mask)
+        values, final = self.embed(tensors.merge_axes(time_major(inputs))), []
+        for block, before in zip(self.blocks, state):
+            values, after = block.run(values, before, is_first, mask)
+            final.append(after)
+        return time_major(tensors.split_axis(normalize(values), tensors.shape(mask))), tuple(final)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "units": self.units,
+            "num_layers": self.num_layers,
+            "horizon": self.horizon,
+        }
+
+
+class _Block(keras.layers.Layer):
+    def __init__(self, units: int, horizon: int):
+        super().__init__()
+        lifetimes = np.geomspace(2, horizon, units)
+        # Every other channel stands still; the golden ratio spreads the others' angles over all lifetimes.
+        angles = np.pi * (np.arange(units) // 2 * 0.618034 % 1) * (np.arange(units) % 2)
+        self.log_rate = self.add_weight(
+            shape=(units,), initializer=keras.initializers.Constant(np.log(2 / lifetimes))
+        )
+        self.angle = self.add_weight(shape=(units,), initializer=keras.initializers.Constant(angles))
+        self.project, self.read, self.feed_forward = linear(2 * units), linear(units), FeedForward(units)
+        self.built = True
+
+    def run(self, values: Tensor, state: Tensor, is_first: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Maps values `[T * B, units]` and a state `[B, 2 * units]` to their successors."""
+        gate, written = tf.split(self.project(normalize(values)), 2, -1)
+        rate = tf.sigmoid(gate) * tf.exp(self.log_rate)
+        decay = tf.exp(-rate)
+        # About sqrt(1 - decay**2), which keeps the state's variance the same at every lifetime.
+        written *= tf.sqrt(2 * rate / (1 + 2 * rate) + 1e-6)
+        steps = tf.concat([decay * tf.cos(self.angle), decay * tf.sin(self.angle), written], -1)
+        states = recur(_rotate_and_add, tensors.split_axis(steps, tensors.shape(mask)), state, is_first, mask)
+        return self.feed_forward(values + self.read(normalize(tensors.merge_axes(states)))), states[-1]
+
+
+def _rotate_and_add(step: Tensor, _: None, state: Tensor) -> Tensor:
+    cos, sin, written = tf.split(step, 3, -1)
+    real, imaginary = tf.split(state, 2, -1)
+    return tf.concat([cos * real - sin * imaginary + written, sin * real + cos * imaginary], -1)

@@ -1,0 +1,8 @@
+"""TensorFlow Probability distributions over actions, which reduce over event axes and never broadcast."""
+
+from tfrnnpolicy.distributions.base import ActionDistribution
+from tfrnnpolicy.distributions.categorical import Categorical
+from tfrnnpolicy.distributions.joint import Joint
+from tfrnnpolicy.distributions.normal import DiagonalNormal, SquashedNormal
+
+__all__ = ["ActionDistribution", "Categorical", "DiagonalNormal", "Joint", "SquashedNormal"]

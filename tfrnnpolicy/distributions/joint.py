@@ -1,0 +1,85 @@
+"""Dict and Tuple actions as one distribution."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow_probability.python.internal.parameter_properties import BatchedComponentProperties
+
+from tfrnnpolicy.distributions.base import ActionDistribution
+from tfrnnpolicy.tensors import Tensor
+
+
+class Joint(ActionDistribution):
+    """Independent parts of one action. Values mirror `parts`, and each step has one `log_prob`.
+
+    Args:
+        parts: A nest of dicts and tuples around distributions of one batch shape.
+    """
+
+    def __init__(self, parts: Any, name: str = "Joint"):
+        parameters = dict(locals())
+        self._parts = self._no_dependency(parts)
+        super().__init__(self._each(lambda part: part.dtype), parameters, smooth=False, name=name)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
+        return {"parts": BatchedComponentProperties(event_ndims=lambda self: self._each(lambda _: 0))}
+
+    @property
+    def parts(self) -> Any:
+        return self._parts
+
+    def _each(self, function: Any, *values: Any) -> Any:
+        return tf.nest.map_structure(function, self._parts, *values, check_types=False)
+
+    def _total(self, function: Any, *values: Any) -> Tensor:
+        return sum(tf.nest.flatten(self._each(function, *values)))
+
+    def _layout(self) -> tuple[list[Any], list[Any]]:
+        return tf.nest.flatten(self._parts)[0]._layout()[0], []
+
+    def _event_shape(self) -> Any:
+        return self._each(lambda part: part.event_shape)
+
+    def _event_shape_tensor(self) -> Any:
+        return self._each(lambda part: part.event_shape_tensor())
+
+    def _noise_size(self) -> int:
+        return self._total(lambda part: part._noise_size())
+
+    def _checked(self, value: Any) -> Any:
+        def check(parts: Any, value: Any) -> Any:
+            if isinstance(parts, ActionDistribution):
+                return parts._checked(value)
+            if isinstance(parts, dict) and isinstance(value, dict) and set(parts) == set(value):
+                return {key: check(part, value[key]) for key, part in parts.items()}
+            if isinstance(parts, tuple) and isinstance(value, tuple | list) and len(parts) == len(value):
+                return tuple(map(check, parts, value))
+            raise ValueError(
+                f"The value must have the structure of the action, {self.dtype}; got {value!r:.200}."
+            )
+
+        return check(self._parts, value)
+
+    def _score(self, value: Any) -> Tensor:
+        return self._total(lambda part, value: part._score(value), value)
+
+    def _from_noise(self, noise: Tensor) -> Any:
+        shares = iter(tf.split(noise, [part._noise_size() for part in tf.nest.flatten(self._parts)], -1))
+        return self._each(lambda part: part._from_noise(next(shares)))
+
+    def _mode(self) -> Any:
+        return self._each(lambda part: part._mode())
+
+    def _entropy(self) -> Tensor:
+        return self._total(lambda part: part._entropy())
+
+    def _kl(self, other: Joint) -> Tensor:
+        return self._total(lambda ours, theirs: ours.kl_divergence(theirs), other.parts)
+
+
+def parts_of(distribution: ActionDistribution) -> list[Any]:
+    """The distribution of each leaf of the action, in the order of `tf.nest.flatten`."""
+    return tf.nest.flatten(distribution.parts) if isinstance(distribution, Joint) else [distribution]

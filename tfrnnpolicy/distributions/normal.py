@@ -1,0 +1,203 @@
+"""Normal distributions over Box actions: unbounded, and squashed into bounds."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow_probability.python.internal.parameter_properties import ParameterProperties
+
+from tfrnnpolicy import tensors
+from tfrnnpolicy.distributions.base import ActionDistribution
+from tfrnnpolicy.tensors import Tensor
+
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+# An action within this share of the half-range from a bound is on the bound: float32 cannot invert tanh there.
+_EDGE = 1e-4
+_BEYOND = math.atanh(1 - _EDGE)
+_NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
+
+
+class DiagonalNormal(ActionDistribution):
+    """Independent normals.
+
+    Args:
+        loc: The means, `[*batch, *event]`.
+        scale: The standard deviations, broadcast to `loc`.
+        event_ndims: The number of event axes.
+    """
+
+    def __init__(self, loc: Any, scale: Any, event_ndims: int = 1, name: str = "DiagonalNormal"):
+        self._set_up(dict(locals()))
+
+    def _set_up(self, parameters: dict[str, Any]) -> None:
+        self._loc = tf.cast(parameters["loc"], tf.float32)
+        self._scale = tf.cast(parameters["scale"], tf.float32)
+        self._event_ndims = parameters["event_ndims"]
+        if not self._scale.shape.is_compatible_with(self._loc.shape):
+            self._scale = tf.broadcast_to(self._scale, tensors.shape(self._loc))
+        super().__init__(tf.float32, parameters, smooth=True, name=parameters["name"])
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
+        return dict.fromkeys(
+            ("loc", "scale"), ParameterProperties(event_ndims=lambda self: self._event_ndims)
+        )
+
+    @property
+    def loc(self) -> Tensor:
+        return self._loc
+
+    @property
+    def scale(self) -> Tensor:
+        return self._scale
+
+    @property
+    def event_ndims(self) -> int:
+        return self._event_ndims
+
+    def _layout(self) -> tuple[list[Any], list[Any]]:
+        sizes = tensors.shape(self._loc)
+        return sizes[: len(sizes) - self._event_ndims], sizes[len(sizes) - self._event_ndims :]
+
+    def _latent(self, noise: Tensor) -> Tensor:
+        return self._loc + self._scale * tf.math.ndtri(self._as_event(noise))
+
+    def _log_density(self, latent: Tensor) -> Tensor:
+        return (
+            -0.5 * tf.square((latent - self._loc) / self._scale) - tf.math.log(self._scale) - _HALF_LOG_TWO_PI
+        )
+
+    def _score(self, value: Tensor) -> Tensor:
+        return self._sum_event(self._log_density(value))
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return self._latent(noise)
+
+    def _smooth_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """A sample and its log-density, both differentiable everywhere, as SAC needs them."""
+        latent = self._latent(noise)
+        return latent, self._sum_event(self._log_density(latent))
+
+    def _mode(self) -> Tensor:
+        return self._loc
+
+    def _entropy(self) -> Tensor:
+        return self._sum_event(tf.math.log(self._scale) + (0.5 + _HALF_LOG_TWO_PI))
+
+    def _kl(self, other: DiagonalNormal) -> Tensor:
+        ratio, gap = self._scale / other._scale, (self._loc - other._loc) / other._scale
+        return self._sum_event(0.5 * (tf.square(ratio) + tf.square(gap) - 1) - tf.math.log(ratio))
+
+
+class SquashedNormal(DiagonalNormal):
+    """Independent normals, each brought into its bounds: by tanh between two, by clipping at a single one.
+
+    An action on a bound scores the mass of the tail beyond it, so `log_prob` is finite for every action in the
+    Box and depends on nothing but the action. `mode` is the squashed `loc`. `entropy` (by quadrature) and KL
+    are those of the smooth densities, which leave out that the tails are lumped.
+
+    Args:
+        loc: The means before squashing, `[*batch, *event]`.
+        scale: The standard deviations before squashing.
+        low: The lower bounds, broadcast to `[*event]`; may be -inf.
+        high: The upper bounds; may be inf.
+        event_ndims: The number of event axes.
+    """
+
+    def __init__(
+        self,
+        loc: Any,
+        scale: Any,
+        low: Any = -1.0,
+        high: Any = 1.0,
+        event_ndims: int = 1,
+        name: str = "SquashedNormal",
+    ):
+        parameters = dict(locals())
+        self._low, self._high = tf.cast(low, tf.float32), tf.cast(high, tf.float32)
+        self._set_up(parameters)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
+        bounds = dict.fromkeys(("low", "high"), ParameterProperties(event_ndims=None))
+        return super()._parameter_properties(dtype) | bounds
+
+    @property
+    def low(self) -> Tensor:
+        return self._low
+
+    @property
+    def high(self) -> Tensor:
+        return self._high
+
+    def _box(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Which entries tanh applies to, and finite bounds: -1 and 1 for the others."""
+        # Bounds near the float32 maximum are a common way to write "unbounded".
+        squashed = (self._low > -1e30) & (self._high < 1e30) & (self._low < self._high)
+        return squashed, tf.where(squashed, self._low, -1.0), tf.where(squashed, self._high, 1.0)
+
+    def _squash(self, latent: Tensor) -> Tensor:
+        squashed, low, high = self._box()
+        inside = tf.where(squashed, (low + high) / 2 + (high - low) / 2 * tf.tanh(latent), latent)
+        return tf.minimum(tf.maximum(inside, self._low), self._high)
+
+    def _snap(self, latent: Tensor) -> Tensor:
+        squashed, low, high = self._box()
+        return tf.where(
+            squashed & (tf.abs(latent) >= _BEYOND), tf.where(latent < 0, low, high), self._squash(latent)
+        )
+
+    def _log_slope(self, latent: Tensor) -> Tensor:
+        """log d(action)/d(latent)."""
+        squashed, low, high = self._box()
+        log_sech_squared = 2 * (math.log(2) - latent - tf.nn.softplus(-2 * latent))
+        return tf.where(squashed, log_sech_squared + tf.math.log((high - low) / 2), 0.0)
+
+    def _score(self, value: Tensor) -> Tensor:
+        squashed, low, high = self._box()
+        half = (high - low) / 2
+        margin = tf.where(squashed, _EDGE * half, 0.0)
+        at_low, at_high = value - self._low <= margin, self._high - value <= margin
+        # Distances to the bounds are exact in float32, where 1 - tanh**2 is not.
+        above, below = (tf.math.log(tf.maximum(gap, _EDGE * half)) for gap in (value - low, high - value))
+        latent = tf.where(squashed, (above - below) / 2, value)
+        inside = self._log_density(latent) - tf.where(squashed, above + below - tf.math.log(half), 0.0)
+        edge = tf.where(squashed, tf.where(at_low, -_BEYOND, _BEYOND), value)
+        tail = _log_cdf(tf.where(at_low, 1.0, -1.0) * (edge - self._loc) / self._scale)
+        return self._sum_event(tf.where(at_low & at_high, 0.0, tf.where(at_low | at_high, tail, inside)))
+
+    def _from_noise(self, noise: Tensor) -> Tensor:
+        return self._snap(self._latent(noise))
+
+    def _smooth_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        latent = self._latent(noise)
+        return self._squash(latent), self._sum_event(self._log_density(latent) - self._log_slope(latent))
+
+    def _mode(self) -> Tensor:
+        return self._snap(self._loc)
+
+    def _entropy(self) -> Tensor:
+        axes = (-1,) + (1,) * len(self._loc.shape)
+        nodes, weights = (
+            array.astype("float32").reshape(axes) for array in (_NODES, _WEIGHTS / _WEIGHTS.sum())
+        )
+        slope = tf.reduce_sum(weights * self._log_slope(self._loc + self._scale * nodes), 0)
+        return super()._entropy() + self._sum_event(slope)
+
+
+# log(erfc(x) / t) + x**2 as a polynomial in t = 1 / (1 + x / 2), fitted when the module loads.
+_GRID = np.linspace(0.08, 1, 400)
+_TAIL = np.polyfit(_GRID, [math.log(math.erfc(2 / t - 2) / t) + (2 / t - 2) ** 2 for t in _GRID], 10).astype(
+    "float32"
+)
+
+
+def _log_cdf(z: Tensor) -> Tensor:
+    """The log of the standard normal's CDF, in ops that LiteRT and ONNX have, and finite for any `z`."""
+    x = tf.where(z < 0, -z, z) * math.sqrt(0.5)
+    t = 1 / (1 + x / 2)
+    log_tail = tf.math.log(t / 2) - tf.square(x) + tf.math.polyval(list(_TAIL), t)
+    return tf.where(z < 0, log_tail, tf.math.log(1 - tf.exp(log_tail)))

@@ -1,0 +1,1 @@
+"""From one step's observation to a vector of features."""

@@ -1,0 +1,191 @@
+"""From what a caller passes, tensors included, to checked dense inputs and their mask."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy import tensors
+from tfrnnpolicy.masking import Gate
+from tfrnnpolicy.spaces import dense, masks, trees
+from tfrnnpolicy.spaces.spec import Group, Items, Leaf, Spec
+from tfrnnpolicy.spaces.trees import Padded, Tree
+from tfrnnpolicy.tensors import Tensor
+
+
+def sequences(gate: Gate, given: Mapping[str, Any], seq_lens: Any, mask: Any) -> dict[str, Any]:
+    """Dense tensors `[B, T, ...]` of a policy's inputs, with `mask`. Values are checked where they are known."""
+    attached = [getattr(part, "_keras_mask", None) for part in tf.nest.flatten(given["observations"])]
+    ragged: list[Any] = []
+    batch = gate.interface.convert(given, 2, functools.partial(to_dense, seq_lens=ragged), to_mask, tf)
+    batch = trees.map_tree(tf.convert_to_tensor, batch)
+    size, steps = tensors.shape(batch["is_first"])
+    if tf.executing_eagerly() and any(not np.array_equal(lengths, ragged[0]) for lengths in ragged):
+        raise ValueError(
+            f"Parts of the input disagree on the rows' lengths: {[list(map(int, n)) for n in ragged]}."
+        )
+    if seq_lens is not None:
+        seq_lens = _checked_lengths(seq_lens, size, ragged[0] if ragged else steps)
+    if mask is not None:
+        mask = _checked_mask(mask, batch["is_first"], seq_lens)
+    elif seq_lens is not None or ragged:
+        mask = tf.sequence_mask(ragged[0] if seq_lens is None else seq_lens, steps)
+    else:
+        mask = next((found for found in attached if found is not None and len(found.shape) == 2), None)
+    mask = gate.compute_mask(batch["observations"], mask)
+    batch["mask"] = tf.ones_like(batch["is_first"]) if mask is None else mask
+    _check_values(gate, batch, lambda row, step: f"row {row}, step {step}")
+    return batch
+
+
+def single_steps(gate: Gate, given: Mapping[str, Any], mask: Any) -> dict[str, Any]:
+    """Dense values `[B, ...]` of a policy's inputs, with `mask`: NumPy when running eagerly, else tensors."""
+    if tf.executing_eagerly():
+        batch = trees.map_tree(np.asarray, gate.interface.convert(given, 1, to_dense, to_mask, np))
+        batch["mask"] = np.ones_like(batch["is_first"])
+    else:
+        batch = trees.map_tree(tf.convert_to_tensor, gate.interface.convert(given, 1, to_dense, to_mask, tf))
+        batch["mask"] = tf.ones_like(batch["is_first"])
+    if mask is not None:
+        mask = _checked_mask(mask, batch["is_first"], None)
+        batch["mask"] = mask.numpy() if tf.executing_eagerly() else mask
+    _check_values(gate, batch, lambda row: f"row {row}")
+    return batch
+
+
+def to_dense(spec: Spec, value: Any, rank: int, seq_lens: list[Any] | None = None) -> Tree:
+    """`spaces.dense.dense`, extended to tensors and `tf.RaggedTensor`s, which stay differentiable."""
+    if isinstance(spec, Group) and isinstance(value, Mapping if spec.is_dict else tuple):
+        parts = {key: dense.member(spec, value, key) for key in spec.children}
+        return spec.pack(
+            {key: to_dense(spec.children[key], part, rank, seq_lens) for key, part in parts.items()}
+        )
+    if not _holds_tensor(value):
+        return dense.dense(spec, value, rank, seq_lens)
+    if isinstance(spec, Items):
+        return _items(spec, value, rank, seq_lens)
+    if not isinstance(spec, Leaf):
+        raise ValueError(f"`{spec.name}`: expected a {'dict' if spec.is_dict else 'tuple'}, got a tensor.")
+    if isinstance(value, tf.RaggedTensor):
+        value = _unragged(spec, value, rank, seq_lens)
+    if not (value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool):
+        raise TypeError(f"`{spec.name}` has dtype {value.dtype.name}: expected numbers, as in {spec.space}.")
+    dense.check_shape(spec, value.shape.as_list(), rank)
+    value = tf.ensure_shape(value, [None] * rank + list(spec.shape))
+    if spec.discrete and value.dtype.is_floating:
+        return tf.where(tf.round(value) == value, tf.cast(value, tf.int32), dense.NOT_WHOLE)
+    return tf.cast(value, tf.int32 if spec.discrete else tf.float32)
+
+
+def to_mask(action: Spec, value: Any, rank: int, *, any_width: bool) -> Any:
+    """`spaces.masks.dense_mask`, extended to tensors."""
+    if isinstance(value, tf.RaggedTensor):
+        value = value.to_tensor()
+    if not _holds_tensor(value):
+        return masks.dense_mask(action, value, rank, any_width=any_width)
+    if tf.executing_eagerly():
+        return masks.dense_mask(action, trees.map_tree(np.asarray, value), rank, any_width=any_width)
+    if isinstance(action, Group) and isinstance(value, Mapping | tuple):
+        parts = [(child, value[key]) for key, child in action.children.items() if masks.choices(child)]
+        return tf.concat([to_mask(child, part, rank, any_width=False) for child, part in parts], -1)
+    parts = [tf.cast(part, tf.float32) > 0 for part in trees.flatten(value)]
+    flat = tf.concat(
+        [tf.reshape(p, [*tensors.shape(p)[:rank], -1]) if p.shape.rank > rank + 1 else p for p in parts], -1
+    )
+    masks.check_width(action, flat.shape.as_list(), rank, any_width=any_width)
+    return flat
+
+
+def _holds_tensor(value: Any) -> bool:
+    # Lists and tuples of members are NumPy's to walk; only the structure of a dense value is searched.
+    if isinstance(value, Mapping | tuple):
+        return any(map(_holds_tensor, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, tf.Tensor | tf.RaggedTensor | tf.Variable)
+
+
+def _items(spec: Items, value: Any, rank: int, seq_lens: list[Any] | None) -> Padded:
+    if isinstance(value, Padded):
+        lengths = value.lengths.to_tensor() if isinstance(value.lengths, tf.RaggedTensor) else value.lengths
+        values, lengths = to_dense(spec.element, value.values, rank + 1, seq_lens), tf.cast(lengths, tf.int32)
+    else:
+        values, some = to_dense(spec.element, value, rank + 1, seq_lens), trees.flatten(value)[0]
+        if isinstance(some, tf.RaggedTensor) and some.ragged_rank >= rank:
+            lengths = some.row_lengths(rank)
+            lengths = tf.cast(
+                lengths.to_tensor() if isinstance(lengths, tf.RaggedTensor) else lengths, tf.int32
+            )
+        else:
+            *leading, width = tensors.shape(trees.flatten(values)[0])[: rank + 1]
+            lengths = tf.fill(leading, width)
+    some = trees.flatten(values)[0]
+    dense.check_list_size(spec, some.shape[rank] or 0)
+    if not lengths.shape.is_compatible_with(some.shape[:rank]):
+        raise ValueError(
+            f"The lengths of `{spec.name}` have shape {lengths.shape}: expected {some.shape[:rank]}."
+        )
+    return Padded(values, lengths)
+
+
+def _unragged(leaf: Leaf, value: Any, rank: int, seq_lens: list[Any] | None) -> Tensor:
+    if value.shape.rank != rank + len(leaf.shape):
+        dense.check_shape(leaf, value.shape.as_list(), rank)
+    if seq_lens is not None:
+        seq_lens.append(tf.cast(value.row_lengths(1), tf.int32))
+    # `tf.ragged.constant` makes even the fixed axes ragged; `to_tensor` would pad or cut them silently.
+    for axis, size in enumerate(leaf.shape, rank):
+        found = value.nested_row_lengths()[axis - 1] if axis <= value.ragged_rank else value.shape[axis]
+        _require(
+            tf.reduce_all(found == size), f"`{leaf.name}`: expected every element to have shape {leaf.shape}."
+        )
+    return value.to_tensor(shape=[None] * rank + list(leaf.shape))
+
+
+def _require(condition: Tensor, message: str) -> None:
+    known = tf.get_static_value(condition)
+    if known is None:
+        tf.debugging.Assert(condition, [message])
+    elif not known:
+        raise ValueError(message)
+
+
+def _checked_lengths(seq_lens: Any, size: Any, steps: Any) -> Tensor:
+    lengths = tf.convert_to_tensor(seq_lens if tf.is_tensor(seq_lens) else np.asarray(seq_lens))
+    known = tf.get_static_value(lengths)
+    message = (
+        f"`seq_lens`: expected one whole number for each of the {tf.get_static_value(size)} rows, from 0 to the "
+        f"number of time steps ({tf.get_static_value(steps)}), got {lengths if known is None else known.tolist()}. "
+        "It counts the real steps of each row."
+    )
+    numeric = lengths.dtype.is_integer or lengths.dtype.is_floating
+    if not numeric or not lengths.shape.is_compatible_with([size if isinstance(size, int) else None]):
+        raise ValueError(message)
+    if known is not None and tf.get_static_value(steps) is not None:
+        _require(
+            np.all((known == np.round(known)) & (known >= 0) & (known <= tf.get_static_value(steps))), message
+        )
+    else:
+        whole = tf.cast(lengths, tf.int32)
+        fits = (tf.cast(whole, lengths.dtype) == lengths) & (whole >= 0) & (whole <= steps)
+        _require(tf.reduce_all(fits) & (tf.size(whole) == size), message)
+    return tf.cast(lengths, tf.int32)
+
+
+def _checked_mask(mask: Any, like: Any, seq_lens: Tensor) -> Tensor:
+    mask = tf.cast(mask if tf.is_tensor(mask) else np.asarray(mask), tf.bool)
+    if not mask.shape.is_compatible_with(like.shape):
+        raise ValueError(f"`mask` has shape {mask.shape}: expected {like.shape}, true on each real step.")
+    if seq_lens is not None:
+        counts = tf.reduce_sum(tf.cast(mask, tf.int32), 1)
+        _require(tf.reduce_all(counts == seq_lens), "`mask` and `seq_lens` disagree. Pass only one of them.")
+    return mask
+
+
+def _check_values(gate: Gate, batch: dict[str, Any], where: Any) -> None:
+    if tf.executing_eagerly():
+        known = trees.map_tree(np.asarray, batch)
+        gate.interface.check(known, known["mask"], where)
+        gate.interface.check_choices(known, known["mask"], where)

@@ -1,0 +1,293 @@
+"""What a policy takes and gives, apart from any network: shared by policies, exports and env stepping."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfrnnpolicy.spaces import dense, masks, trees
+from tfrnnpolicy.spaces import spec as specs
+from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
+from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, Spec
+from tfrnnpolicy.spaces.trees import Tree
+
+REWARD = Leaf("previous_reward", "Box()", False, (), np.dtype("float32"), np.array(-np.inf), np.array(np.inf))
+FLAG = Leaf("is_first", "a boolean", True, (), np.dtype("int32"), np.array(0), np.array(1))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Interface:
+    """The spaces of a policy, and the options that decide what its inputs are.
+
+    Its *inputs* are a dict of dense values: `observations`, `is_first` and, where the policy uses them,
+    `action_mask`, `previous_action` and `previous_reward`.
+    """
+
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    masked: bool = False
+    previous_action: bool = False
+    previous_reward: bool = False
+    pointer: str | None = None
+    ignore_keys: tuple[str, ...] = ()
+    critic_keys: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, keys in (("ignore_keys", self.ignore_keys), ("critic_keys", self.critic_keys)):
+            for key in keys:
+                _check_key(name, self.observation_space, key)
+        if not specs.leaves(self.actor_observation) and not specs.holds_mask(self.observation_space):
+            raise ValueError(f"Nothing of `observation_space` ({self.observation_space}) is left to act on.")
+        for node in specs.walk(self.observation):
+            if isinstance(node, Items) and not specs.leaves(node):
+                raise ValueError(f"The items of `{node.name}` hold nothing. Ignore the whole list instead.")
+        if self.masked and not masks.choices(self.action):
+            raise ValueError(
+                f"Actions are masked, but `action_space` is {self.action_space}: only discrete actions can be "
+                "masked. Pass `masked_actions=False` to leave the mask unused."
+            )
+        if not self.masked and specs.holds_mask(self.observation_space) and MASK_KEY not in self.ignore_keys:
+            raise ValueError(
+                f"`masked_actions` is false, but observations hold {MASK_KEY!r}. To leave the mask unused, "
+                f"pass `ignore_keys=[{MASK_KEY!r}]`."
+            )
+        if self.pointer is not None:
+            self._check_pointer()
+
+    @functools.cached_property
+    def observation(self) -> Spec:
+        return specs.observation_spec(self.observation_space, self.ignore_keys)
+
+    @functools.cached_property
+    def actor_observation(self) -> Spec:
+        """The observation without the keys that the critic alone sees."""
+        return specs.observation_spec(self.observation_space, (*self.ignore_keys, *self.critic_keys))
+
+    @functools.cached_property
+    def action(self) -> Spec:
+        return specs.action_spec(self.action_space)
+
+    @property
+    def mask_size(self) -> int:
+        return sum(masks.choices(self.action))
+
+    @property
+    def mask_in_observation(self) -> bool:
+        return self.masked and specs.holds_mask(self.observation_space) and MASK_KEY not in self.ignore_keys
+
+    @property
+    def noise_size(self) -> int:
+        """How many uniform numbers one action is sampled from."""
+        return sum(leaf.size for leaf in specs.leaves(self.action))
+
+    def without_critic(self) -> Interface:
+        """The interface for acting alone, where critic-only keys need not be given."""
+        return dataclasses.replace(self, ignore_keys=(*self.ignore_keys, *self.critic_keys), critic_keys=())
+
+    def pointed(self, tree: Any) -> Any:
+        """The part of a dense observation, or of its spec, that the pointer picks from."""
+        for key in filter(None, (self.pointer or "").split("/")):
+            parts = tree.children if isinstance(tree, Group) else tree
+            tree = parts[key if isinstance(parts, dict) and key in parts else int(key)]
+        return tree
+
+    def select(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of `inputs` that this policy uses. One that is missing or None is an error."""
+        used = {"action_mask": self.masked, "previous_action": self.previous_action}
+        used |= {"previous_reward": self.previous_reward, "observations": True, "is_first": True}
+        for name in filter(used.get, used):
+            if inputs.get(name) is None:
+                remedy = (
+                    "Pass the mask that came with each observation"
+                    if name == "action_mask"
+                    else "Pass it; any value will do where `is_first` is true"
+                )
+                raise ValueError(f"This policy uses `{name}`, and none was given. {remedy}.")
+        return {name: inputs[name] for name in used if used[name]}
+
+    def to_dense(self, inputs: Mapping[str, Any], rank: int, seq_lens: list[np.ndarray] | None = None) -> Any:
+        """Converts inputs with `rank` leading axes to NumPy. `is_first` may be None, for false."""
+        return self.convert(
+            inputs, rank, functools.partial(dense.dense, seq_lens=seq_lens), masks.dense_mask, np
+        )
+
+    def convert(
+        self,
+        inputs: Mapping[str, Any],
+        rank: int,
+        to_dense: Callable[..., Any],
+        to_mask: Callable[..., Any],
+        xp: Any,
+    ) -> dict[str, Any]:
+        """`to_dense` for any array library: `xp` is the module whose `zeros_like` suits the converters."""
+        given = dict(inputs)
+        if given.get("action_mask") is None and self.mask_in_observation:
+            given["action_mask"] = pluck(given["observations"], MASK_KEY, rank)
+        elif given.get("action_mask") is not None and not self.masked:
+            raise ValueError(
+                "`action_mask` was given to a policy that takes none. Build the policy with `masked_actions=True`."
+            )
+        first = given.get("is_first")
+        given = self.select({**given, "is_first": False})
+        given["observations"] = to_dense(self.observation, given["observations"], rank)
+        if self.masked:
+            given["action_mask"] = to_mask(
+                self.action, given["action_mask"], rank, any_width=self.pointer is not None
+            )
+        if self.previous_action:
+            given["previous_action"] = to_dense(self.action, given["previous_action"], rank)
+        if self.previous_reward:
+            given["previous_reward"] = to_dense(REWARD, given["previous_reward"], rank)
+        if first is None:
+            some = trees.flatten((given["observations"], given.get("action_mask")))[0]
+            given["is_first"] = xp.zeros_like(
+                some[(slice(None),) * rank + (0,) * (len(some.shape) - rank)], bool
+            )
+        else:
+            given["is_first"] = to_dense(FLAG, first, rank) != 0
+        _check_leading_axes(given, rank)
+        return given
+
+    def check(self, inputs: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]) -> None:
+        """Refuses bad values in dense NumPy inputs, on the steps where `real` is true."""
+        dense.check_lengths(self.observation, inputs["observations"], real, where)
+        dense.check_values(self.observation, inputs["observations"], real, where)
+        if self.previous_action:
+            dense.check_values(self.action, inputs["previous_action"], real & ~inputs["is_first"], where)
+        if self.previous_reward:
+            dense.check_values(REWARD, inputs["previous_reward"], real & ~inputs["is_first"], where)
+
+    def check_choices(self, inputs: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]) -> None:
+        """Refuses a real decision with no legal action."""
+        mask = inputs.get("action_mask")
+        if self.pointer is not None:
+            lengths = self.pointed(inputs["observations"]).lengths
+            if (real & (lengths <= 0)).any():
+                raise ValueError(
+                    f"The list that the action points into is empty at {where(*np.argwhere(real & (lengths <= 0))[0])}: "
+                    "expected at least one item. Add an item that stands for doing nothing."
+                )
+            mask = None if mask is None else mask & (np.arange(mask.shape[-1]) < lengths[..., None])
+        if mask is not None:
+            masks.check_choices(self.action, mask, real, where)
+
+    def check_fits(
+        self, observation_space: Any, action_space: Any, source: str, *, acts: bool = True
+    ) -> None:
+        """Refuses an env or log whose spaces the policy cannot work with. `acts`: action bounds matter."""
+        theirs = specs.action_spec(action_space)
+        # Logs drop keys that hold text, so a policy made from one must still fit the env that has them.
+        parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
+        ignored = [
+            *self.ignore_keys,
+            *(key for key, part in parts.items() if space_to_json(part)["type"] == "Ignored"),
+        ]
+        problem = specs.difference(self.observation, specs.observation_spec(observation_space, ignored))
+        if self.pointer is None or not isinstance(action_space, spaces.Discrete):
+            problem = problem or specs.difference(self.action, theirs, bounds=acts)
+        if not problem and self.masked and _discrete_names(self.action) != _discrete_names(theirs):
+            problem = (
+                f"its masks run over {_discrete_names(theirs)}, and ours over {_discrete_names(self.action)}"
+            )
+        if problem:
+            raise ValueError(
+                f"{source} does not fit the policy: {problem}. Build the policy with `from_env` or `from_episodes`, "
+                "or give it the same spaces."
+            )
+
+    def padding(self, observation: Any = None) -> dict[str, Tree]:
+        """The dense inputs, without leading axes, that stand in for a padded step."""
+        values = {"observations": dense.default_sample(self.observation), "is_first": np.zeros((), bool)}
+        values |= {
+            "previous_action": dense.default_sample(self.action),
+            "previous_reward": np.zeros((), "float32"),
+        }
+        values["action_mask"] = np.ones(self.mask_size, bool)
+        if observation is not None:
+            try:
+                values |= self._given_padding(observation)
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"`padding_observation` must be one member of the space. {error}") from None
+        return self.select(values)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {name: space_to_json(fields[name]) for name in ("observation_space", "action_space")}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Interface:
+        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+        fields |= {name: space_from_json(data[name]) for name in ("observation_space", "action_space")}
+        return cls(**fields)  # type: ignore[arg-type]
+
+    def _given_padding(self, observation: Any) -> dict[str, Tree]:
+        values = {"observations": dense.from_samples(self.observation, [observation])}
+        real, where = np.ones(1, bool), lambda _: "the padding step"
+        dense.check_values(self.observation, values["observations"], real, where, bounds=True)
+        if self.mask_in_observation:
+            values["action_mask"] = masks.dense_mask(self.action, [observation.get(MASK_KEY)], 1)
+            masks.check_choices(self.action, values["action_mask"], real, where)
+        return trees.map_tree(lambda array: array[0, ...], values)
+
+    def _check_pointer(self) -> None:
+        try:
+            target = self.pointed(self.actor_observation)
+        except (KeyError, ValueError, TypeError):
+            target = None
+        if not isinstance(target, Items):
+            lists = [
+                n.name.partition("/")[2] for n in specs.walk(self.actor_observation) if isinstance(n, Items)
+            ]
+            raise ValueError(
+                f"`pointer`: expected the key of a Sequence, one of {lists}, got {self.pointer!r}."
+            )
+        if not isinstance(self.action_space, spaces.Discrete) or self.action_space.start != 0:
+            raise ValueError(f"`pointer` needs a Discrete action that starts at 0, got {self.action_space}.")
+        if self.previous_action:
+            raise ValueError(
+                "`previous_action` cannot be used with `pointer`: an index into an earlier list means nothing. "
+                "Put what matters about the chosen item into the observation."
+            )
+
+
+def pluck(value: Any, key: str, rank: int) -> Any:
+    """`value[key]`, looking through up to `rank` levels of lists. None if the key is absent."""
+    if isinstance(value, Mapping):
+        return value.get(key)
+    return [pluck(row, key, rank - 1) for row in value] if rank and isinstance(value, list | tuple) else None
+
+
+def _discrete_names(action: Spec) -> list[str]:
+    return [leaf.name for leaf in specs.leaves(action) if leaf.discrete]
+
+
+def _check_key(option: str, space: Any, path: str) -> None:
+    for key in path.split("/"):
+        while isinstance(space, spaces.Sequence):
+            space = space.feature_space
+        if isinstance(space, spaces.Tuple) and key.isdigit() and int(key) < len(space):
+            space = space[int(key)]
+        elif isinstance(space, spaces.Dict) and key in space.spaces:
+            space = space[key]
+        else:
+            known = list(space.spaces) if isinstance(space, spaces.Dict) else f"none, as it is {space}"
+            raise ValueError(
+                f"`{option}` names {path!r}, which the observation lacks. Its keys there are {known}."
+            )
+
+
+def _check_leading_axes(inputs: Mapping[str, Any], rank: int) -> None:
+    known: list[int | None] = [None] * rank
+    for name in ("observations", *inputs):
+        for array in trees.flatten(inputs[name]):
+            found = list(array.shape[:rank])
+            if any(None not in pair and pair[0] != pair[1] for pair in zip(found, known)):
+                raise ValueError(
+                    f"`{name}` has leading axes {found}: expected {known}, as in the observations."
+                )
+            known = [size if size is not None else other for size, other in zip(found, known)]
