@@ -1,6 +1,6 @@
 """Reinforcement-learning policies with memory, for TensorFlow and Keras 3."""
 
-from tfrnnpolicy import cores, distributions
+from tfrnnpolicy import cores, distributions, envs
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.masking import masked_mean
 from tfrnnpolicy.policies import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
@@ -19,5 +19,6 @@ __all__ = [
     "TransformerPolicy",
     "cores",
     "distributions",
+    "envs",
     "masked_mean",
 ]

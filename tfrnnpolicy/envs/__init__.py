@@ -1,0 +1,27 @@
+"""Small tasks that need memory, registered with Gymnasium under `tfrnnpolicy/` on import."""
+
+import gymnasium as gym
+
+from tfrnnpolicy.envs.dispatch import Dispatch
+from tfrnnpolicy.envs.hidden import HideObservations
+from tfrnnpolicy.envs.recall import RecallCue
+from tfrnnpolicy.envs.tmaze import TMaze
+
+__all__ = ["Dispatch", "HideObservations", "RecallCue", "TMaze"]
+
+
+def _register() -> None:
+    for task in (Dispatch, RecallCue, TMaze):
+        gym.register(f"tfrnnpolicy/{task.__name__}-v0", f"{__name__}:{task.__name__}")
+    for name, velocities in (("CartPole", (1, 3)), ("Pendulum", (2,))):
+        original = gym.spec(f"{name}-v1")
+        gym.register(
+            f"tfrnnpolicy/{name}NoVelocity-v0",
+            original.entry_point,
+            reward_threshold=original.reward_threshold,
+            max_episode_steps=original.max_episode_steps,
+            additional_wrappers=(HideObservations.wrapper_spec(indices=velocities),),
+        )
+
+
+_register()
