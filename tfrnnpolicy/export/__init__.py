@@ -1,5 +1,5 @@
-"""From a network's step to files that serve it."""
+"""From a network's step to files that serve it, and back to something that runs."""
 
+from tfrnnpolicy.export.exporter import export_network
 
-def export_network(net, path, format, version):
-    raise NotImplementedError
+__all__ = ["export_network"]

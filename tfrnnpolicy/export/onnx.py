@@ -1,0 +1,78 @@
+"""ONNX files, with standard ops only."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from tfrnnpolicy import checks
+from tfrnnpolicy.export.graph import GraphDef, output_node
+from tfrnnpolicy.export.signature import GREEDY, Call, Signature
+
+FILE = "policy.onnx"
+SIGNATURES = (GREEDY,)
+
+_OPSET = 17
+
+
+def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> None:
+    (signature,) = signatures
+    tf2onnx, _ = _require("tf2onnx"), _require("onnxruntime")
+    inputs = {f"{port.node}:0": port for port in signature.inputs.ports}
+    outputs = {f"{output_node(signature, port)}:0": port for port in signature.outputs.ports}
+    try:
+        model, _ = tf2onnx.convert.from_graph_def(
+            graph,
+            input_names=list(inputs),
+            output_names=list(outputs),
+            opset=_OPSET,
+            custom_op_handlers={"SelectV2": (_select, ["Where"])},
+            tensors_to_rename={tensor: port.name for tensor, port in (inputs | outputs).items()},
+        )
+    except Exception as error:  # the converter raises whatever its handlers run into
+        raise _refusal(f"{str(error):.300}") from error
+    known = _require("onnx").defs.has
+    unknown = sorted({node.op_type for node in model.graph.node if not known(node.op_type)})
+    if unknown:
+        raise _refusal(f"it has no standard op for {', '.join(unknown)}")
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    (folder / FILE).write_bytes(model.SerializeToString())
+
+
+def read(model: bytes, signature: Signature) -> Call:
+    runtime = _require("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = 1  # a step is too small to share out
+    options.log_severity_level = 3
+    session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    inputs, outputs = ([port.name for port in side.ports] for side in (signature.inputs, signature.outputs))
+    return lambda arrays: session.run(outputs, dict(zip(inputs, arrays)))
+
+
+def _select(graph: Any, node: Any, name: str, arguments: Any) -> Any:
+    """Keeps `tf.where` a selection. The converter would multiply and add, and so let NaN padding through."""
+    types = _require("onnx").TensorProto
+    if graph.get_dtype(node.output[0]) != types.BOOL:
+        node.type = "Where"
+        return node
+    # ONNX Runtime has no Where for booleans.
+    condition, chosen, otherwise = node.input
+    negated = graph.make_node("Not", [condition]).output[0]
+    sides = [graph.make_node("And", pair).output[0] for pair in ([condition, chosen], [negated, otherwise])]
+    node.type = "Or"
+    graph.replace_inputs(node, sides)
+    return node
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(
+        f"The format 'onnx' cannot hold this policy: {reason}. Replace the layer that is the cause, "
+        "or export as 'tf_saved_model'."
+    )
+
+
+def _require(module: str) -> ModuleType:
+    return checks.require(module, "onnx", "The format 'onnx'")

@@ -1,0 +1,128 @@
+"""Running an export of any format, or a live network in the same way, on batches of dense NumPy inputs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy import files
+from tfrnnpolicy.export import description as descriptions
+from tfrnnpolicy.export import litert, onnx, saved_model
+from tfrnnpolicy.export.graph import tensor_spec
+from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Signature, signature
+from tfrnnpolicy.export.step import served_step, signature_of
+from tfrnnpolicy.network import Network
+from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.trees import Tree
+
+# Each has FILE, SIGNATURES, write(graph, signatures, folder) and read(model, signature).
+FORMATS: dict[str, ModuleType] = {"tf_saved_model": saved_model, "litert": litert, "onnx": onnx}
+
+
+class Runner:
+    """A policy's served step. It holds no state, but is not for several threads at once.
+
+    Attributes:
+        format: A key of `FORMATS`, or "live".
+        interface: What it takes and gives, without critic-only keys.
+        state_size: The floats in each row of the state.
+        description: The export's `policy.json`; empty for a live network.
+    """
+
+    def __init__(
+        self,
+        format: str,
+        interface: Interface,
+        signatures: list[Signature],
+        prepare: Callable[[Signature], Call],
+        description: dict[str, Any],
+    ):
+        self.format, self.interface, self.description = format, interface, description
+        self.signatures = {found.name: found for found in signatures}
+        self.state_size: int = signatures[0].inputs.tree["state"].shape[1]
+        self._prepare = prepare
+        self._calls: dict[str, Call] = {}
+
+    def prepare(self, name: str) -> Call:
+        """Makes a signature ready, which its first run would do otherwise."""
+        if name not in self.signatures:
+            raise ValueError(
+                f"An export in the format {self.format!r} only acts greedily. To sample, use the live policy "
+                "or export it as 'tf_saved_model'."
+            )
+        if name not in self._calls:
+            self._calls[name] = self._prepare(self.signatures[name])
+        return self._calls[name]
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """All outputs of one step. Bad rows raise nothing: see `valid`.
+
+        Args:
+            inputs: The interface's dense inputs `[B, ...]`, `state` `[B, state_size]` and, to sample, `seed`
+                `[B, 2]`. Other entries are ignored.
+        """
+        name = GREEDY if inputs.get("seed") is None else SAMPLE
+        call = self._calls.get(name) or self.prepare(name)
+        _, takes, gives = self.signatures[name]
+        arrays = [np.asarray(array, port.dtype) for array, port in zip(takes.flatten(inputs), takes.ports)]
+        return gives.unflatten(call(arrays))
+
+    def step(self, inputs: Mapping[str, Any]) -> tuple[Tree, np.ndarray]:
+        """The dense action `[B, ...]` and the next state, for inputs as in `run`."""
+        outputs = self.run(inputs)
+        return outputs["action"], outputs["next_state"]
+
+
+def load(path: files.PathLike) -> Runner:
+    """Opens an export: its folder, its model file, or a folder of versions, of which the highest is taken."""
+    folder = _folder(Path(path))
+    description = descriptions.read(folder)
+    try:
+        module = FORMATS[description["format"]]
+        interface = Interface.from_json(description["interface"])
+        value = any(port["name"] == "value" for port in description["signatures"][GREEDY]["outputs"])
+        found = [
+            signature(name, interface, description["state_size"], value=value) for name in module.SIGNATURES
+        ]
+        if any(description["signatures"][name]["inputs"] != inputs.to_json() for name, inputs, _ in found):
+            raise ValueError("the spaces and the inputs disagree")
+    except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
+        raise descriptions.damaged(folder, f"{descriptions.FILE} makes no sense ({error!r:.200})") from error
+    model = descriptions.read_model(folder / module.FILE, description)
+    return Runner(description["format"], interface, found, functools.partial(module.read, model), description)
+
+
+def live(net: Network) -> Runner:
+    """Serves a network as its export would, but always with its present weights."""
+
+    def prepare(found: Signature) -> Call:
+        def step(*arrays: Any) -> list[Any]:
+            return found.outputs.flatten(served_step(net, found.inputs.unflatten(arrays)))
+
+        specs = map(tensor_spec, found.inputs.ports)
+        return saved_model.as_call(tf.function(step, autograph=False).get_concrete_function(*specs))
+
+    signatures = [signature_of(net, name) for name in (GREEDY, SAMPLE)]
+    return Runner("live", net.blueprint.interface.without_critic(), signatures, prepare, {})
+
+
+def _folder(path: Path) -> Path:
+    if not path.exists():
+        raise FileNotFoundError(f"There is no export at {path}. Pass the path that `policy.export` returned.")
+    if not path.is_dir():
+        if path.name in (descriptions.FILE, *(module.FILE for module in FORMATS.values())):
+            return path.parent
+        raise ValueError(
+            f"{path} is a file: expected the folder that `policy.export` returned. A `.keras` file is opened "
+            "with `keras.saving.load_model`."
+        )
+    versions = [entry for entry in path.iterdir() if entry.name.isdecimal() and entry.is_dir()]
+    if versions and not (path / descriptions.FILE).exists():
+        return max(versions, key=lambda entry: int(entry.name))
+    return path

@@ -1,0 +1,62 @@
+"""SavedModels, as TensorFlow Serving and TensorFlow's C API load them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf import saved_model_pb2
+
+from tfrnnpolicy.compiled import direct_call
+from tfrnnpolicy.export.graph import GraphDef, output_node, tensor_spec
+from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Port, Signature
+
+FILE = "saved_model.pb"
+SIGNATURES = (GREEDY, SAMPLE)
+
+
+def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> None:
+    """Writes the message itself: `tf.saved_model.save` would respell the names of nested inputs."""
+    model = saved_model_pb2.SavedModel(saved_model_schema_version=1)
+    meta = model.meta_graphs.add(graph_def=graph)
+    meta.meta_info_def.tags.append(tf.saved_model.SERVING)
+    meta.meta_info_def.tensorflow_version = tf.__version__
+    for signature in signatures:
+        definition = meta.signature_def[signature.name]
+        definition.method_name = tf.saved_model.PREDICT_METHOD_NAME
+        for port in signature.inputs.ports:
+            definition.inputs[port.name].CopyFrom(_tensor_info(port, port.node))
+        for port in signature.outputs.ports:
+            definition.outputs[port.name].CopyFrom(_tensor_info(port, output_node(signature, port)))
+    (folder / FILE).write_bytes(model.SerializeToString(deterministic=True))
+    (folder / "variables").mkdir()  # empty, as the weights are constants, but some tools look for it
+
+
+def read(model: bytes, signature: Signature) -> Call:
+    graph = saved_model_pb2.SavedModel.FromString(model).meta_graphs[0].graph_def
+    inputs, outputs = signature.inputs.ports, signature.outputs.ports
+
+    def imported(*arrays: Any) -> list[Any]:
+        return tf.graph_util.import_graph_def(
+            graph,
+            {f"{port.node}:0": array for port, array in zip(inputs, arrays)},
+            [f"{output_node(signature, port)}:0" for port in outputs],
+        )
+
+    concrete = tf.function(imported, autograph=False).get_concrete_function(*map(tensor_spec, inputs))
+    return as_call(concrete)
+
+
+def as_call(concrete: Any) -> Call:
+    call = direct_call(concrete, (0,) * len(concrete.outputs))
+    return lambda arrays: [tensor.numpy() for tensor in call(arrays)]
+
+
+def _tensor_info(port: Port, node: str) -> Any:
+    return tf.compat.v1.TensorInfo(
+        name=f"{node}:0",
+        dtype=tf.as_dtype(port.dtype).as_datatype_enum,
+        tensor_shape=tf.TensorShape(port.shape).as_proto(),
+    )

@@ -1,0 +1,118 @@
+"""The served step: a network's step that flags bad rows, since an error would fail the whole batch."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy import acting, network, tensors
+from tfrnnpolicy.export.signature import Signature, signature
+from tfrnnpolicy.network import Choose, Network
+from tfrnnpolicy.spaces import dense, masks, trees
+from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.spec import Group, Items, Spec
+from tfrnnpolicy.spaces.trees import Tree
+from tfrnnpolicy.tensors import Tensor
+
+
+def runs_critic(net: Network) -> bool:
+    """Whether `value` can be had from what a client sends."""
+    return not net.blueprint.interface.critic_keys
+
+
+def signature_of(net: Network, name: str) -> Signature:
+    return signature(name, net.blueprint.interface.without_critic(), net.state_size, value=runs_critic(net))
+
+
+def chooser(inputs: Mapping[str, Any]) -> Choose:
+    return acting.sample_by_seed if "seed" in inputs else network.greedy
+
+
+def served_step(net: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Maps the inputs of a signature to its outputs, which are always finite. With `seed` it samples.
+
+    A row that is not `valid` keeps its state, or starts afresh if it was reset or the state itself was bad.
+    """
+    interface, first = net.blueprint.interface, inputs["is_first"]
+    continues = ~first & _finite(inputs["state"])
+    state = tensors.where(continues, inputs["state"], net.initial_state(tensors.shape(first)[0]))
+    valid = _all([first | continues, *_input_checks(interface, inputs)])
+    action, log_prob, value, following = net.step(
+        {**inputs, "state": state, "mask": valid}, chooser(inputs), critic=runs_critic(net)
+    )
+    scores = {"log_prob": log_prob} | ({} if value is None else {"value": value})
+    # Finite input can still overflow on its way through.
+    floats = [part for part in trees.flatten((action, scores, following)) if part.dtype.is_floating]
+    valid &= _finite(tf.concat([tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in floats], 1))
+    keep = functools.partial(tensors.where, valid)
+    return {
+        "action": trees.map_tree(keep, action, dense.default_sample(interface.action)),
+        "next_state": keep(following, state),
+        **{name: keep(score, 0) for name, score in scores.items()},
+        "valid": valid,
+    }
+
+
+def _input_checks(interface: Interface, inputs: Mapping[str, Any]) -> list[Tensor]:
+    """What `Interface.check` and `check_choices` refuse, as booleans `[B]` that are true for good rows."""
+    first, mask = inputs["is_first"], inputs.get("action_mask")
+    found = _member_checks(interface.actor_observation, inputs["observations"], 1)
+    if interface.previous_action:
+        found += [first | good for good in _member_checks(interface.action, inputs["previous_action"], 1)]
+    if interface.previous_reward:
+        found.append(first | _finite(inputs["previous_reward"]))
+    if interface.pointer is not None:
+        lengths = interface.pointed(inputs["observations"]).lengths
+        found.append(lengths > 0)
+        if mask is not None:
+            allowed = _with_a_slot(tf.cast(mask, tf.float32), 1) > 0
+            found.append(tf.reduce_any(allowed & _inside(lengths, tensors.shape(allowed)[1]), 1))
+    elif mask is not None:
+        sizes = masks.choices(interface.action)
+        runs = np.repeat(np.eye(len(sizes), dtype="float32"), sizes, 0)
+        found.append(_every(tf.cast(mask, tf.float32) @ runs > 0, 1))
+    return found
+
+
+def _member_checks(spec: Spec, value: Tree, rank: int) -> list[Tensor]:
+    """Booleans over the `rank` leading axes of a dense value, all true where it is a member of its space."""
+    if isinstance(spec, Group):
+        parts = [_member_checks(child, value[key], rank) for key, child in spec.children.items()]
+        return [check for part in parts for check in part]
+    if isinstance(spec, Items):
+        width = tensors.shape(trees.flatten(value.values)[0])[rank]
+        items = trees.map_tree(lambda array: _with_a_slot(array, rank), value.values)
+        outside = ~_inside(value.lengths, tensors.maximum(width, 1))
+        found = [_every(good | outside, rank) for good in _member_checks(spec.element, items, rank + 1)]
+        return [(value.lengths >= 0) & (value.lengths <= width), *found]
+    if spec.discrete:
+        return [_every((value >= spec.low) & (value <= spec.high), rank)]
+    return [] if spec.dtype == np.uint8 else [_finite(value, rank)]
+
+
+def _with_a_slot(values: Tensor, axis: int) -> Tensor:
+    # LiteRT and ONNX Runtime cannot reduce over an empty axis.
+    return tensors.resize(values, axis, tensors.maximum(tensors.shape(values)[axis], 1))
+
+
+def _inside(lengths: Tensor, width: Any) -> Tensor:
+    return tf.range(width) < tf.expand_dims(lengths, -1)
+
+
+def _finite(values: Tensor, rank: int = 1) -> Tensor:
+    # LiteRT has no IsFinite, and a comparison with NaN is false.
+    return _every(tf.abs(values) < np.inf, rank)
+
+
+def _every(flags: Tensor, rank: int) -> Tensor:
+    axes = list(range(rank, len(flags.shape)))
+    return tf.reduce_all(flags, axes) if axes else flags
+
+
+def _all(flags: list[Tensor]) -> Tensor:
+    return functools.reduce(operator.and_, flags)

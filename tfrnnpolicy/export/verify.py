@@ -1,0 +1,139 @@
+"""Checking an export against the live network, before anyone else can see it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy.distributions import ActionDistribution
+from tfrnnpolicy.export.runtime import Runner
+from tfrnnpolicy.export.signature import SAMPLE
+from tfrnnpolicy.export.step import chooser, runs_critic
+from tfrnnpolicy.network import Network
+from tfrnnpolicy.spaces import masks, trees
+from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.spec import Group, Items, Spec
+from tfrnnpolicy.spaces.trees import Padded, Tree
+
+# The rows and the list width of each step that is tried.
+_STEPS = ((4, 3), (4, 5), (4, 2), (1, 4))
+# Relative to the largest value. These catch a wrong conversion, and let any runtime's rounding pass.
+_TOLERANCE, _LOG_PROB_TOLERANCE = 2e-4, 2e-3
+
+
+def verify(net: Network, runner: Runner) -> None:
+    """Raises unless every signature agrees with `net`: with resets, empty lists, NaN padding and a bad row."""
+    random = np.random.default_rng(0)
+    for name in runner.signatures:
+        state, tried = net.initial_state(_STEPS[0][0]).numpy(), False
+        for rows, width in _STEPS:
+            inputs = _probe(runner.interface, random, rows, width)
+            if rows == 1:
+                # A user's encoder may be undefined on random input, but not on its padding observation.
+                inputs |= example(net)
+            inputs["state"] = state[:rows]
+            if name == SAMPLE:
+                inputs["seed"] = random.integers(2**31, size=(rows, 2), dtype="int32")
+            try:
+                outputs = runner.run(inputs)
+                spoiled = runner.run({**inputs, "state": inputs["state"] * np.nan})
+            except Exception as error:  # each runtime has errors of its own
+                raise _failure(runner, f"it does not run ({str(error):.300})") from error
+            problem, usable = _difference(net, inputs, outputs)
+            if problem:
+                raise _failure(runner, problem)
+            if not np.array_equal(spoiled["valid"], outputs["valid"] & inputs["is_first"]):
+                raise _failure(runner, "it does not flag exactly the rows whose state is NaN")
+            state, tried = outputs["next_state"], tried or usable
+        if not tried:
+            raise ValueError(
+                "The policy gives NaN or infinity, so it is not exported. Has training diverged?"
+            )
+
+
+def example(net: Network) -> dict[str, Any]:
+    """Good inputs of one row at the start of an episode, with the padding observation."""
+    inputs = trees.stack([net.gate.padding()])
+    return inputs | {"is_first": np.ones(1, bool), "state": np.zeros((1, net.state_size), "float32")}
+
+
+def _difference(net: Network, inputs: dict[str, Any], outputs: dict[str, Any]) -> tuple[str | None, bool]:
+    """What is wrong with `outputs`, if anything; and whether the live network gave any finite row."""
+    scores = []
+
+    def choose(distribution: ActionDistribution, inputs: Mapping[str, Any]) -> Any:
+        # The export's own action is scored: next to a bound, its last bit moves `log_prob` by a lot.
+        theirs = trees.map_tree(lambda array: tf.constant(array[:, None]), outputs["action"])
+        scores.append(distribution._score(theirs)[:, 0])
+        return chooser(inputs)(distribution, inputs)
+
+    with tf.device("CPU"):  # a GPU may multiply at a lower precision
+        decision = net.step(trees.map_tree(tf.constant, inputs), choose, critic=runs_critic(net))
+    action, own_score, value, state, score = trees.map_tree(np.asarray, (*decision, scores[0]))
+    parts = trees.flatten((action, own_score, value, state))
+    rows = np.all([np.isfinite(part).reshape(len(state), -1).all(1) for part in parts], 0)
+    if not np.array_equal(outputs["valid"], rows):
+        return f"`valid` is {outputs['valid']}, expected {rows}", False
+    # Between equally good choices, either will do.
+    tied = np.isclose(score, own_score, rtol=0, atol=1e-5)
+    expected = {"next_state": state, "value": value, "action": action, "log_prob": score}
+    for name, tree in expected.items():
+        pairs: list[tuple[np.ndarray, np.ndarray]] = []
+        trees.map_tree(lambda *pair, add=pairs.append: add(pair), tree, outputs.get(name))
+        for ours, theirs in pairs:
+            if ours.shape != theirs.shape:
+                return f"`{name}` has shape {theirs.shape}, expected {ours.shape}", False
+            discrete = ours.dtype.kind == "i"
+            counted = rows & ~tied if discrete else rows
+            gap = np.abs(ours[counted] - theirs[counted]).max(initial=0)
+            tolerance = _LOG_PROB_TOLERANCE if name == "log_prob" else _TOLERANCE
+            size = np.abs(ours[counted & np.isfinite(score)]).max(initial=1)
+            if not gap <= (0 if discrete else tolerance * size):
+                return f"`{name}` differs from the live policy's by {gap:.3g}", False
+    return None, bool(rows.any())
+
+
+def _probe(interface: Interface, random: np.random.Generator, rows: int, width: int) -> dict[str, Any]:
+    least = int(interface.pointer is not None)
+    inputs = {
+        "observations": _draw(interface.observation, random, (rows,), width, least),
+        "is_first": np.arange(rows) == random.integers(rows),
+        "previous_action": _draw(interface.action, random, (rows,), width, least),
+        "previous_reward": random.normal(size=rows).astype("float32"),
+    }
+    if interface.masked:
+        sizes = masks.choices(interface.action) if interface.pointer is None else (width,)
+        inputs["action_mask"] = random.random((rows, sum(sizes))) < 0.6
+        inputs["action_mask"][:, np.cumsum(sizes) - sizes] = True
+    return interface.select(inputs)
+
+
+def _draw(spec: Spec, random: np.random.Generator, leading: tuple[int, ...], width: int, least: int) -> Tree:
+    """A random dense value whose lists hold from `least` to `width` items, and NaN past their ends."""
+    if isinstance(spec, Group):
+        return spec.pack(
+            {key: _draw(part, random, leading, width, least) for key, part in spec.children.items()}
+        )
+    if isinstance(spec, Items):
+        lengths = random.integers(least, width + 1, leading, "int32")
+        lengths.flat[0], lengths.flat[-1] = least, width
+        values = _draw(spec.element, random, (*leading, width), width, least)
+        for array in trees.flatten(values):
+            if array.dtype.kind == "f":
+                array[np.arange(width) >= lengths[..., None]] = np.nan
+        return Padded(values, lengths)
+    shape = (*leading, *spec.shape)
+    if spec.dtype.kind != "f":
+        return random.integers(spec.low.astype(int), spec.high.astype(int) + 1, shape).astype(spec.dtype)
+    low = np.clip(-2, spec.low, np.maximum(spec.high - 4, spec.low))
+    return random.uniform(low, np.minimum(low + 4, spec.high), shape).astype("float32")
+
+
+def _failure(runner: Runner, problem: str) -> ValueError:
+    return ValueError(
+        f"The {runner.format!r} export failed its check and was not published: {problem}. Look for a custom layer "
+        "that is random, keeps state of its own or uses an op that this format lacks."
+    )
