@@ -16,12 +16,11 @@ class QuarterCore(trp.cores.StepCore):
     def __init__(self, units=8, **kwargs):
         super().__init__(**kwargs)
         self.units = units
-        self.candidate = keras.layers.Dense(units, "tanh")
-        self.gate = keras.layers.Dense(units, "sigmoid")
 
     def build(self, input_shape):
-        for layer in (self.candidate, self.gate):
-            layer.build((None, input_shape[-1] + self.units))
+        # Made here and not in `__init__`, so that the policy's `seed` covers them.
+        self.candidate = keras.layers.Dense(self.units, "tanh")
+        self.gate = keras.layers.Dense(self.units, "sigmoid")
 
     def initial_state(self, batch_size):
         return tf.fill([batch_size, self.units], 0.25)
@@ -54,7 +53,7 @@ CORES = {
 
 
 def perturbed(model, scale=0.3, seed=0):
-    """Adds noise to every trainable weight, since a fresh policy gives nearly the same output for any input."""
+    """Adds noise to the trainable weights, since a fresh policy gives nearly one output for any input."""
     rng = np.random.default_rng(seed)
     for weight in model.trainable_weights:
         weight.assign(weight.numpy() + rng.normal(0, scale, weight.shape).astype("float32"))
