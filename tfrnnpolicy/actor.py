@@ -23,8 +23,8 @@ class Actor:
     """Acts in one env, and keeps the policy's state between calls. Call `reset` as each episode starts.
 
     Args:
-        policy: A `Policy`, whose later training it follows, or the path of an export in any format. In a folder
-            of versions it takes the highest. Critic-only keys are not needed.
+        policy: A `Policy`, whose later training it follows, or the path of an export in any format. In a
+            folder of versions it takes the highest. Critic-only keys are not needed.
         greedy: Whether to take the likeliest action. A live policy and a SavedModel can also sample.
         seed: Seeds the sampling.
     """
@@ -70,9 +70,9 @@ class Actor:
 
         Args:
             observation: As one env gives it, without a batch axis.
-            action_mask: The mask that came with it, if actions are masked and the observation does not hold it.
-            previous_action: What the env executed last, if the policy uses it; by default this actor's last action.
-            previous_reward: What the env paid last, if the policy uses it. Not needed on an episode's first step.
+            action_mask: Its mask, if actions are masked and the observation does not hold it.
+            previous_action: What the env executed last, if the policy uses it; by default our last action.
+            previous_reward: What the env paid last, if the policy uses it. Not needed on a first step.
         """
         interface, first = self._interface, self._is_first is _FIRST
         inputs = {
@@ -106,13 +106,15 @@ class Actor:
         interface = self._interface
         if not interface.masked:
             raise ValueError(
-                "`action_mask` was given to a policy that takes none. Build the policy with `masked_actions=True`."
+                "`action_mask` was given to a policy that takes none. "
+                "Build the policy with `masked_actions=True`."
             )
         if given is None and interface.mask_in_observation and isinstance(observation, Mapping):
             given = observation.get(MASK_KEY)
         if given is None:
             raise ValueError(
-                "This policy uses `action_mask`, and none was given. Pass the mask that came with the observation."
+                "This policy uses `action_mask`, and none was given. "
+                "Pass the mask that came with the observation."
             )
         return masks.dense_mask(interface.action, given, 0, any_width=interface.pointer is not None)[None]
 
@@ -121,6 +123,6 @@ class Actor:
         self._interface.check(inputs, real, where)
         self._interface.check_choices(inputs, real, where)
         raise ValueError(
-            "The policy gives NaN or infinity for this observation, which is itself finite. Look for huge values in "
-            "it, and check that training has not diverged."
+            "The policy gives NaN or infinity for this observation, which is itself finite. Look for huge "
+            "values in it, and check that training has not diverged."
         )

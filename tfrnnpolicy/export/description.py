@@ -41,7 +41,8 @@ def read(folder: Path) -> dict[str, Any]:
         description = json.loads((folder / FILE).read_bytes())
     except FileNotFoundError:
         raise ValueError(
-            f"{folder} is not a tfrnnpolicy export: it has no {FILE}. Pass the path that `policy.export` returned."
+            f"{folder} is not a tfrnnpolicy export: it has no {FILE}. "
+            "Pass the path that `policy.export` returned."
         ) from None
     except ValueError as error:
         raise damaged(folder, f"{FILE} is not JSON ({error})") from None

@@ -69,7 +69,7 @@ def nodes(graph: GraphDef) -> Iterator[Any]:
 
 
 def _strip(graph: GraphDef) -> None:
-    """Cuts loose whatever a user's layer runs only for its effect: one failed assert would fail a whole batch."""
+    """Cuts loose what a user's layer runs only for its effect: a failed assert would fail a whole batch."""
     for node in nodes(graph):
         node.input[:] = [name for name in node.input if not name.startswith("^")]
         node.device = ""

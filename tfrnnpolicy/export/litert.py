@@ -31,10 +31,10 @@ def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> Non
             model = converter.convert()
         except Exception as error:  # the converter's own error type is private
             ops = sorted(set(re.findall(r"'tf\.(\w+)' op", str(error))))
-            reason = f"it has no built-in op for {', '.join(ops)}" if ops else f"{str(error):.300}"
+            reason = f"it has no built-in op for {', '.join(ops)}" if ops else f"{error!s:.300}"
             raise ValueError(
-                f"The format 'litert' cannot hold this policy: {reason}. Replace the layer that is the cause, "
-                "or export as 'tf_saved_model'."
+                f"The format 'litert' cannot hold this policy: {reason}. Replace the layer that is the "
+                "cause, or export as 'tf_saved_model'."
             ) from error
     (folder / FILE).write_bytes(model)
 

@@ -32,7 +32,7 @@ def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> Non
             tensors_to_rename={tensor: port.name for tensor, port in (inputs | outputs).items()},
         )
     except Exception as error:  # the converter raises whatever its handlers run into
-        raise _refusal(f"{str(error):.300}") from error
+        raise _refusal(f"{error!s:.300}") from error
     known = _require("onnx").defs.has
     unknown = sorted({node.op_type for node in model.graph.node if not known(node.op_type)})
     if unknown:

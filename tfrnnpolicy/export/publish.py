@@ -46,7 +46,8 @@ def _check_target(target: Path, versioned: bool) -> None:
         )
     if versioned and (target.parent / description.FILE).exists():
         raise FileExistsError(
-            f"{target.parent} holds an export without a version, so it cannot hold versions. Choose another `path`."
+            f"{target.parent} holds an export without a version, so it cannot hold versions. "
+            "Choose another `path`."
         )
     if not target.exists():
         return
@@ -61,8 +62,8 @@ def _check_target(target: Path, versioned: bool) -> None:
     others = sorted({entry.name for entry in target.iterdir()} - ours)
     if others:
         raise FileExistsError(
-            f"{target} holds {others[:5]}, which an export would delete: expected a new or empty folder, or an "
-            "earlier export. Choose another `path`, or pass `version=` to add a folder inside it."
+            f"{target} holds {others[:5]}, which an export would delete: expected a new or empty folder, "
+            "or an earlier export. Choose another `path`, or pass `version=` to add a folder inside it."
         )
 
 

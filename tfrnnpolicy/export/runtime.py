@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy import files
+from tfrnnpolicy.compiled import direct_call
 from tfrnnpolicy.export import description as descriptions
 from tfrnnpolicy.export import litert, onnx, saved_model
 from tfrnnpolicy.export.graph import tensor_spec
@@ -106,7 +107,9 @@ def live(net: Network) -> Runner:
             return found.outputs.flatten(served_step(net, found.inputs.unflatten(arrays)))
 
         specs = map(tensor_spec, found.inputs.ports)
-        return saved_model.as_call(tf.function(step, autograph=False).get_concrete_function(*specs))
+        concrete = tf.function(step, autograph=False).get_concrete_function(*specs)
+        call = direct_call(concrete, (0,) * len(concrete.outputs))
+        return lambda arrays: [tensor.numpy() for tensor in call(arrays)]
 
     signatures = [signature_of(net, name) for name in (GREEDY, SAMPLE)]
     return Runner("live", net.blueprint.interface.without_critic(), signatures, prepare, {})

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2
+from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
-from tfrnnpolicy.compiled import direct_call
-from tfrnnpolicy.export.graph import GraphDef, output_node, tensor_spec
+from tfrnnpolicy.export.graph import GraphDef, output_node
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Port, Signature
 
 FILE = "saved_model.pb"
@@ -35,23 +34,19 @@ def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> Non
 
 
 def read(model: bytes, signature: Signature) -> Call:
-    graph = saved_model_pb2.SavedModel.FromString(model).meta_graphs[0].graph_def
-    inputs, outputs = signature.inputs.ports, signature.outputs.ports
-
-    def imported(*arrays: Any) -> list[Any]:
-        return tf.graph_util.import_graph_def(
-            graph,
-            {f"{port.node}:0": array for port, array in zip(inputs, arrays)},
-            [f"{output_node(signature, port)}:0" for port in outputs],
+    """Runs the graph in a session, as TensorFlow Serving does, but on the calling thread."""
+    with tf.Graph().as_default() as graph:
+        tf.graph_util.import_graph_def(
+            saved_model_pb2.SavedModel.FromString(model).meta_graphs[0].graph_def, name=""
         )
-
-    concrete = tf.function(imported, autograph=False).get_concrete_function(*map(tensor_spec, inputs))
-    return as_call(concrete)
-
-
-def as_call(concrete: Any) -> Call:
-    call = direct_call(concrete, (0,) * len(concrete.outputs))
-    return lambda arrays: [tensor.numpy() for tensor in call(arrays)]
+    config = config_pb2.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
+    options = config_pb2.CallableOptions(
+        feed=[f"{port.node}:0" for port in signature.inputs.ports],
+        fetch=[f"{output_node(signature, port)}:0" for port in signature.outputs.ports],
+    )
+    # The public `make_callable` parses its feeds anew on every call, which triples the time of a step.
+    call = tf.compat.v1.Session(graph=graph, config=config)._make_callable_from_options(options)
+    return lambda arrays: call(*arrays)
 
 
 def _tensor_info(port: Port, node: str) -> Any:

@@ -46,6 +46,7 @@ class Ports:
         self.tree = tree
         self.ports: list[Port] = trees.flatten(tree)
         self._paths = _paths(tree, ())
+        self._flat = all(isinstance(part, Port) for part in tree.values())  # spares each step a walk
 
     def flatten(self, values: Mapping[str, Any]) -> list[Any]:
         """The value of each port. Entries without a port are left out."""
@@ -58,9 +59,7 @@ class Ports:
         return arrays
 
     def unflatten(self, arrays: Sequence[Any]) -> dict[str, Any]:
-        if len(arrays) == len(self.tree) and all(len(path) == 1 for path in self._paths):
-            return dict(zip(self.tree, arrays))  # nothing is nested; walking would cost as much as a step
-        return trees.unflatten(self.tree, arrays)
+        return dict(zip(self.tree, arrays)) if self._flat else trees.unflatten(self.tree, arrays)
 
     def to_json(self) -> list[dict[str, Any]]:
         return [port.to_json() for port in self.ports]

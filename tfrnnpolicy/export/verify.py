@@ -25,7 +25,7 @@ _TOLERANCE, _LOG_PROB_TOLERANCE = 2e-4, 2e-3
 
 
 def verify(net: Network, runner: Runner) -> None:
-    """Raises unless every signature agrees with `net`: with resets, empty lists, NaN padding and a bad row."""
+    """Raises unless every signature agrees with `net`, with resets, empty lists, NaN padding and bad rows."""
     random = np.random.default_rng(0)
     for name in runner.signatures:
         state, tried = net.initial_state(_STEPS[0][0]).numpy(), False
@@ -41,7 +41,7 @@ def verify(net: Network, runner: Runner) -> None:
                 outputs = runner.run(inputs)
                 spoiled = runner.run({**inputs, "state": inputs["state"] * np.nan})
             except Exception as error:  # each runtime has errors of its own
-                raise _failure(runner, f"it does not run ({str(error):.300})") from error
+                raise _failure(runner, f"it does not run ({error!s:.300})") from error
             problem, usable = _difference(net, inputs, outputs)
             if problem:
                 raise _failure(runner, problem)
@@ -134,6 +134,6 @@ def _draw(spec: Spec, random: np.random.Generator, leading: tuple[int, ...], wid
 
 def _failure(runner: Runner, problem: str) -> ValueError:
     return ValueError(
-        f"The {runner.format!r} export failed its check and was not published: {problem}. Look for a custom layer "
-        "that is random, keeps state of its own or uses an op that this format lacks."
+        f"The {runner.format!r} export failed its check and was not published: {problem}. Look for a "
+        "custom layer that is random, keeps state of its own or uses an op that this format lacks."
     )
