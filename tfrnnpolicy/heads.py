@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import keras
@@ -41,7 +42,7 @@ class ValueHead(keras.layers.Layer):
 
 
 class ActionHead(keras.layers.Layer):
-    """Gives the parameters of every part of the action from one output layer, or scores the items of a list."""
+    """Gives the parameters of every part of the action from one output layer, or scores a list's items."""
 
     def __init__(self, interface: Interface, style: Style, hidden: list[int]):
         super().__init__(name="action_head")
@@ -68,7 +69,9 @@ class ActionHead(keras.layers.Layer):
         outputs = tensors.split_axis(self.output_layer(hidden), features.leading)
         parameters = dict(zip(parts, tf.split(outputs, list(map(_width, parts)), -1)))
         discrete = [leaf for leaf in parts if leaf.discrete]
-        runs = [] if action_mask is None else tf.split(action_mask, list(map(_width, discrete)), -1)
+        ends = np.cumsum([0, *map(_width, discrete)]).tolist()
+        # Sliced, since LiteRT cannot split booleans.
+        runs = [] if action_mask is None else [action_mask[:, :, a:b] for a, b in itertools.pairwise(ends)]
         allowed = dict(zip(discrete, runs))
 
         def build(spec: Spec) -> Any:
