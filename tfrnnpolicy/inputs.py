@@ -17,8 +17,13 @@ from tfrnnpolicy.spaces.trees import Padded, Tree
 from tfrnnpolicy.tensors import Tensor
 
 
-def sequences(gate: Gate, given: Mapping[str, Any], seq_lens: Any, mask: Any) -> dict[str, Any]:
-    """Dense tensors `[B, T, ...]` of a policy's inputs, with `mask`. Values are checked where they are known."""
+def sequences(
+    gate: Gate, given: Mapping[str, Any], seq_lens: Any, mask: Any, decides: Any = None
+) -> dict[str, Any]:
+    """Dense tensors `[B, T, ...]` of a policy's inputs, with `mask`. Known values are checked.
+
+    `decides`, `[B, T]`, narrows the real steps that need a legal action: a final observation needs none.
+    """
     attached = [getattr(part, "_keras_mask", None) for part in tf.nest.flatten(given["observations"])]
     ragged: list[Any] = []
     batch = gate.interface.convert(given, 2, functools.partial(to_dense, seq_lens=ragged), to_mask, tf)
@@ -38,7 +43,7 @@ def sequences(gate: Gate, given: Mapping[str, Any], seq_lens: Any, mask: Any) ->
         mask = next((found for found in attached if found is not None and len(found.shape) == 2), None)
     mask = gate.compute_mask(batch["observations"], mask)
     batch["mask"] = tf.ones_like(batch["is_first"]) if mask is None else mask
-    _check_values(gate, batch, lambda row, step: f"row {row}, step {step}")
+    _check_values(gate, batch, lambda row, step: f"row {row}, step {step}", decides)
     return batch
 
 
@@ -76,9 +81,7 @@ def to_dense(spec: Spec, value: Any, rank: int, seq_lens: list[Any] | None = Non
         raise TypeError(f"`{spec.name}` has dtype {value.dtype.name}: expected numbers, as in {spec.space}.")
     dense.check_shape(spec, value.shape.as_list(), rank)
     value = tf.ensure_shape(value, [None] * rank + list(spec.shape))
-    if spec.discrete and value.dtype.is_floating:
-        return tf.where(tf.round(value) == value, tf.cast(value, tf.int32), dense.NOT_WHOLE)
-    return tf.cast(value, tf.int32 if spec.discrete else tf.float32)
+    return _whole(value) if spec.discrete else tf.cast(value, tf.float32)
 
 
 def to_mask(action: Spec, value: Any, rank: int, *, any_width: bool) -> Any:
@@ -100,6 +103,15 @@ def to_mask(action: Spec, value: Any, rank: int, *, any_width: bool) -> Any:
     return flat
 
 
+def _whole(value: Any) -> Tensor:
+    """`value` as int32, with `NOT_WHOLE` wherever the cast would change it."""
+    value = tf.convert_to_tensor(value.to_tensor() if isinstance(value, tf.RaggedTensor) else value)
+    cast = tf.cast(value, tf.int32)
+    if value.dtype in (tf.int32, tf.bool):
+        return cast
+    return tf.where(tf.cast(cast, value.dtype) == value, cast, dense.NOT_WHOLE)
+
+
 def _holds_tensor(value: Any) -> bool:
     # Lists and tuples of members are NumPy's to walk; only the structure of a dense value is searched.
     if isinstance(value, Mapping | tuple):
@@ -109,15 +121,11 @@ def _holds_tensor(value: Any) -> bool:
 
 def _items(spec: Items, value: Any, rank: int, seq_lens: list[Any] | None) -> Padded:
     if isinstance(value, Padded):
-        lengths = value.lengths.to_tensor() if isinstance(value.lengths, tf.RaggedTensor) else value.lengths
-        values, lengths = to_dense(spec.element, value.values, rank + 1, seq_lens), tf.cast(lengths, tf.int32)
+        values, lengths = to_dense(spec.element, value.values, rank + 1, seq_lens), _whole(value.lengths)
     else:
         values, some = to_dense(spec.element, value, rank + 1, seq_lens), trees.flatten(value)[0]
         if isinstance(some, tf.RaggedTensor) and some.ragged_rank >= rank:
-            lengths = some.row_lengths(rank)
-            lengths = tf.cast(
-                lengths.to_tensor() if isinstance(lengths, tf.RaggedTensor) else lengths, tf.int32
-            )
+            lengths = _whole(some.row_lengths(rank))
         else:
             *leading, width = tensors.shape(trees.flatten(values)[0])[: rank + 1]
             lengths = tf.fill(leading, width)
@@ -154,24 +162,21 @@ def _require(condition: Tensor, message: str) -> None:
 
 def _checked_lengths(seq_lens: Any, size: Any, steps: Any) -> Tensor:
     lengths = tf.convert_to_tensor(seq_lens if tf.is_tensor(seq_lens) else np.asarray(seq_lens))
-    known = tf.get_static_value(lengths)
+    known, most = tf.get_static_value(lengths), tf.get_static_value(steps)
     message = (
-        f"`seq_lens`: expected one whole number for each of the {tf.get_static_value(size)} rows, from 0 to the "
-        f"number of time steps ({tf.get_static_value(steps)}), got {lengths if known is None else known.tolist()}. "
+        f"`seq_lens`: expected one whole number for each of the {tf.get_static_value(size)} rows, from 0 to "
+        f"the number of time steps ({most}), got {lengths if known is None else known.tolist()}. "
         "It counts the real steps of each row."
     )
     numeric = lengths.dtype.is_integer or lengths.dtype.is_floating
     if not numeric or not lengths.shape.is_compatible_with([size if isinstance(size, int) else None]):
         raise ValueError(message)
-    if known is not None and tf.get_static_value(steps) is not None:
-        _require(
-            np.all((known == np.round(known)) & (known >= 0) & (known <= tf.get_static_value(steps))), message
-        )
+    whole = _whole(lengths)
+    if known is not None and most is not None and isinstance(size, int):
+        _require(np.all((known == np.round(known)) & (known >= 0) & (known <= most)), message)
     else:
-        whole = tf.cast(lengths, tf.int32)
-        fits = (tf.cast(whole, lengths.dtype) == lengths) & (whole >= 0) & (whole <= steps)
-        _require(tf.reduce_all(fits) & (tf.size(whole) == size), message)
-    return tf.cast(lengths, tf.int32)
+        _require(tf.reduce_all((whole >= 0) & (whole <= steps)) & (tf.size(whole) == size), message)
+    return whole
 
 
 def _checked_mask(mask: Any, like: Any, seq_lens: Tensor) -> Tensor:
@@ -184,8 +189,9 @@ def _checked_mask(mask: Any, like: Any, seq_lens: Tensor) -> Tensor:
     return mask
 
 
-def _check_values(gate: Gate, batch: dict[str, Any], where: Any) -> None:
+def _check_values(gate: Gate, batch: dict[str, Any], where: Any, decides: Any = None) -> None:
     if tf.executing_eagerly():
         known = trees.map_tree(np.asarray, batch)
         gate.interface.check(known, known["mask"], where)
-        gate.interface.check_choices(known, known["mask"], where)
+        deciding = known["mask"] if decides is None else known["mask"] & np.asarray(decides, bool)
+        gate.interface.check_choices(known, deciding, where)

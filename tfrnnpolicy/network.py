@@ -18,7 +18,7 @@ from tfrnnpolicy.spaces.spec import describe
 from tfrnnpolicy.tensors import Tensor
 from tfrnnpolicy.tower import Blueprint, Tower, clone
 
-# Picks actions `[B, 1, ...]` from a distribution with batch shape `[B, 1]`, given the step's inputs `[B, ...]`.
+# Picks actions `[B, 1, ...]` from a distribution of batch shape `[B, 1]`, given the step's inputs.
 Choose = Callable[[ActionDistribution, Mapping[str, Any]], Any]
 
 
@@ -77,13 +77,26 @@ class Network(keras.layers.Layer):
             self.blueprint, self.blueprint.interface.observation, core, encoder, points=points, name=name
         )
 
+    def copy(self) -> Network:
+        """A built network of the same design, with weights of its own."""
+        core, encoder = map(clone, self.templates())
+        shared, normalize = self.critic is None, self.normalizer.enabled
+        other = Network(self.blueprint, self.gate, core, encoder, shared=shared, normalize=normalize)
+        other.step({**trees.stack([self.gate.padding()]), "state": other.initial_state(1)}, greedy)
+        return other
+
+    @property
+    def value_variables(self) -> list[Any]:
+        """The trainable variables on which the value depends and the action does not."""
+        return [v for part in filter(None, (self.value_head, self.critic)) for v in part.trainable_variables]
+
     def initial_state(self, batch_size: Any) -> Tensor:
         columns = self.actor.initial_state(batch_size)
         columns += [] if self.critic is None else self.critic.initial_state(batch_size)
         return tf.concat(columns, 1) if columns else tf.zeros([batch_size, 1])
 
     def forward(self, batch: Mapping[str, Any], state: Tensor = None, *, critic: bool = True) -> Unrolled:
-        """Runs over a gated batch `[B, T, ...]`. Without `critic`, a separate critic rests and `value` is None."""
+        """Runs over a gated batch `[B, T, ...]`. Without `critic`, a separate critic gives no `value`."""
         if state is None:
             state = self.initial_state(tensors.shape(batch["mask"])[0])
         split = self.actor.state_size

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -14,6 +16,7 @@ import tensorflow as tf
 
 from tfrnnpolicy import checks, files, inputs, network, tensors
 from tfrnnpolicy.acting import Acting
+from tfrnnpolicy.cluster import Cluster
 from tfrnnpolicy.encoders.layers import Style
 from tfrnnpolicy.export import export_network
 from tfrnnpolicy.masking import Gate
@@ -61,7 +64,8 @@ class Policy(Storable):
         previous_reward: Whether the reward before each observation is an input.
         ignore_keys: Keys of the observation that nothing sees.
         critic_keys: Keys that only critics see, and that serving does not need.
-        seed: Seeds the initial weights. By default they follow `keras.utils.set_random_seed`.
+        seed: Seeds the initial weights, except those of layers that were made beforehand. By default, and
+            for those, they follow `keras.utils.set_random_seed`.
         name: The model's name.
     """
 
@@ -105,22 +109,21 @@ class Policy(Storable):
         interface = Interface(
             observation_space,
             action_space,
-            *map(bool, (masked_actions, previous_action, previous_reward)),  # type: ignore[arg-type]
+            masked=bool(masked_actions),
+            previous_action=bool(previous_action),
+            previous_reward=bool(previous_reward),
             pointer=pointer,
             ignore_keys=ignore_keys,
             critic_keys=critic_keys,
         )
         units = checks.whole("units", units, "features")
         style = Style(units, activation, checks.one_of("set_pooling", set_pooling, ["max", "attention"]))
-        widths = (
-            _widths(key, value, units)
-            for key, value in (("encoder_units", encoder_units), ("head_units", head_units))
-        )
-        blueprint = Blueprint(interface, style, next(widths), next(widths), bool(shortcut))
+        widths = _widths("encoder_units", encoder_units, units), _widths("head_units", head_units, units)
+        blueprint = Blueprint(interface, style, *widths, bool(shortcut))
         shared = not critic_keys if shared_memory is None else shared_memory
         self._normalizes = bool(normalize_observations)
-        self._updates = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
-        with _seeded(seed):
+        self._trained = self.add_weight(shape=(), initializer="zeros", trainable=False)
+        with seeded(seed):
             gate = Gate(interface, padding_observation, mask_value)
             self._network = Network(blueprint, gate, core, encoder, shared=shared, normalize=self._normalizes)
             self._network.step(
@@ -228,7 +231,7 @@ class Policy(Storable):
         greedy: bool = False,
         seed: Any = None,
     ) -> Decision:
-        """Takes one step: `unroll` at T=1, and a choice. Results are NumPy, or tensors inside a `tf.function`.
+        """Takes one step: `unroll` at T=1, and a choice. Gives NumPy, or tensors inside a `tf.function`.
 
         Args:
             observation: `[B, ...]`, as a vector env gives it.
@@ -256,6 +259,8 @@ class Policy(Storable):
             format: "tf_saved_model", "litert" or "onnx".
             version: If given, the export goes to `path/<version>`, which must not exist yet.
         """
+        if not Cluster(self.distribute_strategy).is_chief:
+            return os.path.join(path, "" if version is None else str(version))
         return export_network(self._network, path, format, version)
 
     def summary(
@@ -301,21 +306,31 @@ class Policy(Storable):
             config["mask_value"] = float(config["mask_value"])
         return cls(**config)
 
+    @property
+    def _is_trained(self) -> bool:
+        """Whether any learner has updated it."""
+        return bool(self._trained.numpy())
+
+    def _fingerprint(self) -> int:
+        """A seed that follows from the weights, so that the policy's seed fixes its learner's critics too."""
+        return zlib.crc32(self._network.action_head.trainable_weights[0].numpy().tobytes())
+
     def _checked_state(self, state: Any, like: Any) -> Tensor:
         expected = tf.TensorShape([like.shape[0], self._network.state_size])
         shape = getattr(state, "shape", None)
         if shape is None or not expected.is_compatible_with(shape):
-            found = f"is {state!r:.60}" if shape is None else f"has shape {tuple(shape)}"
+            found = f"is a {type(state).__name__}" if shape is None else f"has shape {tuple(shape)}"
             raise ValueError(
-                f"`state` {found}: expected shape {expected}, a row for each row of the observations. Get one from "
-                f"`policy.initial_state({like.shape[0] or 'batch_size'})`, or pass the `.state` of the call before."
+                f"`state` {found}: expected shape {expected}, a row for each row of the observations. "
+                f"Get one from `policy.initial_state({like.shape[0] or 'batch_size'})`, or pass the `.state` "
+                "of the call before."
             )
         return tensors.as_float(state, expected)
 
 
 @contextlib.contextmanager
-def _seeded(seed: int | None) -> Iterator[None]:
-    """Seeds Keras' initialisers, which draw their seeds from `random`, and leaves its global stream as it was."""
+def seeded(seed: int | None) -> Iterator[None]:
+    """Seeds Keras' initialisers, which draw from `random`, and leaves its global stream as it was."""
     if seed is None:
         yield
         return

@@ -66,7 +66,7 @@ class Normalizer(keras.layers.Layer):
 
     def __init__(self, interface: Interface, enabled: bool):
         super().__init__(name="normalizer")
-        self.interface = interface
+        self.interface, self.enabled = interface, enabled
         boxes = [leaf for leaf in leaves(interface.observation) if enabled and not leaf.discrete]
         boxes += [REWARD] * interface.previous_reward
         self.leaf_names = [leaf.name for leaf in boxes]

@@ -1,0 +1,206 @@
+"""The sequence replay: a ring of steps, and the windows over them that training draws from."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from tfrnnpolicy.data import steps as stepping
+from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.data.priorities import Priorities
+from tfrnnpolicy.data.steps import Batch, Steps
+from tfrnnpolicy.spaces import trees
+
+_WINDOW = np.dtype([("first", "i8"), ("previous", "i8"), ("burn_in", "i4")])
+
+
+class Replay:
+    """Stores each step once, and samples the same windows that `Windows` cuts from logged episodes.
+
+    Steps of all envs share one ring, in order of arrival, and are known by their serial number. Each links to
+    the next step of its own episode, so a window cannot run into another episode, however the ring has wrapped.
+    A truncated episode's final observation takes one more slot.
+
+    Args:
+        example: One step's fields, `[1, ...]`: observations, actions, rewards, both flags and any action mask.
+        capacity: In env steps.
+        sequence_length: The loss steps of a window.
+        burn_in: The earlier steps that it starts with.
+        lookahead: The later observations that it ends with.
+    """
+
+    def __init__(self, example: Steps, capacity: int, sequence_length: int, burn_in: int, lookahead: int):
+        self.capacity, self.written = capacity, 0
+        self.sequence_length, self.burn_in, self.lookahead = sequence_length, burn_in, lookahead
+        self.steps = trees.map_tree(
+            lambda array: np.zeros((capacity, *array.shape[1:]), array.dtype), example
+        )
+        # The slot of each step's successor. `capacity` stands for none, and leads to itself.
+        self.following = np.full(capacity + 1, capacity, np.int32)
+        self.windows, self.priorities = np.zeros(0, _WINDOW), Priorities()
+        self.states: dict[int, np.ndarray] = {}
+        self._by_age: collections.deque[int] = collections.deque()
+        self.begin(0)
+
+    def __len__(self) -> int:
+        """The steps held."""
+        return min(self.written, self.capacity)
+
+    def begin(self, num_envs: int) -> None:
+        """Prepares for `add` from envs that are all about to start an episode."""
+        self._last, self._age = np.full(num_envs, -1), np.zeros(num_envs, np.int64)
+        # For each env, the starts of burn-ins whose windows are still to come, by step of the episode.
+        self._marks: list[dict[int, Any]] = [{} for _ in range(num_envs)]
+
+    def add(self, record: Steps, finals: Steps | None = None, state: np.ndarray | None = None) -> None:
+        """Stores one step of every env.
+
+        Args:
+            record: Fields `[N, ...]`, with `mask`, true in the rows that are real.
+            finals: The inputs that followed, `[N, ...]`; needed if any row was truncated.
+            state: The policy's state before the step, `[N, S]`, if windows should start from stored states.
+        """
+        rows = np.flatnonzero(record["mask"])
+        previous, age = self._last[rows], self._age[rows]
+        serials = self._write({name: trees.take(record[name], rows) for name in self.steps}, previous)
+        self._last[rows], self._age[rows] = serials, age + 1
+        for index in np.flatnonzero((age == 0) | ((age + self.burn_in) % self.sequence_length == 0)):
+            stored = state[rows[index]].copy() if state is not None and age[index] else None
+            self._marks[rows[index]][age[index]] = (serials[index], previous[index], stored)
+        for index in np.flatnonzero(age % self.sequence_length == 0):
+            marks, start = self._marks[rows[index]], max(age[index] - self.burn_in, 0)
+            first, before, stored = marks.pop(start) if start else marks[0]
+            self._open(first, before, age[index] - start, stored)
+        cut = np.flatnonzero(record["truncated"])
+        if len(cut) and finals is not None:
+            self._write_finals(
+                trees.take({name: finals[name] for name in self._seen()}, cut), self._last[cut]
+            )
+        ended = record["terminated"] | record["truncated"]
+        self._last[ended], self._age[ended] = -1, 0
+
+    def add_episodes(self, episodes: Episodes) -> None:
+        """Stores logged episodes. Their windows start from a fresh state."""
+        store, final_rows = episodes._store, np.cumsum(episodes._store.has_final) - 1
+        needed = episodes.num_steps + int((store.has_final & ~episodes.terminated).sum())
+        if needed > self.capacity:
+            raise ValueError(
+                f"`prefill` needs room for {needed:,} steps, and `replay_capacity` is {self.capacity:,}. "
+                "Raise the capacity, or pass a slice of the episodes."
+            )
+        for number, (start, end) in enumerate(zip(store.offsets, store.offsets[1:])):
+            previous = np.append(-1, self.written + np.arange(end - start - 1))
+            serials = self._write(
+                trees.take({n: store.steps[n] for n in self.steps}, slice(start, end)), previous
+            )
+            for age in range(0, end - start, self.sequence_length):
+                first = max(age - self.burn_in, 0)
+                self._open(serials[first], previous[first], age - first, None)
+            if store.has_final[number] and store.steps["truncated"][end - 1]:
+                final = trees.take({name: store.finals[name] for name in self._seen()}, [final_rows[number]])
+                self._write_finals(final, serials[-1:])
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draws `count` windows, each in proportion to its priority, and returns their numbers."""
+        rows = self.priorities.sample(count, rng)
+        while (stale := self._overwritten(rows)).any():
+            self.priorities.set(rows[stale], 0.0)
+            rows[stale] = self.priorities.sample(int(stale.sum()), rng)
+        return rows
+
+    def batch(self, rows: np.ndarray, fresh_state: np.ndarray | None = None) -> Batch:
+        """The windows numbered `rows`, as `[B, T, ...]`. Given `fresh_state`, `[S]`, it holds their `state` too."""
+        windows = self.windows[rows]
+        index = np.empty((self.burn_in + self.sequence_length + self.lookahead, len(rows)), np.int32)
+        index[0] = windows["first"] % self.capacity
+        for time in range(1, len(index)):
+            self.following.take(index[time - 1], out=index[time], mode="clip")
+        index = np.ascontiguousarray(index.T)
+        before = np.where(windows["previous"] < 0, -1, windows["previous"] % self.capacity)
+        previous = np.concatenate([before[:, None], index[:, :-1]], 1)
+        offset = np.arange(index.shape[1]) - windows["burn_in"][:, None]
+        mask = (index < self.capacity) & (offset < self.sequence_length + self.lookahead)
+        final = (previous >= 0) & self.steps["truncated"].take(previous, mode="clip")
+        learned = (offset >= 0) & (offset < self.sequence_length) & ~final
+        batch = stepping.gather_with_history(self.steps, index, previous, mask, learned)
+        if fresh_state is not None:
+            batch["state"] = np.stack([self.states.get(row, fresh_state) for row in rows.tolist()])
+        return batch
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """Everything needed to go on sampling, for a checkpoint."""
+        arrays = {f"steps/{i}": array[: len(self)] for i, array in enumerate(trees.flatten(self.steps))}
+        arrays |= {"following": self.following[: len(self)], "windows": self.windows}
+        arrays |= {
+            "priorities": self.priorities.values[: len(self._by_age)],
+            "by_age": np.array(self._by_age, int),
+        }
+        arrays |= {
+            "state_rows": np.array(list(self.states), int),
+            "states": np.array(list(self.states.values())),
+        }
+        return arrays | {"sizes": np.array([self.written, self.capacity, self.sequence_length, self.burn_in])}
+
+    def from_arrays(self, arrays: dict[str, np.ndarray]) -> None:
+        """The inverse of `to_arrays`, on an empty replay of the same sizes."""
+        written, *sizes = arrays["sizes"].tolist()
+        if sizes != [self.capacity, self.sequence_length, self.burn_in]:
+            raise ValueError(
+                f"its replay has the capacity, sequence length and burn-in {sizes}, and this run "
+                f"{[self.capacity, self.sequence_length, self.burn_in]}"
+            )
+        stored = [arrays[f"steps/{i}"] for i in range(len(trees.flatten(self.steps)))]
+        self._write(trees.unflatten(self.steps, stored), np.full(len(stored[0]), -1))
+        self.written, self.following[: len(stored[0])] = written, arrays["following"]
+        self.windows, self._by_age = arrays["windows"], collections.deque(arrays["by_age"].tolist())
+        self.priorities.set(np.arange(len(arrays["priorities"])), arrays["priorities"])
+        self.states = dict(zip(arrays["state_rows"].tolist(), arrays["states"]))
+
+    def _seen(self) -> list[str]:
+        return [name for name in self.steps if name in stepping.SEEN]
+
+    def _write(self, steps: Steps, previous: np.ndarray) -> np.ndarray:
+        serials = self.written + np.arange(len(previous))
+        slots = serials % self.capacity
+
+        def put(held: np.ndarray, values: np.ndarray) -> np.ndarray:
+            if held.shape[1:] != values.shape[1:]:  # a list of another width
+                widest = tuple(map(max, held.shape[1:], values.shape[1:]))
+                held, values = (
+                    trees.grow(held, (len(held), *widest)),
+                    trees.grow(values, (len(values), *widest)),
+                )
+            held[slots] = values
+            return held
+
+        self.steps = trees.map_tree(put, self.steps, steps)
+        self.written += len(serials)
+        self.following[slots] = self.capacity
+        linked = previous >= max(self.written - self.capacity, 0)
+        self.following[previous[linked] % self.capacity] = slots[linked]
+        return serials
+
+    def _write_finals(self, seen: Steps, last: np.ndarray) -> None:
+        blank = trees.map_tree(np.zeros_like, trees.take(self.steps, last % self.capacity))
+        self._write(
+            {**blank, "actions": trees.take(self.steps["actions"], last % self.capacity), **seen}, last
+        )
+
+    def _overwritten(self, rows: Any) -> Any:
+        windows = self.windows[rows]
+        oldest_needed = np.where(windows["previous"] < 0, windows["first"], windows["previous"])
+        return oldest_needed < self.written - self.capacity
+
+    def _open(self, first: int, previous: int, burn_in: int, state: np.ndarray | None) -> None:
+        reusable = self._by_age and self._overwritten(self._by_age[0])
+        row = self._by_age.popleft() if reusable else len(self._by_age)
+        if row == len(self.windows):
+            self.windows = trees.grow(self.windows, (max(2 * row, 64),))
+        self.windows[row] = (first, previous, burn_in)
+        self._by_age.append(row)
+        self.states.pop(row, None)
+        if state is not None:
+            self.states[row] = state
+        self.priorities.set(np.array([row]), self.priorities.highest)

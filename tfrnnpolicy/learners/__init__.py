@@ -1,0 +1,1 @@
+"""One file for each algorithm, over shared returns, losses, batches and a shared `fit`."""

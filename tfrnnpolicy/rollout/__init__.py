@@ -1,0 +1,1 @@
+"""A policy in its envs: collecting steps, evaluating, and recording episodes."""
