@@ -7,6 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+import tensorflow as tf
+
 from tfrnnpolicy import checks
 from tfrnnpolicy.export.graph import GraphDef, output_node
 from tfrnnpolicy.export.signature import GREEDY, Call, Signature
@@ -23,14 +26,19 @@ def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> Non
     inputs = {f"{port.node}:0": port for port in signature.inputs.ports}
     outputs = {f"{output_node(signature, port)}:0": port for port in signature.outputs.ports}
     try:
-        model, _ = tf2onnx.convert.from_graph_def(
-            graph,
-            input_names=list(inputs),
-            output_names=list(outputs),
-            opset=_OPSET,
-            custom_op_handlers={"SelectV2": (_select, ["Where"])},
-            tensors_to_rename={tensor: port.name for tensor, port in (inputs | outputs).items()},
-        )
+        with tf.Graph().as_default() as source:
+            folded = tf2onnx.tf_loader.tf_optimize(list(inputs), list(outputs), graph)
+            tf.graph_util.import_graph_def(folded, name="")
+            converted = tf2onnx.tfonnx.process_tf_graph(
+                source,
+                input_names=list(inputs),
+                output_names=list(outputs),
+                opset=_OPSET,
+                custom_op_handlers={"SelectV2": (_select, ["Where"]), "Erfc": (_erfc, ["Sub"])},
+                tensors_to_rename={tensor: port.name for tensor, port in (inputs | outputs).items()},
+            )
+        # To catch errors it would copy the graph before every pass, which takes most of an export's time.
+        model = tf2onnx.optimizer.optimize_graph(converted, catch_errors=False).make_model("One greedy step")
     except Exception as error:  # the converter raises whatever its handlers run into
         raise _refusal(f"{error!s:.300}") from error
     known = _require("onnx").defs.has
@@ -64,6 +72,14 @@ def _select(graph: Any, node: Any, name: str, arguments: Any) -> Any:
     sides = [graph.make_node("And", pair).output[0] for pair in ([condition, chosen], [negated, otherwise])]
     node.type = "Or"
     graph.replace_inputs(node, sides)
+    return node
+
+
+def _erfc(graph: Any, node: Any, name: str, arguments: Any) -> Any:
+    """Writes erfc, which Keras' exact GELU uses and ONNX lacks, as 1 - erf."""
+    one = graph.make_const(f"{name}/one", np.ones((), "float32"))
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], graph.make_node("Erf", [node.input[0]]).output[0]])
     return node
 
 

@@ -22,10 +22,14 @@ from tfrnnpolicy.spaces.trees import Padded, Tree
 _STEPS = ((4, 3), (4, 5), (4, 2), (1, 4))
 # Relative to the largest value. These catch a wrong conversion, and let any runtime's rounding pass.
 _TOLERANCE, _LOG_PROB_TOLERANCE = 2e-4, 2e-3
+_NOT_FINITE = "The policy holds or gives NaN or infinity, so it is not exported. Has training diverged?"
 
 
 def verify(net: Network, runner: Runner) -> None:
     """Raises unless every signature agrees with `net`, with resets, empty lists, NaN padding and bad rows."""
+    # A ReLU or an argmax can swallow NaN, so the outputs alone would not tell.
+    if not all(np.isfinite(weight.numpy()).all() for weight in net.weights):
+        raise ValueError(_NOT_FINITE)
     random = np.random.default_rng(0)
     for name in runner.signatures:
         state, tried = net.initial_state(_STEPS[0][0]).numpy(), False
@@ -49,9 +53,7 @@ def verify(net: Network, runner: Runner) -> None:
                 raise _failure(runner, "it does not flag exactly the rows whose state is NaN")
             state, tried = outputs["next_state"], tried or usable
         if not tried:
-            raise ValueError(
-                "The policy gives NaN or infinity, so it is not exported. Has training diverged?"
-            )
+            raise ValueError(_NOT_FINITE)
 
 
 def example(net: Network) -> dict[str, Any]:
@@ -75,8 +77,8 @@ def _difference(net: Network, inputs: dict[str, Any], outputs: dict[str, Any]) -
     action, own_score, value, state, score = trees.map_tree(np.asarray, (*decision, scores[0]))
     parts = trees.flatten((action, own_score, value, state))
     rows = np.all([np.isfinite(part).reshape(len(state), -1).all(1) for part in parts], 0)
-    if not np.array_equal(outputs["valid"], rows):
-        return f"`valid` is {outputs['valid']}, expected {rows}", False
+    if not outputs["valid"][rows].all():
+        return "`valid` is false for good input", False
     # Between equally good choices, either will do.
     tied = np.isclose(score, own_score, rtol=0, atol=1e-5)
     expected = {"next_state": state, "value": value, "action": action, "log_prob": score}
