@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfrnnpolicy import checks, tensors
 from tfrnnpolicy.cores.base import Core
-from tfrnnpolicy.cores.scan import recur, time_major
+from tfrnnpolicy.cores.scan import State, recur, time_major
 from tfrnnpolicy.tensors import Tensor
 
 
@@ -38,8 +38,8 @@ class _Stack(Core):
                 self.add_weight(shape=bias.shape, initializer=keras.initializers.Constant(bias))
             )
 
-    def initial_state(self, batch_size: Any) -> tuple[Tensor, ...]:
-        return (tf.zeros([batch_size, self.state_parts * self.units]),) * self.num_layers
+    def initial_state(self, batch_size: Any) -> tuple[tuple[Tensor, ...], ...]:
+        return ((tf.zeros([batch_size, self.units]),) * self.state_parts,) * self.num_layers
 
     def call(self, inputs: Tensor, state: Any, is_first: Tensor, mask: Tensor) -> tuple[Tensor, Any]:
         values, is_first, mask = time_major(inputs), time_major(is_first), time_major(mask)
@@ -48,8 +48,8 @@ class _Stack(Core):
             projected = self._add_bias(tensors.merge_axes(values) @ self.kernels[layer], self.biases[layer])
             projected = tensors.split_axis(projected, tensors.shape(mask))
             states = recur(self._cell, projected, state[layer], is_first, mask, self.recurrent_kernels[layer])
-            values = states[:, :, : self.units]
-            final.append(states[-1])
+            values = states[0]
+            final.append(tuple(part[-1] for part in states))
         return time_major(values), tuple(final)
 
     def get_config(self) -> dict[str, Any]:
@@ -61,13 +61,13 @@ class _Stack(Core):
     def _add_bias(self, projected: Tensor, bias: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _cell(self, inputs: Tensor, recurrent: Tensor, state: Tensor) -> Tensor:
+    def _cell(self, inputs: Tensor, recurrent: Tensor, state: State) -> State:
         raise NotImplementedError
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class LSTM(_Stack):
-    """`num_layers` LSTM layers of `units` each. A layer's state is its output and then its cell, `[B, 2 * units]`."""
+    """`num_layers` LSTM layers of `units` each. A layer's state is its output and its cell."""
 
     gates, state_parts = 4, 2
 
@@ -77,10 +77,14 @@ class LSTM(_Stack):
     def _add_bias(self, projected: Tensor, bias: Tensor) -> Tensor:
         return projected + bias
 
-    def _cell(self, inputs: Tensor, recurrent: Tensor, state: Tensor) -> Tensor:
-        write, forget, candidate, read = tf.split(inputs + recurrent, 4, -1)
-        cell = tf.sigmoid(forget) * tf.split(state, 2, -1)[1] + tf.sigmoid(write) * tf.tanh(candidate)
-        return tf.concat([tf.sigmoid(read) * tf.tanh(cell), cell], -1)
+    def _cell(self, inputs: Tensor, recurrent: Tensor, state: State) -> State:
+        # One tanh serves all gates, as sigmoid(x) = (1 + tanh(x / 2)) / 2. XLA does not vectorise a function of
+        # a slice, so this is twice as fast as four calls.
+        scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], "float32"), self.units)
+        gates = tf.tanh((inputs + recurrent) * scale) * scale + (1 - scale)
+        write, forget, candidate, read = tf.split(gates, 4, -1)
+        cell = forget * state[1] + write * candidate
+        return [read * tf.tanh(cell), cell]
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -98,8 +102,8 @@ class GRU(_Stack):
         projected += bias[0] + tensors.resize(outer, 0, 3 * self.units)
         return tf.concat([projected, tf.zeros_like(projected[:, : self.units]) + inner], -1)
 
-    def _cell(self, inputs: Tensor, recurrent: Tensor, state: Tensor) -> Tensor:
+    def _cell(self, inputs: Tensor, recurrent: Tensor, state: State) -> State:
         keep, reset, candidate, inner_bias = tf.split(inputs, 4, -1)
         recurrent_keep, recurrent_reset, recurrent_candidate = tf.split(recurrent, 3, -1)
         keep, reset = tf.sigmoid(keep + recurrent_keep), tf.sigmoid(reset + recurrent_reset)
-        return keep * state + (1 - keep) * tf.tanh(candidate + reset * (recurrent_candidate + inner_bias))
+        return [keep * state[0] + (1 - keep) * tf.tanh(candidate + reset * (recurrent_candidate + inner_bias))]

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfrnnpolicy import checks, tensors
 from tfrnnpolicy.cores.base import Core
 from tfrnnpolicy.cores.blocks import FeedForward, linear, normalize
-from tfrnnpolicy.cores.scan import recur, time_major
+from tfrnnpolicy.cores.scan import State, recur, time_major
 from tfrnnpolicy.tensors import Tensor
 
 
@@ -38,8 +38,9 @@ class LinearRecurrent(Core):
         self.embed = linear(self.units)
         self.blocks = [_Block(self.units, self.horizon) for _ in range(self.num_layers)]
 
-    def initial_state(self, batch_size: Any) -> tuple[Tensor, ...]:
-        return (tf.zeros([batch_size, 2 * self.units]),) * self.num_layers
+    def initial_state(self, batch_size: Any) -> tuple[State, ...]:
+        """Each layer's real and imaginary parts."""
+        return ((tf.zeros([batch_size, self.units]),) * 2,) * self.num_layers
 
     def call(self, inputs: Tensor, state: Any, is_first: Tensor, mask: Tensor) -> tuple[Tensor, Any]:
         is_first, mask = time_major(is_first), time_major(mask)
@@ -71,8 +72,8 @@ class _Block(keras.layers.Layer):
         self.project, self.read, self.feed_forward = linear(2 * units), linear(units), FeedForward(units)
         self.built = True
 
-    def run(self, values: Tensor, state: Tensor, is_first: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Maps values `[T * B, units]` and a state `[B, 2 * units]` to their successors."""
+    def run(self, values: Tensor, state: State, is_first: Tensor, mask: Tensor) -> tuple[Tensor, State]:
+        """Maps values `[T * B, units]` and a state to their successors."""
         gate, written = tf.split(self.project(normalize(values)), 2, -1)
         rate = tf.sigmoid(gate) * tf.exp(self.log_rate)
         decay = tf.exp(-rate)
@@ -80,10 +81,11 @@ class _Block(keras.layers.Layer):
         written *= tf.sqrt(2 * rate / (1 + 2 * rate) + 1e-6)
         steps = tf.concat([decay * tf.cos(self.angle), decay * tf.sin(self.angle), written], -1)
         states = recur(_rotate_and_add, tensors.split_axis(steps, tensors.shape(mask)), state, is_first, mask)
-        return self.feed_forward(values + self.read(normalize(tensors.merge_axes(states)))), states[-1]
+        values += self.read(normalize(tensors.merge_axes(tf.concat(states, -1))))
+        return self.feed_forward(values), tuple(part[-1] for part in states)
 
 
-def _rotate_and_add(step: Tensor, _: None, state: Tensor) -> Tensor:
+def _rotate_and_add(step: Tensor, _: None, state: State) -> State:
     cos, sin, written = tf.split(step, 3, -1)
-    real, imaginary = tf.split(state, 2, -1)
-    return tf.concat([cos * real - sin * imaginary + written, sin * real + cos * imaginary], -1)
+    real, imaginary = state
+    return [cos * real - sin * imaginary + written, sin * real + cos * imaginary]

@@ -10,8 +10,9 @@ import tensorflow as tf
 from tfrnnpolicy import tensors
 from tfrnnpolicy.tensors import Tensor
 
+State = Sequence[Tensor]
 # (the step's projected input, the projected output of the step before or None, state) -> next state
-Cell = Callable[[Tensor, Tensor, Tensor], Tensor]
+Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def time_major(tensor: Tensor) -> Tensor:
@@ -54,9 +55,9 @@ def scan(
 
 
 def recur(
-    cell: Cell, inputs: Tensor, state: Tensor, is_first: Tensor, mask: Tensor, kernel: Tensor = None
-) -> Tensor:
-    """Runs `state = cell(input, state[:, :H] @ kernel, state)` over time, from zeros at each episode's start.
+    cell: Cell, inputs: Tensor, state: State, is_first: Tensor, mask: Tensor, kernel: Tensor = None
+) -> State:
+    """Runs `state = cell(input, state[0] @ kernel, state)` over time, from zeros at each episode's start.
 
     The backward pass is written out. It differentiates `cell` itself, so each core's mathematics is defined
     once, but it leaves one matmul in the loop and finds the kernel's gradient with a single one after it.
@@ -64,76 +65,65 @@ def recur(
     Args:
         cell: Elementwise, and without weights of its own.
         inputs: `[T, B, G]`, already projected.
-        state: `[B, S]`.
+        state: Parts `[B, H]`.
         is_first: `[T, B]`.
         mask: `[T, B]`.
         kernel: `[H, G']`, or None for a recurrence without a matmul.
 
     Returns:
-        The state after each step, `[T, B, S]`.
+        Each part of the state after each step, `[T, B, H]`.
     """
-    kept, real = tf.expand_dims(~(is_first & mask), -1), tf.expand_dims(mask, -1)
+    kept, real, parts = tf.expand_dims(~(is_first & mask), -1), tf.expand_dims(mask, -1), len(state)
     kernels = [] if kernel is None else [tf.convert_to_tensor(kernel)]
 
-    def forward(inputs: Tensor, state: Tensor, *kernels: Tensor) -> list[Tensor]:
-        def advance(state: Tensor, inputs: Tensor, kept: Tensor, real: Tensor) -> tuple[Tensor, list[Tensor]]:
-            before = tf.where(kept, state, 0.0)
-            projected = [before[:, : kernel.shape[0]] @ kernel for kernel in kernels]
-            state = tf.where(real, cell(inputs, projected[0] if projected else None, before), state)
-            return state, [state, *projected]
+    def forward(inputs: Tensor, state: State, kernels: Sequence[Tensor]) -> list[Tensor]:
+        def advance(state: State, inputs: Tensor, kept: Tensor, real: Tensor) -> tuple[State, list[Tensor]]:
+            before = [tf.where(kept, part, 0.0) for part in state]
+            projected = [before[0] @ kernel for kernel in kernels]
+            after = cell(inputs, projected[0] if projected else None, before)
+            after = [tf.where(real, new, old) for new, old in zip(after, before)]
+            return after, [*after, *projected]
 
-        return scan(advance, state, [inputs, kept, real])[1]
+        return scan(advance, list(state), [inputs, kept, real])[1]
 
     @tf.custom_gradient
-    def run(inputs: Tensor, state: Tensor, *kernels: Tensor) -> tuple[Tensor, Callable[..., Any]]:
-        states, *projections = forward(inputs, state, *kernels)
+    def run(inputs: Tensor, *others: Tensor) -> tuple[State, Callable[..., Any]]:
+        state, kernels = others[:parts], others[parts:]
+        stacks = forward(inputs, state, kernels)
 
-        def backward(upstream: Tensor) -> list[Tensor]:
-            befores = tf.where(kept, tf.concat([state[None], states[:-1]], 0), 0.0)
-            return _backward(
-                cell, tf.convert_to_tensor(upstream), inputs, befores, kept, real, projections, kernels
-            )
+        def backward(*upstream: Tensor) -> list[Tensor]:
+            befores = [tf.where(kept, tf.concat([first[None], rest[:-1]], 0), 0.0) for first, rest in zip(state, stacks)]
+            return _backward(cell, upstream, befores, [kept, real, inputs, *stacks[parts:]], kernels)
 
-        return states, backward
+        return stacks[:parts], backward
 
     if tensors.is_one(tensors.shape(inputs)[0]):
-        return forward(inputs, state, *kernels)[0]
-    return run(inputs, state, *kernels)
+        return forward(inputs, state, kernels)[:parts]
+    return run(inputs, *state, *kernels)
 
 
 def _backward(
-    cell: Cell,
-    upstream: Tensor,
-    inputs: Tensor,
-    befores: Tensor,
-    kept: Tensor,
-    real: Tensor,
-    projections: Sequence[Tensor],
-    kernels: Sequence[Tensor],
+    cell: Cell, upstream: State, befores: State, saved: Sequence[Tensor], kernels: Sequence[Tensor]
 ) -> list[Tensor]:
     """Gradients for the inputs, the starting state and the kernel."""
-    transposed = [tf.transpose(kernel) for kernel in kernels]
+    parts, transposed = len(befores), [tf.transpose(kernel) for kernel in kernels]
 
-    def retreat(later: Tensor, *step: Tensor) -> tuple[Tensor, list[Tensor]]:
-        upstream, kept, real, inputs, before, *projected = step
-        total, sources = later + upstream, [inputs, before, *projected]
+    def retreat(later: State, *step: Tensor) -> tuple[State, list[Tensor]]:
+        before, (kept, real, inputs, *projected) = step[:parts], step[2 * parts :]
+        totals = [carried + own for carried, own in zip(later, step[parts : 2 * parts])]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(sources)
+            tape.watch([before, inputs, projected])
             after = cell(inputs, projected[0] if projected else None, before)
-        d_inputs, d_before, *d_projected = tape.gradient(after, sources, tf.where(real, total, 0.0))
-        for gradient, matrix in zip(d_projected, transposed):
-            d_before += tensors.resize(gradient @ matrix, 1, before.shape[1])
-        return tf.where(real, tf.where(kept, d_before, 0.0), total), [d_inputs, *d_projected]
+        seeds = [tf.where(real, total, 0.0) for total in totals]
+        d_before, d_step = tape.gradient(after, [list(before), [inputs, *projected]], seeds, "zero")
+        for matrix in transposed:
+            d_before[0] += d_step[-1] @ matrix
+        earlier = [tf.where(kept, tf.where(real, d, total), 0.0) for d, total in zip(d_before, totals)]
+        # Where the cell only adds the two, they have one gradient, which is stacked once.
+        return earlier, d_step[:1] if d_step[0] is d_step[-1] else d_step
 
-    upstream = tf.ensure_shape(upstream, befores.shape)
-    steps = [upstream, kept, real, inputs, befores, *projections]
-    d_state, (d_inputs, *d_projections) = scan(retreat, tf.zeros_like(befores[0]), steps, reverse=True)
-    d_kernels = [
-        tf.matmul(
-            tensors.merge_axes(befores[..., : kernel.shape[0]]),
-            tensors.merge_axes(gradient),
-            transpose_a=True,
-        )
-        for kernel, gradient in zip(kernels, d_projections)
-    ]
-    return [d_inputs, d_state, *d_kernels]
+    upstream = [tf.ensure_shape(tf.convert_to_tensor(d), part.shape) for d, part in zip(upstream, befores)]
+    zeros = [tf.zeros_like(part[0]) for part in befores]
+    d_state, d_steps = scan(retreat, zeros, [*befores, *upstream, *saved], reverse=True)
+    outputs, d_projected = tensors.merge_axes(befores[0]), tensors.merge_axes(d_steps[-1])
+    return [d_steps[0], *d_state, *(tf.matmul(outputs, d_projected, transpose_a=True) for _ in kernels)]
