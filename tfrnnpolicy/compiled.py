@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework.ops import EagerTensor
@@ -14,6 +16,8 @@ from tfrnnpolicy.spaces import trees
 from tfrnnpolicy.spaces.trees import Tree
 
 Mode = Literal["auto", "xla", "graph", "eager"]
+
+_STAGED_BYTES = 1 << 16
 
 
 class Compiled:
@@ -42,11 +46,10 @@ class Compiled:
         if self.mode == "eager" or tf.config.functions_run_eagerly():
             return self.function(trees.map_tree(tf.convert_to_tensor, argument))
         arrays = trees.flatten(argument)
-        # `_shape_tuple` spares building a TensorShape; NumPy arrays have no such method.
-        shapes = () if self.signature else [getattr(a, "_shape_tuple", tuple)() or a.shape for a in arrays]
+        shapes = [] if self.signature else [getattr(a, "_shape_tuple", tuple)() or a.shape for a in arrays]
         key = (*argument, *map(tuple, shapes), *[array.dtype for array in arrays])
-        if key in self.traces:
-            return self.traces[key](arrays)
+        if trace := self.traces.get(key):
+            return trace(arrays)
         try:
             trace = self._trace(argument)
             result = trace(arrays)
@@ -70,13 +73,38 @@ class Compiled:
             return trees.flatten(result)
 
         traced = tf.function(flat_function, autograph=False, jit_compile=self.mode != "graph")
-        return direct_call(traced.get_concrete_function(*trees.flatten(specs)), layout[-1])
+        call = direct_call(traced.get_concrete_function(*trees.flatten(specs)), layout[-1])
+        # Only XLA is sure never to return one of its inputs, which the next call would overwrite.
+        return call if self.signature or self.mode == "graph" else _Staged(call, trees.flatten(argument))
+
+
+class _Staged(threading.local):
+    """Passes small NumPy inputs through tensors that share memory with it: making one costs as much as a step."""
+
+    def __init__(self, call: Callable[[list[Any]], Tree], arrays: list[Any]):
+        self.call = call
+        small = [i for i, x in enumerate(arrays) if isinstance(x, np.ndarray) and 0 < x.nbytes <= _STAGED_BYTES]
+        self.slots = [(index, *_shared(arrays[index])) for index in small]
+
+    def __call__(self, arrays: list[Any]) -> Tree:
+        for index, buffer, tensor in self.slots:
+            buffer[...] = arrays[index]
+            arrays[index] = tensor
+        return self.call(arrays)
+
+
+def _shared(like: np.ndarray) -> tuple[np.ndarray, Any]:
+    """An array and a tensor over the same memory, aligned as XLA needs it."""
+    memory = np.zeros(like.nbytes + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    array = memory[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
+    return array, tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def direct_call(concrete: Any, layout: Tree) -> Callable[[list[Any]], Tree]:
     """Runs a concrete function on flat arrays of exactly its dtypes, and packs its outputs like `layout`.
 
-    This is the only place that uses TensorFlow's internals. It saves about two thirds of an acting step.
+    It goes through TensorFlow's internals, which saves about two thirds of an acting step.
     """
     runtime, name, count = context.context(), concrete.name, len(concrete.outputs)
 

@@ -62,6 +62,20 @@ def single_steps(gate: Gate, given: Mapping[str, Any], mask: Any) -> dict[str, A
     return batch
 
 
+def check_state(state: Tensor, batch: Mapping[str, Any]) -> None:
+    """Refuses a state that is not finite, where it is known and a real step goes on from it."""
+    if not tf.executing_eagerly() or np.isfinite(state).all():
+        return
+    real, first = (np.reshape(batch[name], (len(state), -1)) for name in ("mask", "is_first"))
+    used = (real & (np.cumsum(real & first, 1) == 0)).any(1)
+    bad = np.flatnonzero(used & ~np.isfinite(state).all(1))
+    if bad.size:
+        raise ValueError(
+            f"`state` holds NaN or infinity at row {bad[0]}: expected finite numbers. Start that row afresh "
+            "with `is_first`, and check that the policy's weights are finite."
+        )
+
+
 def to_dense(spec: Spec, value: Any, rank: int, seq_lens: list[Any] | None = None) -> Tree:
     """`spaces.dense.dense`, extended to tensors and `tf.RaggedTensor`s, which stay differentiable."""
     if isinstance(spec, Group) and isinstance(value, Mapping if spec.is_dict else tuple):
@@ -79,7 +93,8 @@ def to_dense(spec: Spec, value: Any, rank: int, seq_lens: list[Any] | None = Non
         value = _unragged(spec, value, rank, seq_lens)
     if not (value.dtype.is_floating or value.dtype.is_integer or value.dtype.is_bool):
         raise TypeError(f"`{spec.name}` has dtype {value.dtype.name}: expected numbers, as in {spec.space}.")
-    dense.check_shape(spec, value.shape.as_list(), rank)
+    if value.shape.rank is not None:
+        dense.check_shape(spec, value.shape.as_list(), rank)
     value = tf.ensure_shape(value, [None] * rank + list(spec.shape))
     return _whole(value) if spec.discrete else tf.cast(value, tf.float32)
 
@@ -93,8 +108,8 @@ def to_mask(action: Spec, value: Any, rank: int, *, any_width: bool) -> Any:
     if tf.executing_eagerly():
         return masks.dense_mask(action, trees.map_tree(np.asarray, value), rank, any_width=any_width)
     if isinstance(action, Group) and isinstance(value, Mapping | tuple):
-        parts = [(child, value[key]) for key, child in action.children.items() if masks.choices(child)]
-        return tf.concat([to_mask(child, part, rank, any_width=False) for child, part in parts], -1)
+        pairs = [(child, value[key]) for key, child in action.children.items() if masks.choices(child)]
+        return tf.concat([to_mask(child, part, rank, any_width=False) for child, part in pairs], -1)
     parts = [tf.cast(part, tf.float32) > 0 for part in trees.flatten(value)]
     flat = tf.concat(
         [tf.reshape(p, [*tensors.shape(p)[:rank], -1]) if p.shape.rank > rank + 1 else p for p in parts], -1
@@ -190,8 +205,27 @@ def _checked_mask(mask: Any, like: Any, seq_lens: Tensor) -> Tensor:
 
 
 def _check_values(gate: Gate, batch: dict[str, Any], where: Any, decides: Any = None) -> None:
+    if 0 in tuple(batch["mask"].shape):
+        raise ValueError(
+            f"The observations have leading axes {list(batch['mask'].shape)}: expected at least one step."
+        )
     if tf.executing_eagerly():
         known = trees.map_tree(np.asarray, batch)
         gate.interface.check(known, known["mask"], where)
         deciding = known["mask"] if decides is None else known["mask"] & np.asarray(decides, bool)
         gate.interface.check_choices(known, deciding, where)
+    else:
+        _require_lengths(gate.interface.observation, batch["observations"], batch["mask"])
+
+
+def _require_lengths(spec: Spec, value: Tree, real: Tensor) -> None:
+    """`dense.check_lengths` inside a graph."""
+    if isinstance(spec, Group):
+        for key, child in spec.children.items():
+            _require_lengths(child, value[key], real)
+    elif isinstance(spec, Items):
+        lengths = tf.where(real, value.lengths, 0)
+        width = tensors.shape(trees.flatten(value.values)[0])[len(real.shape)]
+        message = f"`{spec.name}`: expected whole lengths from 0 to the width of its values."
+        _require(tf.reduce_all((lengths >= 0) & (lengths <= width)), message)
+        _require_lengths(spec.element, value.values, tf.sequence_mask(lengths, width))

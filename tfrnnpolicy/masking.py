@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import tensorflow as tf
 from tfrnnpolicy import tensors
 from tfrnnpolicy.spaces import dense, trees
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import Group, Items, Spec
+from tfrnnpolicy.spaces.spec import Group, Items, Spec, leaves
 from tfrnnpolicy.spaces.trees import Padded, Tree
 from tfrnnpolicy.tensors import Tensor
 
@@ -38,7 +39,11 @@ class Gate(keras.layers.Masking):
     def __init__(
         self, interface: Interface, padding_observation: Any = None, mask_value: float | None = None
     ):
-        super().__init__(mask_value=mask_value, name="gate", autocast=False)
+        if not (mask_value is None or isinstance(mask_value, numbers.Real)):
+            raise TypeError(f"`mask_value`: expected a number, NaN or None, got {mask_value!r}.")
+        super().__init__(
+            mask_value=None if mask_value is None else float(mask_value), name="gate", autocast=False
+        )
         self.interface, self.given = interface, padding_observation is not None
         padding = interface.padding(padding_observation)
         # A closure, so that Keras does not track and rewrap the nest of constants.
@@ -49,16 +54,10 @@ class Gate(keras.layers.Masking):
         return self.call(batch, spec)
 
     def compute_mask(self, inputs: Tree, mask: Tensor = None) -> Tensor:
-        """The real steps of dense observations `[B, T, ...]`: `mask` if given, else by `mask_value`, else None."""
-        if mask is not None or self.mask_value is None:
+        """The real steps of dense observations `[B, T, ...]`: `mask`, else by `mask_value`, else None."""
+        if mask is not None or self.mask_value is None or not leaves(self.interface.observation):
             return mask
-
-        def differs(array: Tensor) -> Tensor:
-            array = tf.cast(array, tf.float32)
-            same = tf.math.is_nan(array) if np.isnan(self.mask_value) else array == self.mask_value
-            return ~tf.reduce_all(same, list(range(2, len(array.shape))))
-
-        return tf.reduce_any([differs(array) for array in trees.flatten(inputs)], 0)
+        return _differs(self.interface.observation, inputs, self.mask_value)
 
     def call(self, batch: Mapping[str, Any], spec: Spec | None = None) -> dict[str, Any]:
         """Cleans a batch of dense tensors `[B, T, ...]`.
@@ -92,12 +91,27 @@ class Gate(keras.layers.Masking):
         return clean
 
 
+def _differs(spec: Spec, value: Tree, marker: float) -> Tensor:
+    """Over the leading axes: whether anything that `value` holds is not `marker`."""
+    if isinstance(spec, Group):
+        parts = [_differs(child, value[key], marker) for key, child in spec.children.items() if leaves(child)]
+        return tf.reduce_any(parts, 0)
+    if isinstance(spec, Items):
+        slots = _differs(spec.element, value.values, marker)
+        return tf.reduce_any(slots & tf.sequence_mask(value.lengths, tensors.shape(slots)[-1]), -1)
+    if spec.discrete and not (marker.is_integer() and abs(marker) < 2**31):
+        marker = dense.NOT_WHOLE
+    value = tf.cast(value, tf.float32)
+    same = tf.math.is_nan(value) if np.isnan(marker) else value == float(marker)
+    return ~tf.reduce_all(same, list(range(-len(spec.shape), 0)))
+
+
 def _fill(spec: Spec, value: Tree, real: Tensor, padding: Tree, slots: tuple[Tensor, ...] = ()) -> Tree:
     """`value` where `real`, else `padding`. `slots` numbers the slots of each list that encloses `value`."""
 
     def choose(array: Tensor, filler: np.ndarray) -> Tensor:
-        for axis, numbers in enumerate(slots):
-            filler = tf.gather(filler, tf.minimum(numbers, filler.shape[axis] - 1), axis=axis)
+        for axis, indices in enumerate(slots):
+            filler = tf.gather(filler, tf.minimum(indices, filler.shape[axis] - 1), axis=axis)
         return tensors.where(real, array, filler)
 
     if isinstance(spec, Group):

@@ -88,7 +88,7 @@ class Network(keras.layers.Layer):
     @property
     def value_variables(self) -> list[Any]:
         """The trainable variables on which the value depends and the action does not."""
-        return [v for part in filter(None, (self.value_head, self.critic)) for v in part.trainable_variables]
+        return self.value_head.trainable_variables + (self.critic.trainable_variables if self.critic else [])
 
     def initial_state(self, batch_size: Any) -> Tensor:
         columns = self.actor.initial_state(batch_size)
@@ -130,10 +130,9 @@ class Network(keras.layers.Layer):
         distribution, value, state, _ = self.forward(batch, inputs["state"], critic=critic)
         action = choose(distribution, inputs)
         # Scored as the env will get it, so that training finds exactly the same log-probability.
-        results = trees.map_tree(
-            lambda tensor: tf.squeeze(tensor, 1), (action, distribution._score(action), value)
-        )
-        return Decision(*results, state)
+        results = (action, distribution._score(action), value)
+        action, log_prob, value = trees.map_tree(lambda tensor: tf.squeeze(tensor, 1), results)
+        return Decision(action, log_prob, value, state)
 
     def describe(self, title: str) -> str:
         """A table of the inputs, the state and each part's trainable weights."""

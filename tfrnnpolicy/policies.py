@@ -58,7 +58,7 @@ class GRUPolicy(_Preset):
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class TransformerPolicy(_Preset):
-    """A `Policy` whose memory is a `cores.Transformer`; each of its blocks attends to the last `memory` steps."""
+    """A `Policy` whose memory is a `cores.Transformer`, whose blocks attend to the last `memory` steps."""
 
     core_options = ("num_layers", "num_heads", "memory")
 
@@ -79,7 +79,7 @@ class TransformerPolicy(_Preset):
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class LinearRecurrentPolicy(_Preset):
-    """A `Policy` whose memory is a `cores.LinearRecurrent`, which starts out reaching back `horizon` steps."""
+    """A `Policy` whose memory is a `cores.LinearRecurrent`, which at first reaches back `horizon` steps."""
 
     core_options = ("num_layers", "horizon")
 

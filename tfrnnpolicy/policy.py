@@ -43,8 +43,8 @@ class Policy(Storable):
         action_space: The space of one env's actions.
         core: The memory (see `tfrnnpolicy.cores`), or None for none.
         units: The width of encoders and heads.
-        encoder: A Keras layer for the whole observation, or a dict of them by key ("a/b" for a nested one). It
-            gets raw steps `[N, ...]`, lists as `Padded`, and always `training=False`.
+        encoder: A Keras layer for the whole observation, or a dict of them by key ("a/b" for a nested one).
+            It gets raw steps `[N, ...]`, lists as `Padded`, and always `training=False`.
         encoder_units: The widths of the dense layers between the encoder and the core; by default `[units]`.
         head_units: The widths of the hidden layers in each head; by default `[units]`.
         activation: The Keras name of those layers' activation.
@@ -53,13 +53,13 @@ class Policy(Storable):
             does, unless there are `critic_keys`.
         set_pooling: How a list is pooled beside its mean: "max" or "attention".
         normalize_observations: Whether the built-in encoders standardise Boxes by running statistics.
-        padding_observation: The member of the space that encoders see on padded steps. By default ones clipped
-            to the bounds, one-item lists, and every action allowed.
+        padding_observation: The member of the space that encoders see on padded steps. By default ones
+            clipped to the bounds, one-item lists, and every action allowed.
         mask_value: If set, and `unroll` is given no lengths, a step that holds only this value is padding.
-        masked_actions: Whether every decision comes with an action mask. By default, whether observations hold
-            "action_mask"; `from_env` looks in the other places too.
-        pointer: The key of a `Sequence` ("" if that is the whole observation) from which a Discrete action picks
-            one item. Items are scored by their content, so the policy carries over to longer lists.
+        masked_actions: Whether every decision comes with an action mask. By default, whether observations
+            hold "action_mask"; `from_env` looks in the other places too.
+        pointer: The key of a `Sequence` ("" if that is the whole observation) from which a Discrete action
+            picks one item. Items are scored by their content, so the policy carries over to longer lists.
         previous_action: Whether the action before each observation is an input.
         previous_reward: Whether the reward before each observation is an input.
         ignore_keys: Keys of the observation that nothing sees.
@@ -96,6 +96,11 @@ class Policy(Storable):
         name: str | None = None,
     ):
         super().__init__(name=name)
+        if self.compute_dtype != "float32":
+            raise ValueError(
+                f"Policies compute in float32, but Keras' global dtype policy is {self.dtype_policy.name!r}. "
+                "Set it to 'float32', and pass `dtype=` to the layers of your own `encoder` instead."
+            )
         if core is not None and not (isinstance(core, keras.layers.Layer) and hasattr(core, "initial_state")):
             raise TypeError(
                 f"`core`: expected a Keras layer with `initial_state(batch_size)` and `call(inputs, state, "
@@ -199,20 +204,20 @@ class Policy(Storable):
         """Runs over sequences, differentiably. Whatever fills padded steps changes nothing.
 
         Args:
-            observations: `[B, T, ...]` in the space's structure: arrays, tensors, ragged tensors or nested lists.
+            observations: `[B, T, ...]` in the space's structure: arrays, tensors (ragged too) or lists.
             seq_lens: `[B]`, the real steps of each row. By default those of a ragged input, or else all.
             mask: `[B, T]`, in place of `seq_lens`. It may have holes, over which the state is kept.
             state: The state before the first step; by default `initial_state`.
             is_first: `[B, T]`, true where an episode starts. The row is reset before that step.
             action_mask: `[B, T, choices]`, if actions are masked and the observations do not hold the mask.
-            previous_action: `[B, T, ...]`, what the env executed before each observation, if the policy uses it.
+            previous_action: `[B, T, ...]`, what the env executed before each observation, if it is an input.
             previous_reward: `[B, T]`, what the env paid before each observation, if the policy uses it.
         """
         given = {"observations": observations, "is_first": is_first, "action_mask": action_mask}
         given |= {"previous_action": previous_action, "previous_reward": previous_reward}
         batch = inputs.sequences(self._network.gate, given, seq_lens, mask)
         if state is not None:
-            state = self._checked_state(state, batch["mask"])
+            state = self._checked_state(state, batch)
         return self._network.forward(self._network.gate(batch), state)
 
     call = __call__ = unroll
@@ -242,13 +247,13 @@ class Policy(Storable):
             previous_action: `[B, ...]`, as in `unroll`.
             previous_reward: `[B]`, as in `unroll`.
             greedy: Whether to take the likeliest action instead of sampling.
-            seed: An int, or int32 `[B, 2]` with a seed for each row, as an export's `sample` takes it. The same
-                seed gives the same draw, so change it every step.
+            seed: An int, or int32 `[B, 2]` with a seed for each row, as an export's `sample` takes it. The
+                same seed gives the same draw, so change it every step.
         """
         given = {"observations": observation, "is_first": is_first, "action_mask": action_mask}
         given |= {"previous_action": previous_action, "previous_reward": previous_reward}
         batch = inputs.single_steps(self._network.gate, given, mask)
-        batch["state"] = self._checked_state(state, batch["mask"])
+        batch["state"] = self._checked_state(state, batch)
         return self._acting.decide(batch, greedy=greedy, seed=seed)
 
     def export(self, path: files.PathLike, format: str = "tf_saved_model", version: int | None = None) -> str:
@@ -315,17 +320,20 @@ class Policy(Storable):
         """A seed that follows from the weights, so that the policy's seed fixes its learner's critics too."""
         return zlib.crc32(self._network.action_head.trainable_weights[0].numpy().tobytes())
 
-    def _checked_state(self, state: Any, like: Any) -> Tensor:
-        expected = tf.TensorShape([like.shape[0], self._network.state_size])
+    def _checked_state(self, state: Any, batch: Mapping[str, Any]) -> Tensor:
+        rows = batch["mask"].shape[0]
+        expected = tf.TensorShape([rows, self._network.state_size])
         shape = getattr(state, "shape", None)
         if shape is None or not expected.is_compatible_with(shape):
             found = f"is a {type(state).__name__}" if shape is None else f"has shape {tuple(shape)}"
             raise ValueError(
                 f"`state` {found}: expected shape {expected}, a row for each row of the observations. "
-                f"Get one from `policy.initial_state({like.shape[0] or 'batch_size'})`, or pass the `.state` "
+                f"Get one from `policy.initial_state({rows or 'batch_size'})`, or pass the `.state` "
                 "of the call before."
             )
-        return tensors.as_float(state, expected)
+        state = tensors.as_float(state, expected)
+        inputs.check_state(state, batch)
+        return state
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ class Tower(keras.layers.Layer):
         custom = _by_node(encoder, interface.observation)
         self.encoder = encoder_for(spec, style, custom) if leaves(spec) or self.whole else None
         points = points and interface.pointer is not None
-        self.item_encoder = ItemEncoder(interface.pointed(spec), style, {}) if points else None
+        self.item_encoder = ItemEncoder(interface.pointed(spec), style, custom) if points else None
         self.hidden = [style.dense(units) for units in blueprint.encoder_units]
         parts = [] if core is None else tf.nest.flatten(core.initial_state(2))
         if not all(tf.is_tensor(part) and part.shape[:1] == [2] for part in parts):
@@ -78,12 +78,16 @@ class Tower(keras.layers.Layer):
             inputs, before = tensors.split_axis(values, leading), self._unpacked(state)
             outputs, after = self.core(inputs, before, batch["is_first"], batch["mask"])
             outputs, columns = tensors.merge_axes(outputs), _columns(after)
+            if sum(column.shape[1] for column in columns) != self.state_size:
+                raise ValueError(
+                    f"{type(self.core).__name__} returned a state of shapes {_shapes(after)}: expected those "
+                    f"of the state it was given, {_shapes(before)}."
+                )
             values = tf.concat([outputs, values], -1) if self.blueprint.shortcut else outputs
         if self.item_encoder is None:
             return Features(values, leading), columns
-        return Features(
-            values, leading, *self.item_encoder.encode(*map(interface.pointed, (raw, scaled)))
-        ), columns
+        items, present = self.item_encoder.encode(interface.pointed(raw), interface.pointed(scaled))
+        return Features(values, leading, items, present), columns
 
     def _inputs(
         self, batch: Mapping[str, Any], raw: Any, scaled: Any, normalizer: Normalizer
@@ -142,15 +146,17 @@ def _columns(state: Any) -> list[Tensor]:
     return [tf.reshape(tf.cast(part, tf.float32), [-1, part.shape[1:].num_elements()]) for part in parts]
 
 
+def _shapes(state: Any) -> list[Any]:
+    return [part.shape.as_list() for part in tf.nest.flatten(state)]
+
+
 def _visible(spec: Spec, value: Any) -> Any:
     """`value` without the keys that `spec` lacks."""
     if isinstance(spec, Group):
         return spec.pack({key: _visible(child, value[key]) for key, child in spec.children.items()})
-    return (
-        trees.Padded(_visible(spec.element, value.values), value.lengths)
-        if isinstance(spec, Items)
-        else value
-    )
+    if isinstance(spec, Items):
+        return trees.Padded(_visible(spec.element, value.values), value.lengths)
+    return value
 
 
 def _by_node(encoder: Any, spec: Spec) -> dict[str, Any]:

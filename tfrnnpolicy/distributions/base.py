@@ -81,7 +81,7 @@ class ActionDistribution(tfd.AutoCompositeTensorDistribution):  # type: ignore[n
         value = tf.convert_to_tensor(value)
         batch, event = self._layout()
         expected = [*batch, *event]
-        _check_shape(
+        check_shape(
             "The value",
             tensors.shape(value),
             expected,
@@ -95,7 +95,7 @@ def _kl_divergence(first: ActionDistribution, second: ActionDistribution, name: 
     if type(first) is not type(second) or first.batch_shape.rank != second.batch_shape.rank:
         raise ValueError(f"KL needs two distributions of one kind and shape, got {first} and {second}.")
     ours, theirs = ([*batch, *event] for batch, event in (first._layout(), second._layout()))
-    _check_shape("The second distribution", theirs, ours, "those of the first")
+    check_shape("The second distribution", theirs, ours, "those of the first")
     return first._kl(second)
 
 
@@ -103,7 +103,18 @@ def _static(sizes: list[Any]) -> Any:
     return tf.TensorShape([size if isinstance(size, int) else None for size in sizes])
 
 
-def _check_shape(what: str, found: list[Any], expected: list[Any], meaning: str) -> None:
+def check_event_ndims(event_ndims: int, name: str, parameter: Tensor, own_axes: int = 0) -> int:
+    """Returns `event_ndims`, if `parameter` has that many axes before its `own_axes` last ones."""
+    if not 0 <= event_ndims <= len(parameter.shape) - own_axes:
+        raise ValueError(
+            f"`{name}` has shape {parameter.shape}: with `event_ndims={event_ndims}`, expected at least "
+            f"{event_ndims + own_axes} axes. Add an axis, or lower `event_ndims`."
+        )
+    return event_ndims
+
+
+def check_shape(what: str, found: list[Any], expected: list[Any], meaning: str) -> None:
+    """Refuses a shape that does not end in `expected`: at once, or at run time where sizes are unknown."""
     trailing = found[max(len(found) - len(expected), 0) :]
     message = (
         f"{what} has shape {_static(found)}, and its trailing axes must be {_static(expected)} ({meaning}). "

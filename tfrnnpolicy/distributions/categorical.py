@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow_probability.python.internal.parameter_properties import ParameterProperties
 
 from tfrnnpolicy import tensors
-from tfrnnpolicy.distributions.base import ActionDistribution
+from tfrnnpolicy.distributions.base import ActionDistribution, check_event_ndims, check_shape
 from tfrnnpolicy.tensors import Tensor
 
 # Logits are clipped to this, so that differences between them stay finite.
@@ -34,7 +34,7 @@ class Categorical(ActionDistribution):
         self._logits = tf.cast(tf.convert_to_tensor(logits, dtype_hint=tf.float32), tf.float32)
         self._mask = None if mask is None else tf.cast(mask, tf.bool)
         self._start = tf.cast(start, tf.int32)
-        self._event_ndims = event_ndims
+        self._event_ndims = check_event_ndims(event_ndims, "logits", self._logits, 1)
         if self._mask is not None and not self._mask.shape.is_compatible_with(self._logits.shape):
             raise ValueError(
                 f"`mask` has shape {self._mask.shape}: expected that of `logits`, {self._logits.shape}."
@@ -110,16 +110,23 @@ class Categorical(ActionDistribution):
         reached = (tf.cumsum(probs, -1) > tf.expand_dims(self._as_event(noise), -1)) & (probs > 0)
         # The first choice reached; if rounding leaves none, the likeliest. Never one of probability 0.
         rank = tf.cast(tensors.shape(probs)[-1] + 1 - self._numbers(), tf.float32)
-        return tf.argmax(tf.where(reached, rank, probs), -1, tf.int32) + self._start
+        return self._best(tf.where(reached, rank, probs))
 
     def _mode(self) -> Tensor:
-        logits = self._or(tf.clip_by_value(self._logits, -_HUGE, _HUGE), -2 * _HUGE)
-        return tf.argmax(logits, -1, tf.int32) + self._start
+        return self._best(self._logits)
+
+    def _best(self, scores: Tensor) -> Tensor:
+        """The allowed choice with the highest score, even if the scores are NaN or -inf."""
+        if self._mask is not None:
+            scores = self._or(tf.where(scores > -_HUGE, scores, -_HUGE), -2 * _HUGE)
+        return tf.argmax(scores, -1, tf.int32) + self._start
 
     def _entropy(self) -> Tensor:
         return self._sum_event(-tf.reduce_sum(self.probs_parameter() * self._log_probs(), -1))
 
     def _kl(self, other: Categorical) -> Tensor:
+        ours, theirs = (tensors.shape(one._logits) for one in (self, other))
+        check_shape("The second distribution's `logits`", theirs, ours, "those of the first")
         terms = self.probs_parameter() * (self._log_probs() - other._log_probs())
         return self._sum_event(
             tf.reduce_sum(tf.where(self._allowed() & ~other._allowed(), np.inf, terms), -1)

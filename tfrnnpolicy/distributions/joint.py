@@ -21,6 +21,9 @@ class Joint(ActionDistribution):
     def __init__(self, parts: Any, name: str = "Joint"):
         parameters = dict(locals())
         self._parts = self._no_dependency(parts)
+        shapes = [part.batch_shape for part in tf.nest.flatten(parts)]
+        if not shapes or not all(shape.is_compatible_with(shapes[0]) for shape in shapes):
+            raise ValueError(f"`parts`: expected distributions of one batch shape, got the shapes {shapes}.")
         super().__init__(self._each(lambda part: part.dtype), parameters, smooth=False, name=name)
 
     @classmethod

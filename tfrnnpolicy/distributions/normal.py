@@ -10,11 +10,11 @@ import tensorflow as tf
 from tensorflow_probability.python.internal.parameter_properties import ParameterProperties
 
 from tfrnnpolicy import tensors
-from tfrnnpolicy.distributions.base import ActionDistribution
+from tfrnnpolicy.distributions.base import ActionDistribution, check_event_ndims
 from tfrnnpolicy.tensors import Tensor
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
-# An action within this share of the half-range from a bound is on the bound: float32 cannot invert tanh there.
+# An action within this share of the half-range from a bound is on it: float32 cannot invert tanh there.
 _EDGE = 1e-4
 _BEYOND = math.atanh(1 - _EDGE)
 _NODES, _WEIGHTS = np.polynomial.hermite_e.hermegauss(15)
@@ -35,7 +35,7 @@ class DiagonalNormal(ActionDistribution):
     def _set_up(self, parameters: dict[str, Any]) -> None:
         self._loc = tf.cast(parameters["loc"], tf.float32)
         self._scale = tf.cast(parameters["scale"], tf.float32)
-        self._event_ndims = parameters["event_ndims"]
+        self._event_ndims = check_event_ndims(parameters["event_ndims"], "loc", self._loc)
         if not self._scale.shape.is_compatible_with(self._loc.shape):
             self._scale = tf.broadcast_to(self._scale, tensors.shape(self._loc))
         super().__init__(tf.float32, parameters, smooth=True, name=parameters["name"])
@@ -84,6 +84,12 @@ class DiagonalNormal(ActionDistribution):
     def _mode(self) -> Tensor:
         return self._loc
 
+    def _mean(self) -> Tensor:
+        return self._loc
+
+    def _stddev(self) -> Tensor:
+        return self._scale
+
     def _entropy(self) -> Tensor:
         return self._sum_event(tf.math.log(self._scale) + (0.5 + _HALF_LOG_TWO_PI))
 
@@ -95,9 +101,9 @@ class DiagonalNormal(ActionDistribution):
 class SquashedNormal(DiagonalNormal):
     """Independent normals, each brought into its bounds: by tanh between two, by clipping at a single one.
 
-    An action on a bound scores the mass of the tail beyond it, so `log_prob` is finite for every action in the
-    Box and depends on nothing but the action. `mode` is the squashed `loc`. `entropy` (by quadrature) and KL
-    are those of the smooth densities, which leave out that the tails are lumped.
+    An action on a bound scores the mass of the tail beyond it, so `log_prob` is finite for every action in
+    the Box and depends on nothing but the action. `mode` is the squashed `loc`. `entropy` (by quadrature) and
+    KL are those of the smooth densities, which leave out that the tails are lumped.
 
     Args:
         loc: The means before squashing, `[*batch, *event]`.
@@ -178,6 +184,19 @@ class SquashedNormal(DiagonalNormal):
 
     def _mode(self) -> Tensor:
         return self._snap(self._loc)
+
+    def _mean(self) -> Tensor:
+        raise NotImplementedError("A squashed normal's mean has no closed form. Use `mode`, or sample.")
+
+    def _stddev(self) -> Tensor:
+        raise NotImplementedError("A squashed normal's deviation has no closed form. Use `scale`, or sample.")
+
+    def _kl(self, other: Any) -> Tensor:
+        for bounds in ((self._low, other.low), (self._high, other.high)):
+            ours, theirs = map(tf.get_static_value, bounds)
+            if ours is not None and theirs is not None and np.any(ours != theirs):
+                raise ValueError(f"KL needs two squashed normals with equal bounds, got {ours} and {theirs}.")
+        return super()._kl(other)
 
     def _entropy(self) -> Tensor:
         axes = (-1,) + (1,) * len(self._loc.shape)

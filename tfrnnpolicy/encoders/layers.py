@@ -69,7 +69,7 @@ def one_hot(leaf: Leaf, values: Tensor) -> Tensor:
 
 
 def action_features(leaf: Leaf, values: Tensor) -> Tensor:
-    """One part of an action, `[N, *shape]`, as features: one-hot, or scaled to [-1, 1] where it has bounds."""
+    """One part of an action, `[N, *shape]`, as features: one-hot, or scaled to [-1, 1] if bounded."""
     if leaf.discrete:
         return one_hot(leaf, values)
     bounded = (leaf.low > -1e30) & (leaf.high < 1e30) & (leaf.low < leaf.high)
@@ -86,10 +86,12 @@ class UserEncoder(Encoder):
 
     def encode(self, raw: Tree, scaled: Tree) -> Tensor:
         features = self.layer(raw, training=False)
-        if not tf.is_tensor(features) or not features.shape.rank or not features.shape[1:].is_fully_defined():
+        shape = features.shape if tf.is_tensor(features) else tf.TensorShape([])
+        steps = trees.flatten(raw)[0].shape[:1]
+        if not (shape.rank and shape[:1].is_compatible_with(steps) and shape[1:].is_fully_defined()):
             raise ValueError(
-                f"`encoder` {self.layer.name!r} returned {features!r:.200}: expected one tensor [N, features] "
-                "whose size does not depend on the input. Pool over a list's items."
+                f"`encoder` {self.layer.name!r} returned {features!r:.200}: expected one tensor "
+                "[N, features], with a row for each step and a fixed width. Pool over a list's items."
             )
         return tf.reshape(tf.cast(features, tf.float32), [-1, features.shape[1:].num_elements()])
 

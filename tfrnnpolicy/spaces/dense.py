@@ -143,6 +143,8 @@ def member(spec: Group, value: Any, key: Any) -> Any:
     if spec.is_dict:
         if isinstance(value, Mapping) and key in value:
             return value[key]
+        if isinstance(value, Mapping) and str(key) in value:  # JSON turns every key into a string
+            return value[str(key)]
         found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
         raise ValueError(f"`{spec.name}`: expected a dict with the key {key!r}, got {found}.")
     if not hasattr(value, "__len__") or isinstance(value, Mapping) or len(value) != len(spec.children):
@@ -157,8 +159,8 @@ def check_shape(leaf: Leaf, shape: Sequence[int | None], rank: int) -> None:
     ):
         axes = [*["batch", "time", *["items"] * rank][:rank], *leaf.shape]
         raise ValueError(
-            f"`{leaf.name}` has shape {list(shape)}: expected [{', '.join(map(str, axes))}], since one value is "
-            f"{describe(leaf)}. Add a missing axis with `x[None]`, or correct the space."
+            f"`{leaf.name}` has shape {list(shape)}: expected [{', '.join(map(str, axes))}], since one value "
+            f"is {describe(leaf)}. Add a missing axis with `x[None]`, or correct the space."
         )
 
 
@@ -195,7 +197,8 @@ def _leaf(leaf: Leaf, value: Any, rank: int) -> np.ndarray:
 def _rows(spec: Spec, value: Any) -> Sequence[Any]:
     if isinstance(value, Mapping | str) or not hasattr(value, "__len__"):
         raise ValueError(
-            f"`{spec.name}`: expected a list or array with one {describe(spec)} in each row, got {value!r:.80}."
+            f"`{spec.name}`: expected a list or array with one {describe(spec)} in each row, "
+            f"got {value!r:.80}."
         )
     return value
 

@@ -14,7 +14,7 @@ from tfrnnpolicy.spaces import dense, masks, trees
 from tfrnnpolicy.spaces import spec as specs
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, Spec
-from tfrnnpolicy.spaces.trees import Tree
+from tfrnnpolicy.spaces.trees import Padded, Tree
 
 REWARD = Leaf("previous_reward", "Box()", False, (), np.dtype("float32"), np.array(-np.inf), np.array(np.inf))
 FLAG = Leaf("is_first", "a boolean", True, (), np.dtype("int32"), np.array(0), np.array(1))
@@ -43,13 +43,15 @@ class Interface:
                 _check_key(name, self.observation_space, key)
         if not specs.leaves(self.actor_observation) and not specs.holds_mask(self.observation_space):
             raise ValueError(f"Nothing of `observation_space` ({self.observation_space}) is left to act on.")
-        for node in specs.walk(self.observation):
+        for node in (*specs.walk(self.observation), *specs.walk(self.action)):
+            if isinstance(node, Leaf) and not node.size:
+                raise ValueError(f"`{node.name}` is empty ({node.space}). Remove it from the space.")
             if isinstance(node, Items) and not specs.leaves(node):
                 raise ValueError(f"The items of `{node.name}` hold nothing. Ignore the whole list instead.")
         if self.masked and not masks.choices(self.action):
             raise ValueError(
-                f"Actions are masked, but `action_space` is {self.action_space}: only discrete actions can be "
-                "masked. Pass `masked_actions=False` to leave the mask unused."
+                f"Actions are masked, but `action_space` is {self.action_space}: only discrete actions can "
+                "be masked. Pass `masked_actions=False` to leave the mask unused."
             )
         if not self.masked and specs.holds_mask(self.observation_space) and MASK_KEY not in self.ignore_keys:
             raise ValueError(
@@ -58,6 +60,10 @@ class Interface:
             )
         if self.pointer is not None:
             self._check_pointer()
+        elif self.mask_in_observation:
+            shape = self.observation_space[MASK_KEY].shape  # type: ignore[index]
+            if shape is not None and len(shape) == 1:
+                masks.check_width(self.action, shape, 0)
 
     @functools.cached_property
     def observation(self) -> Spec:
@@ -124,13 +130,13 @@ class Interface:
         to_mask: Callable[..., Any],
         xp: Any,
     ) -> dict[str, Any]:
-        """`to_dense` for any array library: `xp` is the module whose `zeros_like` suits the converters."""
+        """`to_dense` for any array library: `xp` is the module that suits the converters."""
         given = dict(inputs)
         if given.get("action_mask") is None and self.mask_in_observation:
             given["action_mask"] = pluck(given["observations"], MASK_KEY, rank)
         elif given.get("action_mask") is not None and not self.masked:
             raise ValueError(
-                "`action_mask` was given to a policy that takes none. Build the policy with `masked_actions=True`."
+                "`action_mask` was given to a policy that takes none. Build it with `masked_actions=True`."
             )
         first = given.get("is_first")
         given = self.select({**given, "is_first": False})
@@ -145,9 +151,7 @@ class Interface:
             given["previous_reward"] = to_dense(REWARD, given["previous_reward"], rank)
         if first is None:
             some = trees.flatten((given["observations"], given.get("action_mask")))[0]
-            given["is_first"] = xp.zeros_like(
-                some[(slice(None),) * rank + (0,) * (len(some.shape) - rank)], bool
-            )
+            given["is_first"] = xp.zeros(xp.shape(some)[:rank], bool)
         else:
             given["is_first"] = to_dense(FLAG, first, rank) != 0
         _check_leading_axes(given, rank)
@@ -167,9 +171,10 @@ class Interface:
         mask = inputs.get("action_mask")
         if self.pointer is not None:
             lengths = self.pointed(inputs["observations"]).lengths
-            if (real & (lengths <= 0)).any():
+            empty = real & (lengths <= 0)
+            if empty.any():
                 raise ValueError(
-                    f"The list that the action points into is empty at {where(*np.argwhere(real & (lengths <= 0))[0])}: "
+                    f"The list that the action points into is empty at {where(*np.argwhere(empty)[0])}: "
                     "expected at least one item. Add an item that stands for doing nothing."
                 )
             mask = None if mask is None else mask & (np.arange(mask.shape[-1]) < lengths[..., None])
@@ -196,8 +201,8 @@ class Interface:
             )
         if problem:
             raise ValueError(
-                f"{source} does not fit the policy: {problem}. Build the policy with `from_env` or `from_episodes`, "
-                "or give it the same spaces."
+                f"{source} does not fit the policy: {problem}. Build the policy with `from_env` or "
+                "`from_episodes`, or give it the same spaces."
             )
 
     def padding(self, observation: Any = None) -> dict[str, Tree]:
@@ -232,7 +237,8 @@ class Interface:
         if self.mask_in_observation:
             values["action_mask"] = masks.dense_mask(self.action, [observation.get(MASK_KEY)], 1)
             masks.check_choices(self.action, values["action_mask"], real, where)
-        return trees.map_tree(lambda array: array[0, ...], values)
+        values = trees.map_tree(lambda array: array[0, ...], values)
+        return {**values, "observations": _without_blanks(self.observation, values["observations"])}
 
     def _check_pointer(self) -> None:
         try:
@@ -250,8 +256,8 @@ class Interface:
             raise ValueError(f"`pointer` needs a Discrete action that starts at 0, got {self.action_space}.")
         if self.previous_action:
             raise ValueError(
-                "`previous_action` cannot be used with `pointer`: an index into an earlier list means nothing. "
-                "Put what matters about the chosen item into the observation."
+                "`previous_action` cannot be used with `pointer`: an index into an earlier list means "
+                "nothing. Put what matters about the chosen item into the observation."
             )
 
 
@@ -262,6 +268,23 @@ def pluck(value: Any, key: str, rank: int) -> Any:
     return [pluck(row, key, rank - 1) for row in value] if rank and isinstance(value, list | tuple) else None
 
 
+def _without_blanks(spec: Spec, member: Tree) -> Tree:
+    """A dense member whose unused list slots repeat the last item, since encoders see those slots too."""
+    if isinstance(spec, Group):
+        return spec.pack({key: _without_blanks(child, member[key]) for key, child in spec.children.items()})
+    if isinstance(spec, Leaf):
+        return member
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        widest = np.max([array.shape for array in arrays], 0)
+        return np.stack(
+            [np.pad(a, [(0, n) for n in widest - a.shape], "edge") if a.ndim else a for a in arrays]
+        )
+
+    items = [_without_blanks(spec.element, trees.take(member.values, i)) for i in range(member.lengths)]
+    return Padded(trees.map_tree(join, *(items or [dense.default_sample(spec.element)])), member.lengths)
+
+
 def _discrete_names(action: Spec) -> list[str]:
     return [leaf.name for leaf in specs.leaves(action) if leaf.discrete]
 
@@ -270,6 +293,7 @@ def _check_key(option: str, space: Any, path: str) -> None:
     for key in path.split("/"):
         while isinstance(space, spaces.Sequence):
             space = space.feature_space
+        parent = space
         if isinstance(space, spaces.Tuple) and key.isdigit() and int(key) < len(space):
             space = space[int(key)]
         elif isinstance(space, spaces.Dict) and key in space.spaces:
@@ -279,6 +303,10 @@ def _check_key(option: str, space: Any, path: str) -> None:
             raise ValueError(
                 f"`{option}` names {path!r}, which the observation lacks. Its keys there are {known}."
             )
+    if isinstance(parent, spaces.Tuple):
+        raise ValueError(
+            f"`{option}` names {path!r}, a part of a Tuple: expected a key of a Dict. Use a Dict."
+        )
 
 
 def _check_leading_axes(inputs: Mapping[str, Any], rank: int) -> None:

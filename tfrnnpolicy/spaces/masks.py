@@ -38,8 +38,8 @@ def check_width(action: Spec, shape: Sequence[int | None], rank: int, *, any_wid
     sizes = choices(action)
     if len(shape) != rank + 1 or not (any_width or shape[-1] in (None, sum(sizes))):
         raise ValueError(
-            f"`action_mask` has shape {list(shape)}: expected {rank} leading axes and then {sum(sizes)} entries. "
-            f"For {describe(action)} the layout is one run for each discrete part, side by side: "
+            f"`action_mask` has shape {list(shape)}: expected {rank} leading axes and then {sum(sizes)} "
+            f"entries. For {describe(action)} the layout is one run for each discrete part, side by side: "
             f"{' + '.join(map(str, sizes))}, with 1 where an action is allowed."
         )
 
@@ -107,8 +107,9 @@ def check_choices(action: Spec, mask: np.ndarray, real: np.ndarray, where: Calla
     if stuck.any():
         index = tuple(int(i) for i in np.argwhere(stuck)[0])
         raise ValueError(
-            f"`action_mask` allows no action at {where(*index)}: got {mask[index].astype(int).tolist()}, expected "
-            "at least one 1 for each discrete part. End the episode there, or add an action that does nothing."
+            f"`action_mask` allows no action at {where(*index)}: got {mask[index].astype(int).tolist()}, "
+            "expected at least one 1 for each discrete part. End the episode there, or add an action that "
+            "does nothing."
         )
 
 
@@ -134,7 +135,7 @@ def check_allowed(
             index = tuple(int(i) for i in np.argwhere(bad)[0])
             raise ValueError(
                 f"`{leaf.name}` is {array[index]} at {where(*index)}, which its own mask "
-                f"{mask[index].astype(int).tolist()} forbids. A step's mask must be the one that came with its "
-                "observation, before the action."
+                f"{mask[index].astype(int).tolist()} forbids. A step's mask must be the one that came with "
+                "its observation, before the action."
             )
         offset += int(leaf.choices.sum())

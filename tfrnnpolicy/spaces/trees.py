@@ -16,7 +16,7 @@ class Padded(NamedTuple):
     """Lists of different lengths, held densely.
 
     Attributes:
-        values: `[..., width, *element_shape]`, or a nest of such arrays. Slots past a list's length are ignored.
+        values: `[..., width, *element_shape]`, or a nest of them. Slots past a list's length are ignored.
         lengths: `[...]` integers, the number of real items in each list.
     """
 
@@ -37,7 +37,11 @@ def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 def flatten(tree: Tree) -> list[Any]:
     """The arrays of a tree, in the order in which `map_tree` visits them."""
     arrays: list[Any] = []
-    map_tree(arrays.append, tree)
+    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else [tree]:
+        if isinstance(part, (dict, tuple)):
+            arrays += flatten(part)
+        elif part is not None:
+            arrays.append(part)
     return arrays
 
 

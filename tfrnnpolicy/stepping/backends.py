@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -54,13 +54,19 @@ class Backend:
     def close(self) -> None:
         """Closes the envs that were made here; the caller's own stay open."""
 
-    def _find_masks(self, in_info: bool, has_method: Callable[[], bool]) -> None:
+    def _find_masks(self, in_info: bool, have_method: Callable[[], Sequence[bool]]) -> None:
         found = "observation" if holds_mask(self.observation_space) else "info" if in_info else None
-        self.mask_source = found or ("method" if has_method() else None)
+        methods = [] if found else list(have_method())
+        if any(methods) and not all(methods):
+            raise ValueError(
+                f"`action_masks()` is missing at env {methods.index(False)}, step 0: expected it in every "
+                "env or in none."
+            )
+        self.mask_source = "method" if any(methods) else found
 
 
 def open_envs(env: EnvLike, num_envs: int | None, default: int) -> Backend:
-    """Wraps an id, a function that makes an env, an env or a vector env. `num_envs` applies to the first two."""
+    """Wraps an id or a function that makes an env, to which `num_envs` applies, or an env or vector env."""
     count = checks.whole("num_envs", default if num_envs is None else num_envs, "envs")
     if isinstance(env, gym.Env | VectorEnv):
         backend = VectorBackend(env) if isinstance(env, VectorEnv) else ListBackend([env], owned=False)
@@ -72,7 +78,8 @@ def open_envs(env: EnvLike, num_envs: int | None, default: int) -> Backend:
         return backend
     if not (isinstance(env, str) or callable(env)):
         raise TypeError(
-            f"`env`: expected a Gymnasium id, a function that makes an env, an env or a vector env, got {env!r:.80}."
+            f"`env`: expected a Gymnasium id, a function that makes an env, an env or a vector env, "
+            f"got {env!r:.80}."
         )
     with contextlib.ExitStack() as cleanup:
         made = [cleanup.enter_context(contextlib.closing(make_env(env))) for _ in range(count)]
@@ -110,7 +117,7 @@ class ListBackend(Backend):
     def reset(self, seed: int | None) -> tuple[list[Any], list[Any]]:
         starts = [env.reset(seed=None if seed is None else seed + i) for i, env in enumerate(self.envs)]
         in_info = any(MASK_KEY in info for _, info in starts)
-        self._find_masks(in_info, lambda: self.envs[0].has_wrapper_attr("action_masks"))
+        self._find_masks(in_info, lambda: [env.has_wrapper_attr("action_masks") for env in self.envs])
         if self.mask_source == "method":
             self.methods = [env.get_wrapper_attr("action_masks") for env in self.envs]
         return [start[0] for start in starts], [self._mask(i, *start) for i, start in enumerate(starts)]
@@ -158,7 +165,7 @@ class VectorBackend(Backend):
         started = self._restart(seed)
         inner = self.env.unwrapped
         if self.can_idle and isinstance(inner, AsyncVectorEnv) and not inner.shared_memory:
-            # Its workers do not forget a pending autoreset on `reset`. One step clears it, or shows it is there.
+            # Its workers do not forget a pending autoreset on `reset`; one step clears it.
             action = action_spec(self.action_space)
             blank = np.ones(sum(masks.choices(action)), bool)
             allowed = np.stack([blank if m is None else masks.dense_mask(action, m, 0) for m in started[1]])
@@ -186,9 +193,7 @@ class VectorBackend(Backend):
     def _restart(self, seed: int | None) -> tuple[list[Any], list[Any]]:
         batch, info = self.env.reset(seed=seed)
         call = getattr(self.env.unwrapped, "call", None)
-        self._find_masks(
-            MASK_KEY in info, lambda: call is not None and all(call("has_wrapper_attr", "action_masks"))
-        )
+        self._find_masks(MASK_KEY in info, lambda: call("has_wrapper_attr", "action_masks") if call else [])
         return self._split(batch, info)
 
     def _split(self, batch: Any, info: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:

@@ -59,7 +59,7 @@ class Envs:
         real = self.inputs["mask"]
         raw = self.backend.step(self.action, actions)
         self._steps += 1
-        rewards = dense.from_samples(_REWARD, raw.rewards)
+        rewards = self._converted(dense.from_samples, _REWARD, raw.rewards)
         dense.check_values(_REWARD, rewards, real, self._where)
         terminated, truncated = np.array(raw.terminated, bool), np.array(raw.truncated, bool)
         record = {**self.inputs, "actions": actions, "rewards": rewards, "terminated": terminated}

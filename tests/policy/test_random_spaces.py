@@ -1,0 +1,91 @@
+"""The invariants hold for any nest of spaces."""
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import CORES, assert_close, perturbed
+
+from tfrnnpolicy.spaces import dense, trees
+
+SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
+BOUNDS = st.sampled_from([(-1, 1), (0.1, 0.7), (-np.inf, np.inf), (2, np.inf), (-np.inf, -3)])
+ACTION_LEAVES = st.one_of(
+    st.builds(
+        lambda ends, shape, dtype: spaces.Box(*ends, shape, dtype),
+        BOUNDS,
+        SHAPES,
+        st.sampled_from([np.float32, np.float64]),
+    ),
+    st.builds(spaces.Discrete, st.integers(1, 4), start=st.integers(-2, 2)),
+    SHAPES.filter(len).map(spaces.MultiBinary),
+    SHAPES.filter(len).map(
+        lambda shape: spaces.MultiDiscrete(np.resize([2, 4, 1], shape), start=np.resize([1, -3], shape))
+    ),
+)
+OBSERVATION_LEAVES = ACTION_LEAVES | st.builds(
+    spaces.Box, st.just(0), st.just(9), SHAPES, st.sampled_from([np.uint8, np.int64])
+)
+
+
+def groups(parts):
+    lists = st.lists(parts, min_size=1, max_size=3)
+    return lists.map(spaces.Tuple) | lists.map(lambda found: spaces.Dict(list(zip("zam", found))))
+
+
+def containers(parts):
+    return groups(parts) | st.builds(spaces.Sequence, parts, stack=st.booleans())
+
+
+def batched(space, samples):
+    """As a vector env gives them."""
+    return concatenate(space, samples, create_empty_array(space, len(samples)))
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(
+    st.recursive(OBSERVATION_LEAVES, containers, max_leaves=4),
+    st.recursive(ACTION_LEAVES, groups, max_leaves=3),
+    st.sampled_from(list(CORES)),
+)
+def test_invariants(observation_space, action_space, core):
+    policy = perturbed(CORES[core](observation_space, action_space, previous_action=True), 0.1)
+    interface = policy._interface
+    observation_space.seed(0)
+    action_space.seed(0)
+    rows = [[observation_space.sample() for _ in range(2)] for _ in range(2)]
+    previous = [[action_space.sample() for _ in range(2)] for _ in range(2)]
+
+    state, decisions = policy.initial_state(2), []
+    for time in range(2):
+        decision = policy.act(
+            batched(observation_space, [row[time] for row in rows]),
+            state,
+            previous_action=batched(action_space, [row[time] for row in previous]),
+            mask=[True, time == 0],
+            seed=time,
+        )
+        assert all(
+            action in action_space for action in iterate(batch_space(action_space, 2), decision.action)
+        )
+        decisions.append(decision[:3])
+        state = decision.state
+    actions, log_probs, values = trees.stack(decisions, axis=1)
+
+    real = np.array([[True, True], [True, False]])
+
+    def spoil(array):
+        return np.where(real.reshape(2, 2, *[1] * (array.ndim - 2)), array, np.nan)
+
+    spoiled = trees.map_tree(spoil, dense.dense(interface.observation, rows, 2))
+    for observations in ([rows[0], rows[1][:1]], spoiled):
+        distribution, value, final, _ = policy.unroll(
+            observations,
+            [2, 1],
+            previous_action=trees.map_tree(spoil, dense.dense(interface.action, previous, 2)),
+        )
+        log_prob = distribution.log_prob(actions)
+        assert_close((log_prob[real], value[real], final), (log_probs[real], values[real], state), 1e-4)
+        assert log_prob.shape == distribution.entropy().shape == (2, 2)
+        assert_close(distribution.kl_divergence(distribution), np.zeros((2, 2)))
