@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from tfrnnpolicy import checks
+from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.learners.base import Learner
 from tfrnnpolicy.learners.bc import BC
 from tfrnnpolicy.learners.marwil import MARWIL
@@ -51,10 +52,11 @@ class Preset:
     learner_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     fit_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
-    def build(self, env: EnvLike | None = None, *, seed: int | None = None) -> Learner:
-        """An untrained learner around a new policy, for `env` or else the preset's own."""
+    def build(self, env: EnvLike | Episodes | None = None, *, seed: int | None = None) -> Learner:
+        """An untrained learner around a new policy, for `env` or a log, or else for the preset's own env."""
         kind = CORES[checks.one_of("core", self.core, CORES)]
-        policy = kind.from_env(self.env if env is None else env, seed=seed, **self.policy_options)
+        make: Any = kind.from_episodes if isinstance(env, Episodes) else kind.from_env
+        policy = make(self.env if env is None else env, seed=seed, **self.policy_options)
         return LEARNERS[checks.one_of("learner", self.learner, LEARNERS)](policy, **self.learner_options)
 
     def train(

@@ -1,0 +1,187 @@
+"""The arguments of the `tfrnnpolicy` command.
+
+This module lies outside the package because importing that loads TensorFlow, which takes seconds: `--help`
+and mistyped arguments are answered before then.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+_EXAMPLES = """\
+examples:
+  tfrnnpolicy train tfrnnpolicy/CartPoleNoVelocity-v0 --run runs/pole
+  tfrnnpolicy evaluate runs/pole tfrnnpolicy/CartPoleNoVelocity-v0
+  tfrnnpolicy inspect logs.npz --sequence-length 50
+  tfrnnpolicy export runs/pole served --format onnx"""
+_OPTIONS = "Each may be repeated. VALUE is read as JSON, or else as text."
+_ENV = "a Gymnasium id, or module:id to import the module that registers it"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        with _quiet_start():
+            import tensorflow as tf
+
+            from tfrnnpolicy import cli
+
+            tf.config.list_logical_devices()  # the search for GPUs is noisy too
+        return cli.run(arguments)
+    except KeyboardInterrupt:
+        advice = " The same command goes on from the last finished epoch." * (arguments.command == "train")
+        print(f"\nInterrupted.{advice}", file=sys.stderr)
+        return 130
+
+
+@contextlib.contextmanager
+def _quiet_start() -> Iterator[None]:
+    """Holds back the process's stderr, where C++ logs, and shows it only after a failure."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        yield
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"  # later errors still show
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            stderr.write(held.read())
+            raise
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tfrnnpolicy",
+        description="Train, evaluate and export reinforcement-learning policies with memory.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, add_arguments, summary in (
+        ("train", _train, "train on an env or a log, into a run folder; the same command resumes"),
+        ("evaluate", _evaluate, "score a policy or an export in an env"),
+        ("inspect", _inspect, "describe a log with its plan, a policy or an export"),
+        ("export", _export, "write a policy for serving"),
+    ):
+        description = f"{summary[0].upper()}{summary[1:]}."
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_argument("--traceback", action="store_true", help="show where an error was raised")
+    return parser
+
+
+def _train(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s [SOURCE] [options]"
+    add = command.add_argument
+    add("source", nargs="?", metavar="SOURCE", help=f"a log file or folder, or else {_ENV}")
+    add("--run", metavar="FOLDER", help="the run folder (default: runs/SOURCE-LEARNER-CORE)")
+    add(
+        "--preset",
+        metavar="NAME",
+        help="start from these named settings, and their env if there is no SOURCE",
+    )
+    add(
+        "--learner",
+        metavar="NAME",
+        help="ppo, bc, marwil, sac or r2d2 (default: ppo for an env, bc for a log)",
+    )
+    add("--core", metavar="NAME", help="lstm, gru, transformer, linear or none (default: lstm)")
+    add("--env-steps", type=int, metavar="N", help="for an env: transitions in all (default: 100000)")
+    add("--num-envs", type=int, metavar="N", help="for an env: how many to step together")
+    add(
+        "--epochs",
+        type=int,
+        metavar="N",
+        help="passes over a log, or parts of --env-steps; each is checkpointed",
+    )
+    _sizes(command)
+    add("--seed", type=int, default=0, metavar="N", help="seeds weights, envs and sampling (default: 0)")
+    add("--quiet", action="store_true", help="show no progress")
+    _options(
+        command,
+        policy="the policy, such as units=128",
+        learner="the learner, such as learning_rate=3e-4",
+        fit="fit, such as validation_split=0.1",
+        env="gymnasium.make",
+        load="Episodes.load, such as time_limit=500",
+    )
+
+
+def _evaluate(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s POLICY ENV [options]"
+    add = command.add_argument
+    add("policy", metavar="POLICY", help="a run folder, a .keras file or an export")
+    add("env", metavar="ENV", help=_ENV)
+    add("--episodes", type=int, default=100, metavar="N", help="how many to play (default: 100)")
+    add("--seed", type=int, default=0, metavar="N", help="seeds envs and sampling (default: 0)")
+    add("--sample", action="store_true", help="sample actions instead of taking the likeliest")
+    add("--animation", metavar="FILE.gif", help="save one episode as a GIF; needs the plot extra")
+    _options(command, env="gymnasium.make")
+
+
+def _inspect(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s PATH [options]"
+    command.add_argument("path", metavar="PATH", help="a log, a run folder, a .keras file or an export")
+    _sizes(command)
+    _options(command, load="Episodes.load, such as time_limit=500")
+
+
+def _export(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s POLICY FOLDER [options]"
+    add = command.add_argument
+    add("policy", metavar="POLICY", help="a run folder or a .keras file")
+    add("folder", metavar="FOLDER", help="where to write")
+    add("--format", default="tf_saved_model", metavar="NAME", help="tf_saved_model (default), litert or onnx")
+    add("--version", type=int, metavar="N", help="write to FOLDER/N, as TensorFlow Serving expects")
+
+
+def _sizes(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--sequence-length", type=int, metavar="N", help="time steps in each sequence")
+    command.add_argument("--batch-size", type=int, metavar="N", help="sequences in each update")
+    command.add_argument("--burn-in", type=int, metavar="N", help="time steps replayed to warm up the memory")
+
+
+def _options(command: argparse.ArgumentParser, **receivers: str) -> None:
+    group = command.add_argument_group("arguments of the Python API", _OPTIONS)
+    for name, receiver in receivers.items():
+        group.add_argument(
+            f"--{name}-option",
+            dest=f"{name}_options",
+            action="append",
+            default=[],
+            type=_option,
+            metavar="NAME=VALUE",
+            help=f"for {receiver}",
+        )
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, got {text!r}")
+    # As text, "False" would count as true.
+    value = {"True": "true", "False": "false", "None": "null"}.get(value, value)
+    try:
+        return name, json.loads(value)
+    except ValueError as error:
+        if value.startswith(("[", "{", "(", '"')):
+            raise argparse.ArgumentTypeError(f"the value of {name} is not JSON: {value} ({error})") from None
+        return name, value
+
+
+if __name__ == "__main__":
+    sys.exit(main())
