@@ -45,19 +45,17 @@ def record(case, batches, name):
     return sent, answers
 
 
-def rescore(case, batches, answers, results):
-    """Makes the live policy score the client's own samples: near a bound, their last bit moves `log_prob`."""
-    gives, inputs = signature_of(case.policy._network, "sample").outputs, trees.stack(batches, 1)
-    outputs = trees.stack(results, 1)
-    actions = gives.unflatten([outputs[port.name] for port in gives.ports])["action"]
-    scores = case.policy.unroll(inputs.pop("observations"), **inputs).distribution.log_prob(actions).numpy()
-    for answer, score in zip(answers, scores.T):
-        answer["log_prob"] = score
+def rescored(case, batches, outputs):
+    """The live policy's `log_prob`, `[T, B]`, of a client's own samples."""
+    gives, rows = signature_of(case.policy._network, "sample").outputs, outputs["valid"].shape[1]
+    inputs = trees.take(trees.stack(batches, 1), slice(rows))
+    actions = gives.unflatten([outputs[port.name].swapaxes(0, 1) for port in gives.ports])["action"]
+    return case.policy.unroll(inputs.pop("observations"), **inputs).distribution.log_prob(actions).numpy().T
 
 
 @pytest.fixture(scope="module")
 def replayed(cases, tmp_path_factory):
-    """By core, format and signature: the live policy's answers, and a client's at batch 1 and 3."""
+    """By core, format and signature: the inputs, the live policy's answers, and a client's at batch 1 and 3."""
     jobs, expected, given = {}, {}, {}
     for case in map(cases, CORES):
         rng = np.random.default_rng(0)
@@ -72,18 +70,20 @@ def replayed(cases, tmp_path_factory):
     file = tmp_path_factory.mktemp("client") / "jobs.pickle"
     file.write_bytes(pickle.dumps(jobs))
     subprocess.run([sys.executable, Path(__file__).with_name("client.py"), file], check=True)
-    results, squashed = pickle.loads(file.read_bytes()), ("gru", "tf_saved_model", "sample")
-    rescore(cases("gru"), given["gru"], expected[squashed], results[squashed][3])
-    return {key: (expected[key], found) for key, found in results.items()}
+    results = pickle.loads(file.read_bytes())
+    return {key: (given[key[0]], expected[key], found) for key, found in results.items()}
 
 
 @pytest.mark.parametrize(("format", "signature"), SERVED)
 def test_a_client_without_the_library_matches_the_live_policy(replayed, case, format, signature):
-    answers, results = replayed[case.name, format, signature]
+    batches, answers, results = replayed[case.name, format, signature]
     for rows in (1, 3):
         found, expected = trees.stack(results[rows]), trees.take(trees.stack(answers), np.s_[:, :rows])
         assert set(found) == set(expected)
         assert len(found["valid"]) == STEPS
+        if (case.name, signature) == ("gru", "sample"):
+            # A squashed sample can lie next to a bound, where its last bit moves `log_prob`.
+            expected["log_prob"] = rescored(case, batches, found)
         if "value" not in found:
             # The critic rests, so only the actor's share of the state moves.
             size = case.policy._network.actor.state_size
