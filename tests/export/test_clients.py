@@ -55,7 +55,7 @@ def rescored(case, batches, outputs):
 
 @pytest.fixture(scope="module")
 def replayed(cases, tmp_path_factory):
-    """By core, format and signature: the inputs, the live policy's answers, and a client's at batch 1 and 3."""
+    """By core, format and signature: the inputs, the live answers, and those at batch 1 and 3 of a client."""
     jobs, expected, given = {}, {}, {}
     for case in map(cases, CORES):
         rng = np.random.default_rng(0)
