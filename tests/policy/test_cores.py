@@ -74,7 +74,7 @@ def transformer_step(read, core, inputs, first, memories):
         keys, values = np.reshape(seen[-core.memory :], (-1, 2, core.num_heads, size)).transpose(1, 2, 0, 3)
         attended = []
         for head, query in enumerate(dense(read, block.query, norm(x)).reshape(-1, size) / size**0.5):
-            by_age = query @ read(block.age_keys) + 8 * read(block.age_bias)[head, 0]
+            by_age = 8 * read(block.age_bias)[head, 0]
             weights = np.exp(keys[head] @ query + by_age[-len(keys[head]) :])
             attended.extend(weights @ values[head] / weights.sum())
         x = feed_forward(read, block, x + dense(read, block.mix, np.array(attended)))
@@ -84,7 +84,7 @@ def transformer_step(read, core, inputs, first, memories):
 def linear_step(read, core, inputs, first, memories):
     x = dense(read, core.embed, inputs)
     for index, block in enumerate(core.blocks):
-        gate, written = np.split(dense(read, block.project, norm(x)), 2)
+        gate, written = dense(read, block.gate, norm(x)), dense(read, block.write, norm(x))
         rate = np.exp(read(block.log_rate)) / (1 + np.exp(-gate))
         kept = np.exp(-rate + 1j * read(block.angle)) * memories.get(index, 0)
         h = memories[index] = kept + written * np.sqrt(2 * rate / (1 + 2 * rate) + 1e-6)

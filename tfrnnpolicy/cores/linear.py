@@ -69,16 +69,17 @@ class _Block(keras.layers.Layer):
             shape=(units,), initializer=keras.initializers.Constant(np.log(2 / lifetimes))
         )
         self.angle = self.add_weight(shape=(units,), initializer=keras.initializers.Constant(angles))
-        self.project, self.read, self.feed_forward = linear(2 * units), linear(units), FeedForward(units)
+        self.gate, self.write, self.read = linear(units), linear(units), linear(units)
+        self.feed_forward = FeedForward(units)
         self.built = True
 
     def run(self, values: Tensor, state: State, is_first: Tensor, mask: Tensor) -> tuple[Tensor, State]:
         """Maps values `[T * B, units]` and a state to their successors."""
-        gate, written = tf.split(self.project(normalize(values)), 2, -1)
-        rate = tf.sigmoid(gate) * tf.exp(self.log_rate)
+        normalized = normalize(values)
+        rate = tf.sigmoid(self.gate(normalized)) * tf.exp(self.log_rate)
         decay = tf.exp(-rate)
         # About sqrt(1 - decay**2), which keeps the state's variance the same at every lifetime.
-        written *= tf.sqrt(2 * rate / (1 + 2 * rate) + 1e-6)
+        written = self.write(normalized) * tf.sqrt(2 * rate / (1 + 2 * rate) + 1e-6)
         steps = tf.concat([decay * tf.cos(self.angle), decay * tf.sin(self.angle), written], -1)
         states = recur(_rotate_and_add, tensors.split_axis(steps, tensors.shape(mask)), state, is_first, mask)
         values += self.read(normalize(tensors.merge_axes(tf.concat(states, -1))))

@@ -99,7 +99,7 @@ class _Window:
         timeline = tf.concat([tf.cast(self.cached, tf.float32) - 1, episodes], 1)
         distance = np.arange(self.chunk)[:, None] + self.past - np.arange(self.past + self.chunk)
         same = tf.equal(tf.expand_dims(self.queries(episodes), 2), tf.expand_dims(self.keys(timeline), 1))
-        self.visible = tf.expand_dims(same & (distance >= 0) & (distance <= self.past), 1)
+        self.hidden = tf.expand_dims(tf.where(same & (distance >= 0) & (distance <= self.past), 0.0, -1e30), 1)
         self.kept = tf.equal(self.latest(timeline), episodes[:, -1:])
         self.filled = tf.reduce_sum(tf.cast(self.kept, tf.float32), 1, keepdims=True)
 
@@ -127,12 +127,13 @@ class _Window:
         return tf.gather(timeline, self.count + tf.range(self.past), batch_dims=1)
 
     def by_key(self, by_age: Tensor) -> Tensor:
-        """Shifts each query's scores, `[..., chunk, memory]` with the oldest first, to the columns of its keys."""
+        """Spreads scores `[heads, 1, memory]`, oldest first, over each query's keys: `[heads, chunk, keys]`."""
         if self.single:
             return by_age
-        leading, width = tensors.shape(by_age)[:-2], self.past + self.chunk
-        flat = tf.reshape(tensors.resize(by_age, -1, width + 1), [*leading, self.chunk * (width + 1)])
-        return tf.reshape(flat[..., : self.chunk * width], [*leading, self.chunk, width])
+        # Rows one longer than they are read back, so that each lands one column further right.
+        width = self.past + self.chunk
+        flat = tf.tile(tensors.resize(by_age[:, 0], 1, width + 1), [1, self.chunk])
+        return tf.reshape(flat[:, : self.chunk * width], [-1, self.chunk, width])
 
 
 class _Block(keras.layers.Layer):
@@ -146,9 +147,6 @@ class _Block(keras.layers.Layer):
         slopes = np.geomspace(2, 0.25 / memory, heads) if heads > 1 else np.array([0.25 / memory])
         start = keras.initializers.Constant(-slopes[:, None, None] * ages / _BIAS_GAIN)
         self.age_bias = self.add_weight(shape=(heads, 1, memory), initializer=start)
-        self.age_keys = self.add_weight(
-            shape=(units // heads, memory), initializer=keras.initializers.RandomNormal(stddev=1.0)
-        )
         self.built = True
 
     def run(self, values: Tensor, cache: Tensor, window: _Window) -> tuple[Tensor, Tensor]:
@@ -160,15 +158,8 @@ class _Block(keras.layers.Layer):
 
         queries = self._by_head(window.queries(queries))
         keys, contents = map(self._by_head, tf.split(window.keys(timeline), 2, -1))
-        by_age = tensors.split_axis(
-            tensors.merge_axes(queries, 3) @ self.age_keys, tensors.shape(queries)[:3]
-        )
-        scores = tf.matmul(queries, keys, transpose_b=True) + window.by_key(
-            by_age + _BIAS_GAIN * self.age_bias
-        )
-        attended = tf.transpose(
-            tf.nn.softmax(tf.where(window.visible, scores, -1e30)) @ contents, [0, 2, 1, 3]
-        )
+        scores = tf.matmul(queries, keys, transpose_b=True) + window.by_key(_BIAS_GAIN * self.age_bias)
+        attended = tf.transpose(tf.nn.softmax(scores + window.hidden) @ contents, [0, 2, 1, 3])
         attended = tf.reshape(attended, [window.size, window.chunks * window.chunk, self.units])
         values += self.mix(tensors.merge_axes(tensors.resize(attended, 1, window.steps)))
         return self.feed_forward(values), tensors.where(window.kept, window.latest(timeline), 0)

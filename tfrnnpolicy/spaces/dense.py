@@ -80,10 +80,7 @@ def to_samples(spec: Spec, tree: Tree) -> list[Any]:
     """Splits a dense value `[N, ...]` into N members of the space, in the space's own dtypes."""
     if isinstance(spec, Leaf):
         array = tree.astype(spec.space.dtype)
-        # Python ints are the fastest to make and to check, and every env takes them.
-        return (
-            array.tolist() if spec.discrete and not spec.shape else [array[i, ...] for i in range(len(array))]
-        )
+        return list(array) if spec.discrete or spec.shape else [array[i, ...] for i in range(len(array))]
     if isinstance(spec, Group):
         columns = [to_samples(child, tree[key]) for key, child in spec.children.items()]
         return [spec.pack(dict(zip(spec.children, row))) for row in zip(*columns)]
@@ -120,11 +117,10 @@ def check_values(
         bounds: Whether Box entries must lie within their bounds too, as actions must.
     """
     for leaf, array, counted in trees.real_leaves(spec, tree, real):
-        good = (array >= leaf.low) & (array <= leaf.high) if leaf.discrete or bounds else True
-        if not leaf.discrete:
-            good = good & np.isfinite(array)
-        good = np.asarray(good)
-        if good.all():
+        good = np.asarray((array >= leaf.low) & (array <= leaf.high) if leaf.discrete else np.isfinite(array))
+        if bounds:
+            good = np.asarray(good & (array >= leaf.low) & (array <= leaf.high))
+        if np.count_nonzero(good) == good.size:
             continue
         bad = counted & ~good.reshape(*counted.shape, -1).all(-1)
         if bad.any():
