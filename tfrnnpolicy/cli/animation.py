@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import gymnasium as gym
 from tfrnnpolicy import checks, files
 from tfrnnpolicy.rollout.evaluation import evaluate
 
+_HEADLESS = {"PYGAME_HIDE_SUPPORT_PROMPT": "1", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 _MOST_FRAMES = 1000
 _SHORTEST_FRAME_MS = 20  # browsers slow faster GIFs down
 
@@ -20,6 +22,9 @@ def save_animation(policy: Any, make: Callable[..., gym.Env[Any, Any]], path: Pa
     if path.suffix.lower() != ".gif":
         raise ValueError(f"--animation: expected a name that ends in .gif, got {str(path)!r}.")
     images = checks.require("PIL.Image", "plot", "An animation")
+    # Many envs draw with pygame, which greets, and complains where there is no screen or sound card.
+    for name, value in _HEADLESS.items():
+        os.environ.setdefault(name, value)
     with make() as env:
         if "rgb_array" not in env.metadata.get("render_modes", []):
             raise ValueError(

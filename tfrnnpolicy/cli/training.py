@@ -60,13 +60,14 @@ def train(arguments: Namespace) -> Result:
         on_train_begin=lambda _: _write(paths["settings"], settings_text),
         on_epoch_begin=lambda *_: _write_metrics(paths["metrics"], learner.history.history),
     )
+    verbose = 0 if arguments.quiet else 1 if sys.stderr.isatty() else 2
     history = learner.fit(
         source,
         **preset.fit_options,
-        callbacks=[writer],
+        callbacks=[writer, _ShortBar()] if verbose == 1 else [writer],
         checkpoint_dir=folder,
         seed=arguments.seed,
-        verbose=0 if arguments.quiet else 1 if sys.stderr.isatty() else 2,
+        verbose=verbose,
     ).history
     _write_metrics(paths["metrics"], history)
     learner.policy.save(paths["policy"])
@@ -83,6 +84,21 @@ def train(arguments: Namespace) -> Result:
     lines += ["Files", *(f"  {role:<16}{path}" for role, path in paths.items())]
     facts = {"run": str(folder), "epochs": len(history["loss"]), "metrics": last}
     return "\n".join(lines), {**facts, "files": {role: str(path) for role, path in paths.items()}}
+
+
+class _ShortBar(keras.callbacks.ProgbarLogger):
+    """Shows only the headline numbers: a bar wider than the terminal cannot be redrawn in place."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_end(batch, self._headline(logs))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, self._headline(logs))
+
+    @staticmethod
+    def _headline(logs: Mapping[str, float]) -> dict[str, float]:
+        names = ["episode_return"] if "episode_return" in logs else ["loss", "val_loss"]
+        return {name: logs[name] for name in names if name in logs}
 
 
 def _is_log(source: str) -> bool:
