@@ -46,7 +46,9 @@ class Compiled:
         if self.mode == "eager" or tf.config.functions_run_eagerly():
             return self.function(trees.map_tree(tf.convert_to_tensor, argument))
         arrays = trees.flatten(argument)
-        shapes = [] if self.signature else [getattr(a, "_shape_tuple", tuple)() or a.shape for a in arrays]
+        shapes: Any = (
+            [] if self.signature else [getattr(a, "_shape_tuple", tuple)() or a.shape for a in arrays]
+        )
         key = (*argument, *map(tuple, shapes), *[array.dtype for array in arrays])
         if trace := self.traces.get(key):
             return trace(arrays)
