@@ -74,4 +74,4 @@ def run() -> dict:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure_peer() if sys.argv[1:] == ["--peer"] else run(), indent=1))
+    print(json.dumps(measure_peer() if sys.argv[1:] == ["--peer"] else run()))

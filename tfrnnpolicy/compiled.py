@@ -85,7 +85,9 @@ class _Staged(threading.local):
 
     def __init__(self, call: Callable[[list[Any]], Tree], arrays: list[Any]):
         self.call = call
-        small = [i for i, x in enumerate(arrays) if isinstance(x, np.ndarray) and 0 < x.nbytes <= _STAGED_BYTES]
+        small = [
+            i for i, x in enumerate(arrays) if isinstance(x, np.ndarray) and 0 < x.nbytes <= _STAGED_BYTES
+        ]
         self.slots = [(index, *_shared(arrays[index])) for index in small]
 
     def __call__(self, arrays: list[Any]) -> Tree:

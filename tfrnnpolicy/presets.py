@@ -64,7 +64,9 @@ class Preset:
     ) -> tuple[Policy, keras.callbacks.History]:
         """Builds and fits. `fit_options` add to the preset's own, or replace them."""
         learner = self.build(env, seed=seed)
-        history = learner.fit(self.env if env is None else env, seed=seed, **{**self.fit_options, **fit_options})
+        history = learner.fit(
+            self.env if env is None else env, seed=seed, **{**self.fit_options, **fit_options}
+        )
         return learner.policy, history
 
 

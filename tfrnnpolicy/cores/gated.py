@@ -106,4 +106,6 @@ class GRU(_Stack):
         keep, reset, candidate, inner_bias = tf.split(inputs, 4, -1)
         recurrent_keep, recurrent_reset, recurrent_candidate = tf.split(recurrent, 3, -1)
         keep, reset = tf.sigmoid(keep + recurrent_keep), tf.sigmoid(reset + recurrent_reset)
-        return [keep * state[0] + (1 - keep) * tf.tanh(candidate + reset * (recurrent_candidate + inner_bias))]
+        return [
+            keep * state[0] + (1 - keep) * tf.tanh(candidate + reset * (recurrent_candidate + inner_bias))
+        ]

@@ -92,7 +92,10 @@ def recur(
         stacks = forward(inputs, state, kernels)
 
         def backward(*upstream: Tensor) -> list[Tensor]:
-            befores = [tf.where(kept, tf.concat([first[None], rest[:-1]], 0), 0.0) for first, rest in zip(state, stacks)]
+            befores = [
+                tf.where(kept, tf.concat([first[None], rest[:-1]], 0), 0.0)
+                for first, rest in zip(state, stacks)
+            ]
             return _backward(cell, upstream, befores, [kept, real, inputs, *stacks[parts:]], kernels)
 
         return stacks[:parts], backward

@@ -99,7 +99,9 @@ class _Window:
         timeline = tf.concat([tf.cast(self.cached, tf.float32) - 1, episodes], 1)
         distance = np.arange(self.chunk)[:, None] + self.past - np.arange(self.past + self.chunk)
         same = tf.equal(tf.expand_dims(self.queries(episodes), 2), tf.expand_dims(self.keys(timeline), 1))
-        self.hidden = tf.expand_dims(tf.where(same & (distance >= 0) & (distance <= self.past), 0.0, -1e30), 1)
+        self.hidden = tf.expand_dims(
+            tf.where(same & (distance >= 0) & (distance <= self.past), 0.0, -1e30), 1
+        )
         self.kept = tf.equal(self.latest(timeline), episodes[:, -1:])
         self.filled = tf.reduce_sum(tf.cast(self.kept, tf.float32), 1, keepdims=True)
 

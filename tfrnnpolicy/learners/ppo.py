@@ -15,6 +15,7 @@ from tfrnnpolicy.data.steps import Batch
 from tfrnnpolicy.encoders.normalizer import Moments
 from tfrnnpolicy.learners import losses
 from tfrnnpolicy.learners.base import Learner
+from tfrnnpolicy.learners.batches import shuffled_rows
 from tfrnnpolicy.learners.losses import Losses
 from tfrnnpolicy.learners.online import OnlineRun
 from tfrnnpolicy.learners.returns import generalized_advantages
@@ -25,6 +26,7 @@ from tfrnnpolicy.spaces import trees
 from tfrnnpolicy.tensors import Tensor
 
 _STEPS_PER_UPDATE = 256
+_LEAST_DEVIATION = 0.1  # of advantages, where returns are scaled to about 1
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -166,16 +168,17 @@ class _Rollouts:
         )
         if self.batch_size > count:
             raise ValueError(
-                f"`batch_size` counts sequences, not steps: it is {batch_size}, and a rollout has only {count} "
-                f"({num_envs} envs x {self.length} steps, in sequences of {span}). For about {batch_size} steps in "
-                f"an update, pass `batch_size={min(max(batch_size // span, 1), count)}`."
+                f"`batch_size` counts sequences, not steps: it is {batch_size}, and a rollout has only "
+                f"{count} ({num_envs} envs x {self.length} steps, in sequences of {span}). For about "
+                f"{batch_size} steps an update, pass `batch_size={min(max(batch_size // span, 1), count)}`."
             )
         self.running_returns = np.zeros(num_envs)
 
     def describe(self) -> str:
         return (
             f"Each is followed by {self.learner._settings['update_epochs']} pass(es) of "
-            f"{-(-len(self.index) // self.batch_size)} update(s), on {self.batch_size} sequences of {self.span} steps."
+            f"{-(-len(self.index) // self.batch_size)} update(s), on {self.batch_size} sequences of "
+            f"{self.span} steps."
         )
 
     def begin(self, resumed: bool) -> None:
@@ -190,21 +193,17 @@ class _Rollouts:
         flat = trees.map_tree(lambda array: array.reshape(-1, *array.shape[2:]), rollout)
         windows = steps.gather(flat, self.index, self.inside & flat["mask"][self.index], self.learned)
         windows["state"] = states
-        count, passes = len(self.index), learner._settings["update_epochs"]
-        rows = np.full((passes, count + -count % self.batch_size), -1)
-        rows[:, :count] = [rng.permutation(count) for _ in range(passes)]
-        controls = self.warm_up(rate)
-        tally.add(
-            learner._learn(windows, rows.reshape(-1, self.batch_size), rng, self.burn_in, **controls)[0]
-        )
+        rows = shuffled_rows(len(self.index), self.batch_size, learner._settings["update_epochs"], rng)
+        tally.add(learner._learn(windows, rows, rng, self.burn_in, **self.warm_up(rate))[0])
         learner.policy._network.normalizer.update(rollout, rollout["mask"], learner._cluster.total)
         return int(rollout["mask"].sum())
 
     def collect(self, collector: Collector) -> tuple[Batch, np.ndarray]:
         """A rollout `[N, T, ...]` with `next_value`, and the state at the start of each sequence."""
-        envs, records, states, finals = collector.envs, [], dict.fromkeys(self.starts[:, 0].tolist()), {}
+        envs, starts = collector.envs, self.starts[:, 0].tolist()
+        records, states, finals = [], {}, {}
         for time in range(self.length):
-            if time in states:
+            if time in starts:
                 states[time] = collector.state.numpy()
             records.append(collector.step())
             if records[-1]["truncated"].any():
@@ -215,7 +214,7 @@ class _Rollouts:
         for time, values in finals.items():
             following[:, time] = np.where(rollout["truncated"][:, time], values, following[:, time])
         rollout["next_value"] = np.where(rollout["terminated"], 0, following)
-        stored = np.stack([states[start] for start in self.starts[:, 0].tolist()], 1)
+        stored = np.stack([states[start] for start in starts], 1)
         return rollout, stored.reshape(len(self.index), -1)
 
     def targets(self, rollout: Batch) -> Batch:
@@ -236,7 +235,10 @@ class _Rollouts:
             [counted.size, counted.sum(), np.square(counted).sum()]
         )
         mean = first / max(count, 1)
-        standardized = (advantages - mean) / (np.sqrt(max(second / max(count, 1) - mean**2, 0)) + 1e-8)
+        # Once every episode goes equally well, advantages are only the critic's noise. Blown up to unit size,
+        # they would walk a solved policy away from its solution.
+        floor = _LEAST_DEVIATION if settings["scale_rewards"] else 1e-8
+        standardized = (advantages - mean) / np.sqrt(max(second / max(count, 1) - mean**2, floor**2))
         return {
             "advantages": standardized.astype(np.float32),
             "value_targets": (advantages + rollout["value"]).astype(np.float32),

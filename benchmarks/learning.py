@@ -1,0 +1,63 @@
+"""Trains every task and seed that results/learning/ lacks, so it can be stopped and run again.
+
+Delete a result to have it measured anew. Seeds 0 to 2 are for reporting; tune on others.
+"""
+
+import argparse
+import concurrent.futures
+import fnmatch
+import os
+
+import harness
+
+CARTPOLE, REPEAT = "tfrnnpolicy/CartPoleNoVelocity-v0", "popgym-RepeatPreviousEasy-v0"
+PRESETS = ["cartpole"]
+ONE_CORE = {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+# name: (seeds, a function of tasks.py, its arguments)
+TASKS = {
+    "default-cartpole-lstm": (3, "defaults", CARTPOLE, "lstm", 299_008),
+    "default-cartpole-transformer": (3, "defaults", CARTPOLE, "transformer", 299_008),
+    "default-repeat-previous-lstm": (3, "defaults", REPEAT, "lstm", 599_040),
+    "dispatch-lstm": (3, "dispatch", "lstm"),
+    "dispatch-transformer": (3, "dispatch", "transformer"),
+    "dispatch-none": (1, "dispatch", "none"),
+    "expert-bc-cartpole": (3, "expert", "bc", "expert_cartpole.npz", "CartPole-v1"),
+    "expert-bc-pendulum": (3, "expert", "bc", "expert_pendulum.npz", "Pendulum-v1"),
+    "expert-sac-pendulum": (3, "expert", "sac", "expert_pendulum.npz", "Pendulum-v1"),
+    "mixed-logs": (3, "mixed_logs"),
+    "head-start": (3, "head_start"),
+    "sac-pendulum": (3, "example", "pendulum_sac"),
+    "r2d2-cartpole": (3, "example", "cartpole_r2d2"),
+    **{f"preset-{name}": (3, "named", name) for name in PRESETS},
+    **{f"control-{name}": (1, "control", name) for name in PRESETS},
+}
+
+
+def run(name: str, seed: int) -> None:
+    result = harness.in_process("tasks.py", *TASKS[name][1:], seed, env=ONE_CORE)
+    harness.save(f"learning/{name}/{seed}", result)
+    print(f"{name}, seed {seed}: return {result['return']:.4g} in {result['seconds']:.0f} s", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="tasks to run, such as 'dispatch-*'")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, at one core each")
+    options = parser.parse_args()
+    names = [name for pattern in options.patterns for name in fnmatch.filter(TASKS, pattern)]
+    if not names:
+        parser.error(f"no task matches; they are {', '.join(TASKS)}")
+    if "EXPERT_LOGS" not in os.environ and fnmatch.filter(names, "expert-*"):
+        print("Skipping expert-*: set EXPERT_LOGS to Stable Baselines' stable_baselines/gail/dataset folder.")
+        names = [name for name in names if not name.startswith("expert-")]
+    missing = [
+        (n, seed) for n in names for seed in range(TASKS[n][0]) if not harness.load(f"learning/{n}/{seed}")
+    ]
+    with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+        for job in [pool.submit(run, *pair) for pair in missing]:
+            job.result()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""tfrnnpolicy on the workloads that peers run too."""
+
+import collections
+import contextlib
+import time
+from unittest import mock
+
+import gymnasium as gym
+import harness
+import keras
+import numpy as np
+import workload as w
+
+import tfrnnpolicy as trp
+from tfrnnpolicy.learners.updater import Updater
+from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.stepping.backends import ListBackend
+
+# As in sb3-contrib: observations go straight into the memory, and each head has one hidden layer.
+NETWORK = {"encoder_units": [], "head_units": [64], "shortcut": False, "activation": "tanh", "seed": 0}
+
+
+def fit_reference(policy: trp.Policy, env: object, rollouts: int, on_rollout=None) -> dict:
+    start, marks = time.perf_counter(), []
+
+    def mark(*_: object) -> None:
+        marks.append(time.perf_counter())
+        if on_rollout:
+            on_rollout(learner)
+
+    learner = trp.PPO(policy, rollout_length=w.ROLLOUT, update_epochs=w.EPOCHS, target_kl=None)
+    learner.fit(
+        env,
+        env_steps=(1 + rollouts) * w.ENVS * w.ROLLOUT,
+        num_envs=w.ENVS,
+        batch_size=w.MINIBATCH // w.ROLLOUT,
+        epochs=1,
+        callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=mark)],
+        verbose=0,
+        seed=0,
+    )
+    return w.throughput(start, marks)
+
+
+@contextlib.contextmanager
+def timed(owner: type, method: str, seconds: list[float]):
+    original = getattr(owner, method)
+
+    def wrapper(*arguments, **options):
+        start = time.perf_counter()
+        result = original(*arguments, **options)
+        seconds.append(time.perf_counter() - start)
+        return result
+
+    with mock.patch.object(owner, method, wrapper):
+        yield
+
+
+def where_time_goes() -> dict:
+    """Milliseconds in each rollout of the reference workload."""
+    spent, rollouts = collections.defaultdict(list), 30
+    with (
+        timed(ListBackend, "step", spent["envs"]),
+        timed(Collector, "_run", spent["acting"]),
+        timed(Updater, "update", spent["updates"]),
+    ):
+        policy = trp.LSTMPolicy.from_env(w.DISCRETE, **NETWORK)
+        first = iter([True])
+        rate = fit_reference(
+            policy, w.DISCRETE, rollouts, lambda _: next(first, False) and [s.clear() for s in spent.values()]
+        )
+    parts = {name: 1e3 * sum(seconds) / rollouts for name, seconds in spent.items()}
+    return {**parts, "other": 1e3 * w.ENVS * w.ROLLOUT / rate["steps_per_second"] - sum(parts.values())}
+
+
+def envs_alone(steps: int = 2000) -> dict:
+    envs = gym.make_vec(w.DISCRETE, w.ENVS, vectorization_mode="sync")
+    envs.reset(seed=0)
+    actions, start = np.random.default_rng(0).integers(2, size=(steps, w.ENVS)), time.perf_counter()
+    for action in actions:
+        envs.step(action)
+    return {"steps_per_second": steps * w.ENVS / (time.perf_counter() - start)}
+
+
+def cloning(updates: int = 40) -> dict:
+    size, steps, features, actions = w.CLONING
+    observations, targets = w.cloning_data(updates)
+    ends = np.arange(targets.size) % steps == steps - 1
+    logs = trp.Episodes.from_arrays(
+        observations.reshape(-1, features), targets.ravel(), np.zeros(ends.size), ends
+    )
+    learner = trp.BC(trp.LSTMPolicy.from_episodes(logs, **{**NETWORK, "activation": "relu"}))
+    layers = [
+        keras.layers.LSTM(64, return_sequences=True),
+        keras.layers.Dense(64, "relu"),
+        keras.layers.Dense(actions),
+    ]
+    plain = keras.Sequential(layers)
+    plain.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    runs = {
+        "cloning": lambda: learner.fit(logs, epochs=1, batch_size=size, verbose=0),
+        "keras_cloning": lambda: plain.fit(observations, targets, batch_size=size, verbose=0),
+    }
+    return {name: {"steps_per_second": w.cloning_rate(run, updates)} for name, run in runs.items()}
+
+
+def speeds() -> dict:
+    results = {}
+    for name, (env, units) in w.VARIANTS.items():
+        policy = trp.LSTMPolicy.from_env(env, units=units, **NETWORK)
+        results[name] = fit_reference(policy, env, 10 if units > 64 else 40)
+    policy = trp.TransformerPolicy.from_env(w.DISCRETE, units=64, num_layers=2, memory=32, **NETWORK)
+    results["transformer"] = fit_reference(policy, w.DISCRETE, 15)
+    return {**results, "envs": envs_alone(), **cloning()}
+
+
+def until_solved(seed: str) -> dict:
+    """Default settings, stopped by the shared test."""
+    env, epochs = w.hidden_velocity_cartpole, 20
+    test = trp.EvaluateInEnv(env, w.EPISODES, stop_at=w.GOAL, seed=1000)
+    learner = trp.PPO(trp.LSTMPolicy.from_env(env, seed=int(seed)))
+    history = learner.fit(env, epochs * w.EVERY, epochs=epochs, callbacks=[test], verbose=0, seed=int(seed))
+    return {"env_steps": history.history["env_steps"][-1], "solved": test.best_return >= w.GOAL}
+
+
+if __name__ == "__main__":
+    harness.serve({"speeds": speeds, "until_solved": until_solved, "where_time_goes": where_time_goes})

@@ -1,0 +1,47 @@
+"""RLlib's PPO on the reference workload, with no remote workers. Runs in `.peers/rllib`."""
+
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import harness
+import ray
+import workload as w
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+
+
+def speeds() -> dict:
+    start, marks = time.perf_counter(), []
+    ray.init(
+        address="local",
+        include_dashboard=False,
+        num_cpus=1,
+        _node_ip_address="127.0.0.1",
+        log_to_driver=False,
+    )
+    model = DefaultModelConfig(
+        fcnet_hiddens=[64], use_lstm=True, lstm_cell_size=64, max_seq_len=w.ROLLOUT, head_fcnet_hiddens=[64]
+    )
+    algorithm = (
+        PPOConfig()
+        .environment(w.DISCRETE)
+        .env_runners(num_env_runners=0, num_envs_per_env_runner=w.ENVS, rollout_fragment_length=w.ROLLOUT)
+        .training(
+            train_batch_size_per_learner=w.ENVS * w.ROLLOUT, minibatch_size=w.MINIBATCH, num_epochs=w.EPOCHS
+        )
+        .rl_module(model_config=model)
+        .build_algo()
+    )
+    for _ in range(4):
+        algorithm.train()
+        marks.append(time.perf_counter())
+    algorithm.stop()
+    ray.shutdown()
+    return {"lstm": w.throughput(start, marks)}
+
+
+if __name__ == "__main__":
+    harness.serve({"speeds": speeds})

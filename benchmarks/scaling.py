@@ -1,0 +1,195 @@
+"""How time and memory grow with the work. Each measurement runs in a process of its own."""
+
+import collections
+import gc
+import re
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import harness
+import numpy as np
+import ours
+import workload as w
+
+import tfrnnpolicy as trp
+from tfrnnpolicy.data.replay import Replay
+from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.learners.updater import Updater
+from tfrnnpolicy.presets import CORES
+from tfrnnpolicy.spaces import trees
+
+
+def resident(field: str = "VmRSS") -> float:
+    """This process's memory in MB, now or (VmHWM) at its peak. Linux only."""
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def reset_peak() -> float:
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident()
+
+
+def median_seconds(function, repeats: int) -> float:
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        function()
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def update_cost(policy: trp.Policy, batch: dict) -> dict:
+    """One compiled BC update: its time, and the scratch memory that XLA plans for it."""
+    learner = trp.BC(policy)
+    windows = learner._ready(learner._own_batch(batch), None, 0)
+    rows = np.arange(len(windows["mask"]))[None]
+    learner._updater.update(windows, rows)
+    before = reset_peak()
+    seconds = median_seconds(lambda: learner._updater.update(windows, rows), 7)
+    inputs = sum(array.nbytes for array in trees.flatten(windows)) / 2**20
+    return {"ms": 1e3 * seconds, "mb": resident("VmHWM") - before + inputs}
+
+
+def sequences() -> dict:
+    """An update on 16 sequences of 128 steps, and of 1,280."""
+    results: dict = collections.defaultdict(list)
+    for name in ("lstm", "gru", "transformer", "linear"):
+        for steps in (128, 1280):
+            policy = CORES[name](gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(2))
+            batch = {"observations": np.ones((16, steps, 4), "f"), "actions": np.ones((16, steps), int)}
+            results[name].append(update_cost(policy, batch))
+    return results
+
+
+def items() -> dict:
+    """An update on lists of 25 items, and of 250, with the pooling encoder."""
+    space, costs = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (4,)), stack=True), []
+    for count in (25, 250):
+        lists = trp.Padded(np.ones((16, 32, count, 4), "f"), np.full((16, 32), count))
+        batch = {"observations": lists, "actions": np.ones((16, 32), int)}
+        costs.append(update_cost(trp.LSTMPolicy(space, gym.spaces.Discrete(2)), batch))
+    return {"pooling": costs}
+
+
+class AllAllowed(gym.Wrapper):
+    """Both sides of the comparison step this env; only one policy uses its mask."""
+
+    mask = np.ones(2, np.int8)
+
+    def action_masks(self) -> np.ndarray:
+        return self.mask
+
+
+def masks() -> dict:
+    """Env steps a second on the reference workload, without and with action masks, in turns."""
+
+    def make() -> gym.Env:
+        return AllAllowed(gym.make(w.DISCRETE))
+
+    learners = {
+        name: trp.PPO(
+            trp.LSTMPolicy.from_env(make, masked_actions=name == "masked", **ours.NETWORK),
+            rollout_length=w.ROLLOUT,
+            target_kl=None,
+            learning_rate=0.0,
+        )
+        for name in ("plain", "masked")
+    }
+    rates, steps = collections.defaultdict(list), 8 * w.ENVS * w.ROLLOUT
+    for _ in range(10):
+        for name, learner in learners.items():
+            start = time.perf_counter()
+            learner.fit(make, steps, batch_size=4, epochs=1, verbose=0)
+            rates[name].append(steps / (time.perf_counter() - start))
+    return {name: statistics.median(found[1:]) for name, found in rates.items()}
+
+
+def acting_memory() -> dict:
+    """Memory in MB after each thousand calls to `act`, with batches of 1 to 32 and lists of 0 to 200."""
+    space, rng = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (4,)), stack=True), np.random.default_rng(0)
+    policy, readings = trp.LSTMPolicy(space, gym.spaces.Discrete(2)), []
+    for _ in range(6):
+        for size, width in rng.integers(1, [33, 201], (1000, 2)):
+            lists = trp.Padded(np.ones((size, width, 4), "f"), rng.integers(0, width + 1, size))
+            policy.act(lists, policy.initial_state(size))
+        readings.append(resident())
+    return {"mb": readings}
+
+
+def long_run() -> dict:
+    """Memory in MB, and the number of compiled traces, along 2 million steps of the reference workload."""
+    policy, readings = trp.LSTMPolicy.from_env(w.DISCRETE, **ours.NETWORK), []
+
+    def read(learner: trp.PPO) -> None:
+        compiled = [learner._updater._updates, *policy._acting.steps.values()]
+        readings.append((resident(), sum(len(function.traces) for function in compiled)))
+
+    ours.fit_reference(policy, w.DISCRETE, 2_000_000 // (w.ENVS * w.ROLLOUT), read)
+    return {"mb": [mb for mb, _ in readings[::97]], "traces": [readings[0][1], readings[-1][1]]}
+
+
+def random_logs(steps: int) -> dict:
+    rng = np.random.default_rng(0)
+    arrays = {"observations": rng.random((steps, 8), "f"), "actions": rng.random((steps, 1), "f")}
+    return arrays | {"rewards": rng.random(steps, "f"), "terminals": np.arange(steps) % 256 == 255}
+
+
+def logs() -> dict:
+    """Loading an npz and one epoch of BC, at 1 and 10 million steps, with the update already compiled."""
+    results, spaces = {}, {"action_space": gym.spaces.Box(0, 1, (1,))}
+    learner = trp.BC(trp.LSTMPolicy(gym.spaces.Box(0, 1, (8,)), spaces["action_space"], units=32))
+    with tempfile.TemporaryDirectory() as folder:
+        for steps in (10_240, 1_000_000, 10_000_000):
+            path, spent = Path(folder) / f"{steps}.npz", collections.defaultdict(list)
+            np.savez(path, **random_logs(steps))
+            idle, start = reset_peak(), time.perf_counter()
+            with ours.timed(Windows, "batch", spent["cut"]), ours.timed(trp.BC, "_ready", spent["ready"]):
+                episodes = trp.Episodes.load(path, **spaces)
+                loaded = time.perf_counter()
+                learner.fit(episodes, epochs=1, sequence_length=64, batch_size=32, verbose=0)
+            end, arrays = time.perf_counter(), path.stat().st_size / 2**20
+            results[steps] = {"seconds": end - start, "mb": resident("VmHWM") - idle, "arrays_mb": arrays}
+            results[steps]["input_share"] = sum(map(sum, spent.values())) / (end - loaded)
+            del episodes
+    return {"million": results[1_000_000], "ten_million": results[10_000_000]}
+
+
+def replay() -> dict:
+    """R2D2's prioritised sampling beside its updates, with 100,000 and 1,000,000 steps stored."""
+    results, env = {}, "CartPole-v1"
+    for name, steps in (("small", 100_000), ("large", 1_000_000)):
+        arrays = random_logs(steps)
+        episodes = trp.Episodes.from_arrays(
+            arrays["observations"][:, :4].copy(), np.arange(steps) % 2, arrays["rewards"], arrays["terminals"]
+        )
+        example = trees.take(episodes._steps, slice(1))
+        idle, alone = reset_peak(), Replay(example, steps, 32, 8, 5)
+        alone.add_episodes(episodes)
+        held = sum(
+            x.nbytes
+            for x in (*trees.flatten(alone.steps), alone.following, alone.windows, alone.priorities.values)
+        )
+        results[name] = {"mb": resident() - idle, "held_mb": held / 2**20}
+        results[name]["arrays_mb"] = sum(x.nbytes for x in trees.flatten(episodes._steps)) / 2**20
+        spent = collections.defaultdict(list)
+        with (
+            ours.timed(Replay, "sample", spent["sample"]),
+            ours.timed(Replay, "batch", spent["batch"]),
+            ours.timed(trp.R2D2, "_ready", spent["ready"]),
+            ours.timed(Updater, "update", spent["update"]),
+        ):
+            learner = trp.R2D2(trp.LSTMPolicy.from_env(env), replay_capacity=steps, updates_per_step=1 / 16)
+            learner.fit(env, 4096, prefill=episodes, epochs=1, verbose=0, seed=0)
+        each = {part: 1e3 * statistics.median(seconds) / 8 for part, seconds in spent.items()}
+        results[name] |= {"update_ms": each.pop("update"), "sampling_ms": sum(each.values())}
+    return results
+
+
+MEASUREMENTS = {f.__name__: f for f in (sequences, items, masks, acting_memory, long_run, logs, replay)}
+
+if __name__ == "__main__":
+    harness.serve(MEASUREMENTS)

@@ -1,0 +1,114 @@
+"""The learning runs. Each takes a seed and returns its figures; `return` is greedy, over 100 fresh episodes."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import io
+import os
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import harness
+import numpy as np
+
+import tfrnnpolicy as trp
+from tfrnnpolicy.presets import Preset
+
+CARTPOLE, DISPATCH = "tfrnnpolicy/CartPoleNoVelocity-v0", "tfrnnpolicy/Dispatch-v0"
+# Far from the seeds that training gives its envs by chance or tuning has used.
+FRESH = 10_000
+
+
+def score(policy: trp.Policy, env: object, seed: int) -> float:
+    return trp.evaluate(policy, env, episodes=100, seed=FRESH + 100 * seed).mean_return
+
+
+def trained(preset: Preset, seed: int, **others: object) -> dict:
+    """A preset's result and curve. `others` are more envs to score the policy on."""
+    policy, history = preset.train(seed=seed, verbose=0)
+    logs = history.history
+    scores = {name: score(policy, env, seed) for name, env in {"return": preset.env, **others}.items()}
+    curve = {"env_steps": logs["env_steps"], "curve": logs["episode_return"]}
+    return {**scores, "best_epoch": float(np.nanmax(logs["episode_return"])), **curve}
+
+
+def named(name: str, seed: int) -> dict:
+    return trained(trp.presets.get(name), seed)
+
+
+def control(name: str, seed: int) -> dict:
+    """The preset's learner without a memory or a previous action, on a short budget."""
+    preset = trp.presets.get(name)
+    short = {**preset.fit_options, "env_steps": min(preset.fit_options["env_steps"], 200_000)}
+    return trained(dataclasses.replace(preset, core="none", policy_options={}, fit_options=short), seed)
+
+
+def defaults(env: str, core: str, env_steps: str, seed: int) -> dict:
+    return trained(Preset(env, core, fit_options={"env_steps": int(env_steps)}), seed)
+
+
+def dispatch(core: str, seed: int) -> dict:
+    preset = Preset(DISPATCH, core, policy_options={"pointer": "jobs"}, fit_options={"env_steps": 60_000})
+    return trained(preset, seed, sixteen_jobs=functools.partial(gym.make, DISPATCH, max_jobs=16))
+
+
+def example(name: str, seed: int) -> dict:
+    sys.path.insert(0, str(harness.HERE.parent / "examples"))
+    with contextlib.redirect_stdout(io.StringIO()):
+        return {"return": importlib.import_module(name).main(seed=seed)}
+
+
+def expert(learner: str, file: str, env: str, seed: int) -> dict:
+    """Default settings on one of Stable Baselines' expert logs."""
+    logs = trp.Episodes.load(Path(os.environ["EXPERT_LOGS"]) / file)
+    policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
+    trp.presets.LEARNERS[learner](policy).fit(logs, seed=seed, verbose=0)
+    return {"return": score(policy, env, seed)}
+
+
+def mixed_logs(seed: int) -> dict:
+    """BC and MARWIL on RecallCue logs: a fifth are right, the rest are of a random player with a favourite."""
+    make = functools.partial(gym.make, "tfrnnpolicy/RecallCue-v0", cues=4)
+    env, rng, rows = make(), np.random.default_rng(seed), []
+    for episode in range(1500):
+        (seen, _), ended = env.reset(seed=1500 * seed + episode), False
+        cue = int(seen[:4].argmax())
+        while not ended:
+            # With even odds the mixture's likeliest action would be the right one, and BC would be perfect.
+            action = cue if episode % 5 == 0 else rng.choice(4, p=[0.55, 0.15, 0.15, 0.15])
+            following, reward, ended, _, _ = env.step(action)
+            rows.append((seen, action, reward, ended))
+            seen = following
+    logs, results = trp.Episodes.from_arrays(*map(np.array, zip(*rows))), {}
+    for name, learner in (("bc", trp.BC), ("return", trp.MARWIL)):
+        policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
+        learner(policy).fit(logs, epochs=20, seed=seed, verbose=0)
+        results[name] = score(policy, make, seed)
+    return results
+
+
+def head_start(seed: int) -> dict:
+    """PPO from a clone of mediocre logs, and from scratch: env steps until 20 greedy episodes average 475."""
+    sys.path.insert(0, str(harness.HERE.parent / "examples"))
+    logs = importlib.import_module("bc_then_ppo").mediocre_logs(30_000, seed + 1)
+    cloned, results = trp.LSTMPolicy.from_episodes(logs, seed=seed), {}
+    trp.BC(cloned).fit(logs, epochs=30, sequence_length=64, burn_in=8, seed=seed, verbose=0)
+    results["clone"] = trp.evaluate(cloned, CARTPOLE, 20, seed=0).mean_return
+    for name, policy in (
+        ("from_clone", cloned),
+        ("from_scratch", trp.LSTMPolicy.from_env(CARTPOLE, seed=seed)),
+    ):
+        test = trp.EvaluateInEnv(CARTPOLE, stop_at=475)
+        history = (
+            trp.PPO(policy).fit(CARTPOLE, 204_800, epochs=50, callbacks=[test], seed=seed, verbose=0).history
+        )
+        results[name] = history["env_steps"][-1] if test.best_return >= 475 else float("nan")
+        results[f"{name}_curve"] = history["eval_return"]
+    return {**results, "lowest": min(results["from_clone_curve"]), "return": score(cloned, CARTPOLE, seed)}
+
+
+if __name__ == "__main__":
+    runs = (named, control, defaults, dispatch, example, expert, mixed_logs, head_start)
+    harness.serve({run.__name__: lambda *words, run=run: run(*words[:-1], int(words[-1])) for run in runs})
