@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,7 @@ import tensorflow as tf
 
 
 class Cluster:
-    """The workers of a strategy. Without one, or on one machine, there is a single worker, which is the chief."""
+    """The workers of a strategy. Without one, or on one machine, there is only the chief."""
 
     def __init__(self, strategy: Any):
         self.strategy = strategy
@@ -20,18 +22,50 @@ class Cluster:
             resolver = strategy.cluster_resolver
             has_chief = "chief" in resolver.cluster_spec().jobs
             self.rank = 0 if resolver.task_type == "chief" else resolver.task_id + has_chief
-        self._sum = tf.function(self._all_reduce, autograph=False)
+        self._sums: dict[Any, Any] = {}
 
     @property
     def is_chief(self) -> bool:
         """Whether this is the one worker that prints and writes files."""
         return self.rank == 0
 
-    def total(self, values: Any) -> np.ndarray:
-        """Sums an array over the workers, in float64. Every worker must make the same calls in the same order."""
-        values = np.asarray(values, np.float64)
-        return values if self.workers == 1 else self._sum(tf.constant(values)).numpy() / self.local_replicas
+    def total(self, values: Any, dtype: Any = np.float64) -> np.ndarray:
+        """Sums an array over the workers. Every worker must make the same calls in the same order.
+
+        Nothing else communicates during training.
+        """
+        values = np.asarray(values, dtype)
+        if self.workers == 1:
+            return values
+        if dtype not in self._sums:
+            traced = tf.function(self._all_reduce, autograph=False)
+            self._sums[dtype] = traced.get_concrete_function(tf.TensorSpec([None], dtype))
+        try:
+            return self._sums[dtype](tf.constant(values.reshape(-1))).numpy().reshape(values.shape)
+        except tf.errors.OpError as error:
+            raise ConnectionError(
+                f"Worker {self.rank} lost touch with the others: one has stopped, or cannot be reached. "
+                "Start all of them again; with `checkpoint_dir`, training resumes."
+            ) from error
+
+    def agrees(self, *numbers: int) -> bool:
+        """Whether every worker passed the same numbers. They all get the same answer."""
+        table = np.zeros((self.workers, len(numbers)))
+        table[self.rank] = numbers
+        return bool((self.total(table) == numbers).all())
 
     def _all_reduce(self, values: Any) -> Any:
-        sums = self.strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", values))
-        return self.strategy.experimental_local_results(sums)[0]
+        def replica() -> Any:
+            context = tf.distribute.get_replica_context()
+            speaks = context.replica_id_in_sync_group % self.local_replicas == 0
+            return context.all_reduce("SUM", tf.where(speaks, values, tf.zeros_like(values)))
+
+        return self.strategy.experimental_local_results(self.strategy.run(replica))[0]
+
+
+def outside_scope(function: Callable[[Any], Any], argument: Any) -> Any:
+    """Calls `function` as if no `strategy.scope()` were open. A scope belongs to its thread."""
+    if not tf.distribute.has_strategy():
+        return function(argument)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, argument).result()
