@@ -16,7 +16,7 @@ import numpy as np
 import tfrnnpolicy as trp
 from tfrnnpolicy.presets import Preset
 
-CARTPOLE, DISPATCH = "tfrnnpolicy/CartPoleNoVelocity-v0", "tfrnnpolicy/Dispatch-v0"
+DISPATCH = "tfrnnpolicy/Dispatch-v0"
 # Far from the seeds that training gives its envs by chance or tuning has used.
 FRESH = 10_000
 
@@ -54,10 +54,14 @@ def dispatch(core: str, seed: int) -> dict:
     return trained(preset, seed, sixteen_jobs=functools.partial(gym.make, DISPATCH, max_jobs=16))
 
 
-def example(name: str, seed: int) -> dict:
+def example_module(name: str):
     sys.path.insert(0, str(harness.HERE.parent / "examples"))
+    return importlib.import_module(name)
+
+
+def example(name: str, seed: int) -> dict:
     with contextlib.redirect_stdout(io.StringIO()):
-        return {"return": importlib.import_module(name).main(seed=seed)}
+        return {"return": example_module(name).main(seed=seed)}
 
 
 def expert(learner: str, file: str, env: str, seed: int) -> dict:
@@ -90,23 +94,18 @@ def mixed_logs(seed: int) -> dict:
 
 
 def head_start(seed: int) -> dict:
-    """PPO from a clone of mediocre logs, and from scratch: env steps until 20 greedy episodes average 475."""
-    sys.path.insert(0, str(harness.HERE.parent / "examples"))
-    logs = importlib.import_module("bc_then_ppo").mediocre_logs(30_000, seed + 1)
-    cloned, results = trp.LSTMPolicy.from_episodes(logs, seed=seed), {}
-    trp.BC(cloned).fit(logs, epochs=30, sequence_length=64, burn_in=8, seed=seed, verbose=0)
-    results["clone"] = trp.evaluate(cloned, CARTPOLE, 20, seed=0).mean_return
-    for name, policy in (
-        ("from_clone", cloned),
-        ("from_scratch", trp.LSTMPolicy.from_env(CARTPOLE, seed=seed)),
-    ):
-        test = trp.EvaluateInEnv(CARTPOLE, stop_at=475)
-        history = (
-            trp.PPO(policy).fit(CARTPOLE, 204_800, epochs=50, callbacks=[test], seed=seed, verbose=0).history
-        )
-        results[name] = history["env_steps"][-1] if test.best_return >= 475 else float("nan")
+    """PPO from a clone of half-right logs, and from scratch: env steps until greedy episodes average 0.95."""
+    script = example_module("bc_then_ppo")
+    env, logs = script.make_env, script.operator_logs(500, seed)
+    cloned = trp.LSTMPolicy.from_episodes(logs, seed=seed)
+    trp.BC(cloned).fit(logs, epochs=15, seed=seed, verbose=0)
+    results = {"clone": trp.evaluate(cloned, env, 60, seed=0).mean_return}
+    for name, policy in (("from_clone", cloned), ("from_scratch", trp.LSTMPolicy.from_env(env, seed=seed))):
+        test = trp.EvaluateInEnv(env, 60, stop_at=0.95)
+        history = trp.PPO(policy).fit(env, 204_800, epochs=50, callbacks=[test], seed=seed, verbose=0).history
+        results[name] = history["env_steps"][-1] if test.best_return >= 0.95 else float("nan")
         results[f"{name}_curve"] = history["eval_return"]
-    return {**results, "lowest": min(results["from_clone_curve"]), "return": score(cloned, CARTPOLE, seed)}
+    return {**results, "lowest": min(results["from_clone_curve"]), "return": score(cloned, env, seed)}
 
 
 if __name__ == "__main__":

@@ -1,26 +1,38 @@
-"""Clone a mediocre policy's logs, then go on training the same policy online."""
+"""Clone the logs of an operator who is right half the time, then go on training the same policy online."""
+
+import gymnasium as gym
+import numpy as np
 
 import tfrnnpolicy as trp
 
-ENV = "tfrnnpolicy/CartPoleNoVelocity-v0"
+
+def make_env() -> gym.Env:
+    return gym.make("tfrnnpolicy/RecallCue-v0", length=20, cues=4)
 
 
-def mediocre_logs(env_steps: int, seed: int) -> trp.Episodes:
-    """Stands in for your own logs: the play of a policy whose training was cut short."""
-    teacher = trp.LSTMPolicy.from_env(ENV, seed=seed)
-    trp.PPO(teacher).fit(ENV, env_steps=env_steps, seed=seed, verbose=0)
-    return trp.record(teacher, ENV, episodes=100, greedy=False, seed=seed)
+def operator_logs(episodes: int, seed: int) -> trp.Episodes:
+    """Stands in for your own logs. The operator remembers, but mostly misnames cues 2 and 3, and slips."""
+    env, rng, rows = make_env(), np.random.default_rng(seed), []
+    for _ in range(episodes):
+        (seen, _), ended = env.reset(seed=int(rng.integers(2**31))), False
+        habit = [0, 1, 3, 2][seen[:4].argmax()]
+        while not ended:
+            action = habit if rng.random() < 0.6 else rng.integers(4)
+            following, reward, ended, _, _ = env.step(action)
+            rows.append((seen, action, reward, ended))
+            seen = following
+    return trp.Episodes.from_arrays(*map(np.array, zip(*rows)))
 
 
-def main(env_steps: int = 100_000, teacher_steps: int = 30_000, epochs: int = 30, seed: int = 0) -> float:
-    logs = mediocre_logs(teacher_steps, seed + 1)
+def main(env_steps: int = 60_000, epochs: int = 15, seed: int = 0) -> float:
+    logs = operator_logs(500, seed)
     policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
-    trp.BC(policy).fit(logs, epochs=epochs, sequence_length=64, burn_in=8, seed=seed, verbose=2)
-    cloned = trp.evaluate(policy, ENV, seed=seed + 1000)
+    trp.BC(policy).fit(logs, epochs=epochs, seed=seed, verbose=2)
+    cloned = trp.evaluate(policy, make_env, seed=seed + 1000)
     # PPO sees that the policy is trained, and fits its value before it changes any action.
-    trp.PPO(policy).fit(ENV, env_steps=env_steps, seed=seed)
-    result = trp.evaluate(policy, ENV, seed=seed + 1000)
-    print(f"Logs: {logs.returns.mean():.0f}\nCloned: {cloned}\nAfter PPO: {result}")
+    trp.PPO(policy).fit(make_env, env_steps=env_steps, seed=seed)
+    result = trp.evaluate(policy, make_env, seed=seed + 1000)
+    print(f"Logs: {logs.returns.mean():.2f}\nCloned: {cloned}\nAfter PPO: {result}")
     return result.mean_return
 
 

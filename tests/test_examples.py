@@ -11,7 +11,7 @@ from tfrnnpolicy.learners.base import Learner
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 BUDGETS = {
-    "bc_then_ppo": {"env_steps": 1024, "teacher_steps": 1024, "epochs": 1},
+    "bc_then_ppo": {"env_steps": 1024, "epochs": 1},
     "custom_train_step": {"episodes": 1000, "epochs": 8},
     "logs_to_export": {"episodes": 10, "epochs": 1},
     "sac_from_logs": {"episodes": 2, "epochs": 1},

@@ -58,6 +58,10 @@ class ActionHead(keras.layers.Layer):
             self.query = keras.layers.Dense(2 * style.units, kernel_initializer="orthogonal")
             self.key = keras.layers.Dense(style.units, kernel_initializer="orthogonal")
             self.output_layer = keras.layers.Dense(1, use_bias=False, kernel_initializer=small)
+        # Deviations do not depend on the observation. If they did, maximum likelihood would explain the hard
+        # states of a log as noise, and clone only the easy ones.
+        boxes = [leaf for leaf in leaves(interface.action) if not leaf.discrete]
+        self.spreads = [self.add_weight(shape=leaf.shape, initializer="zeros") for leaf in boxes]
         self.built = True
 
     def distribution(self, features: Features, action_mask: Tensor) -> ActionDistribution:
@@ -73,6 +77,7 @@ class ActionHead(keras.layers.Layer):
         # Sliced, since LiteRT cannot split booleans.
         runs = [] if action_mask is None else [action_mask[:, :, a:b] for a, b in itertools.pairwise(ends)]
         allowed = dict(zip(discrete, runs))
+        spreads = dict(zip([leaf for leaf in parts if not leaf.discrete], self.spreads))
 
         def build(spec: Spec) -> Any:
             if isinstance(spec, Group):
@@ -80,7 +85,7 @@ class ActionHead(keras.layers.Layer):
             assert isinstance(spec, Leaf)
             if spec.discrete:
                 return _categorical(spec, parameters[spec], allowed.get(spec), features.leading)
-            return _normal(spec, parameters[spec], features.leading)
+            return _normal(spec, parameters[spec], spreads[spec], features.leading)
 
         built = build(self.interface.action)
         return Joint(built) if isinstance(self.interface.action, Group) else built
@@ -105,7 +110,7 @@ def _through(layers: list[Any], values: Tensor) -> Tensor:
 
 
 def _width(leaf: Leaf) -> int:
-    return int(leaf.choices.sum()) if leaf.discrete else 2 * leaf.size
+    return int(leaf.choices.sum()) if leaf.discrete else leaf.size
 
 
 def _categorical(leaf: Leaf, logits: Tensor, allowed: Tensor, leading: list[Any]) -> Categorical:
@@ -122,9 +127,11 @@ def _categorical(leaf: Leaf, logits: Tensor, allowed: Tensor, leading: list[Any]
     return Categorical(tf.reshape(logits, shape), mask, leaf.low, len(leaf.shape))
 
 
-def _normal(leaf: Leaf, parameters: Tensor, leading: list[Any]) -> DiagonalNormal:
-    loc, spread = (tf.reshape(half, [*leading, *leaf.shape]) for half in tf.split(parameters, 2, -1))
-    scale = tf.exp(_LOG_SCALE_LOW + _LOG_SCALE_SPAN * tf.sigmoid(spread / 2 + _LOG_SCALE_START))
+def _normal(leaf: Leaf, loc: Tensor, spread: Tensor, leading: list[Any]) -> DiagonalNormal:
+    loc = tf.reshape(loc, [*leading, *leaf.shape])
+    scale = tf.exp(_LOG_SCALE_LOW + _LOG_SCALE_SPAN * tf.sigmoid(spread + _LOG_SCALE_START)) + tf.zeros_like(
+        loc
+    )
     has_low, has_high = leaf.low > -1e30, leaf.high < 1e30
     if not (np.isfinite(leaf.low).any() or np.isfinite(leaf.high).any()):
         return DiagonalNormal(loc, scale, len(leaf.shape))

@@ -318,7 +318,7 @@ class Policy(Storable):
 
     def _fingerprint(self) -> int:
         """A seed that follows from the weights, so that the policy's seed fixes its learner's critics too."""
-        return zlib.crc32(self._network.action_head.trainable_weights[0].numpy().tobytes())
+        return zlib.crc32(self._network.action_head.output_layer.kernel.numpy().tobytes())
 
     def _checked_state(self, state: Any, batch: Mapping[str, Any]) -> Tensor:
         rows = batch["mask"].shape[0]
