@@ -164,7 +164,7 @@ def _check_folder(folder: Path, settings: dict[str, Any]) -> None:
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in settings.items():
         parts = {f"{key}.{name}": x for name, x in value.items()} if isinstance(value, dict) else {key: value}
         flat |= {name: json.dumps(part) for name, part in parts.items()}
@@ -173,7 +173,8 @@ def _flat(settings: dict[str, Any]) -> dict[str, str]:
 
 def _write_metrics(path: Path, history: Mapping[str, list[float]]) -> None:
     """Rewritten whole, so that after a resume it holds each epoch once."""
-    rows = [["epoch", *history], *([epoch, *row] for epoch, row in enumerate(zip(*history.values()), 1))]
+    rows: list[list[Any]] = [["epoch", *history]]
+    rows += [[epoch, *row] for epoch, row in enumerate(zip(*history.values()), 1)]
     _write(path, "".join(",".join(map(str, row)) + "\n" for row in rows))
 
 
