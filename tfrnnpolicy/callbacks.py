@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import keras
@@ -17,7 +18,7 @@ class EvaluateInEnv(keras.callbacks.Callback):
     List it before callbacks that monitor `eval_return`.
 
     Args:
-        env: A Gymnasium id, a function that makes an env, an env or a vector env; not the one being trained on.
+        env: A Gymnasium id, a function that makes an env, an env or a vector env; not the one trained on.
         episodes: Episodes in each evaluation.
         restore_best: Whether the policy gets its best weights back when training ends.
         filepath: If given, each new best policy is saved to this `.keras` file.
@@ -47,7 +48,7 @@ class EvaluateInEnv(keras.callbacks.Callback):
         policy = self.model.policy
         logs["eval_return"] = found = evaluate(policy, self._env, self._episodes, seed=self._seed).mean_return
         # A resumed run has the earlier scores, and must not overwrite a better file with a worse policy.
-        self.best_return = max([self.best_return, *self.model.history.history.get("eval_return", [])])
+        self.best_return = max([self.best_return, *self._earlier_returns()])
         if found >= self.best_return:
             self.best_return, self._best_weights = found, policy.get_weights()
             if self._filepath is not None:
@@ -56,5 +57,12 @@ class EvaluateInEnv(keras.callbacks.Callback):
             self.model.stop_training = True
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._restore_best and self._best_weights is not None:
+        if not self._restore_best:
+            return
+        if self._best_weights is not None:
             self.model.policy.set_weights(self._best_weights)
+        elif self._filepath is not None and os.path.exists(self._filepath) and self._earlier_returns():
+            self.model.policy.load_weights(self._filepath)  # the best came before the run was resumed
+
+    def _earlier_returns(self) -> list[float]:
+        return self.model.history.history.get("eval_return", [])

@@ -38,6 +38,6 @@ class Priorities:
         return blocks * _BLOCK + (within <= rng.random((count, 1)) * within[:, -1:]).sum(1)
 
     def weights(self, rows: np.ndarray, exponent: float) -> np.ndarray:
-        """Importance weights for `rows`, `[..., B]`: `priority ** -exponent`, over the largest in each batch."""
+        """Importance weights for `rows`, `[..., B]`: `priority ** -exponent`, over each batch's largest."""
         values = self.values[rows]
         return ((values.min(-1, keepdims=True) / values) ** exponent).astype(np.float32)

@@ -19,12 +19,12 @@ _WINDOW = np.dtype([("first", "i8"), ("previous", "i8"), ("burn_in", "i4")])
 class Replay:
     """Stores each step once, and samples the same windows that `Windows` cuts from logged episodes.
 
-    Steps of all envs share one ring, in order of arrival, and are known by their serial number. Each links to
-    the next step of its own episode, so a window cannot run into another episode, however the ring has wrapped.
-    A truncated episode's final observation takes one more slot.
+    Steps of all envs share one ring, in order of arrival, and are known by their serial number. Each links
+    to the next step of its own episode, so a window cannot run into another episode, however the ring has
+    wrapped. A truncated episode's final observation takes one more slot.
 
     Args:
-        example: One step's fields, `[1, ...]`: observations, actions, rewards, both flags and any action mask.
+        example: One step's fields, `[1, ...]`: observations, actions, rewards, both flags and any mask.
         capacity: In env steps.
         sequence_length: The loss steps of a window.
         burn_in: The earlier steps that it starts with.
@@ -51,6 +51,7 @@ class Replay:
     def begin(self, num_envs: int) -> None:
         """Prepares for `add` from envs that are all about to start an episode."""
         self._last, self._age = np.full(num_envs, -1), np.zeros(num_envs, np.int64)
+        self._filling = np.zeros(num_envs, np.int64)  # each env's newest window
         # For each env, the starts of burn-ins whose windows are still to come, by step of the episode.
         self._marks: list[dict[int, Any]] = [{} for _ in range(num_envs)]
 
@@ -72,13 +73,17 @@ class Replay:
         for index in np.flatnonzero(age % self.sequence_length == 0):
             marks, start = self._marks[rows[index]], max(age[index] - self.burn_in, 0)
             first, before, stored = marks.pop(start) if start else marks[0]
-            self._open(first, before, age[index] - start, stored)
+            self._filling[rows[index]] = self._open(first, before, age[index] - start, stored)
         cut = np.flatnonzero(record["truncated"])
         if len(cut) and finals is not None:
             self._write_finals(
                 trees.take({name: finals[name] for name in self._seen()}, cut), self._last[cut]
             )
         ended = record["terminated"] | record["truncated"]
+        # A window can be drawn while it fills, and the priority found then says nothing of its later steps.
+        full = record["mask"] & (ended | (self._age % self.sequence_length == 0))
+        if full.any():
+            self.priorities.set(self._filling[full], self.priorities.highest)
         self._last[ended], self._age[ended] = -1, 0
 
     def add_episodes(self, episodes: Episodes) -> None:
@@ -111,7 +116,7 @@ class Replay:
         return rows
 
     def batch(self, rows: np.ndarray, fresh_state: np.ndarray | None = None) -> Batch:
-        """The windows numbered `rows`, as `[B, T, ...]`. Given `fresh_state`, `[S]`, it holds their `state` too."""
+        """The windows numbered `rows`, `[B, T, ...]`; given `fresh_state`, `[S]`, with their `state`."""
         windows = self.windows[rows]
         index = np.empty((self.burn_in + self.sequence_length + self.lookahead, len(rows)), np.int32)
         index[0] = windows["first"] % self.capacity
@@ -193,7 +198,7 @@ class Replay:
         oldest_needed = np.where(windows["previous"] < 0, windows["first"], windows["previous"])
         return oldest_needed < self.written - self.capacity
 
-    def _open(self, first: int, previous: int, burn_in: int, state: np.ndarray | None) -> None:
+    def _open(self, first: int, previous: int, burn_in: int, state: np.ndarray | None) -> int:
         reusable = self._by_age and self._overwritten(self._by_age[0])
         row = self._by_age.popleft() if reusable else len(self._by_age)
         if row == len(self.windows):
@@ -204,3 +209,4 @@ class Replay:
         if state is not None:
             self.states[row] = state
         self.priorities.set(np.array([row]), self.priorities.highest)
+        return row

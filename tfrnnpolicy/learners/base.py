@@ -17,11 +17,12 @@ from tfrnnpolicy.compiled import Mode
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.steps import Batch
 from tfrnnpolicy.learners import batches
-from tfrnnpolicy.learners.checkpoints import Checkpoints
-from tfrnnpolicy.learners.loop import Run, run_epochs
+from tfrnnpolicy.learners.checkpoints import Checkpoints, Position
+from tfrnnpolicy.learners.loop import run_epochs
 from tfrnnpolicy.learners.losses import Losses
 from tfrnnpolicy.learners.offline import OfflineRun
 from tfrnnpolicy.learners.online import OnlineRun
+from tfrnnpolicy.learners.spread import SpreadUpdater
 from tfrnnpolicy.learners.updater import Tally, Updater
 from tfrnnpolicy.network import Network, Unrolled
 from tfrnnpolicy.policy import Policy
@@ -49,7 +50,9 @@ class Learner(Storable):
     # How many observations past a window's loss steps the targets need.
     _lookahead = 0
     _updates_per_call = 1
-    _learns_from = ("logs",)
+    _learns_from: tuple[str, ...] = ("logs",)
+    # How many envs to make from an id or a function.
+    _num_envs = 8
 
     def __init__(self, policy: Policy, name: str | None, **settings: Any):
         super().__init__(name=name)
@@ -59,7 +62,7 @@ class Learner(Storable):
             )
         if policy.distribute_strategy is not self.distribute_strategy:
             raise ValueError("Make the policy and its learner under the same `strategy.scope()`.")
-        checks.within("learning_rate", settings["learning_rate"], 0)
+        settings["learning_rate"] = checks.within("learning_rate", settings["learning_rate"], 0)
         checks.one_of("learning_rate_schedule", settings["learning_rate_schedule"], SCHEDULES)
         if settings["max_gradient_norm"] is not None:
             settings["max_gradient_norm"] = checks.within(
@@ -83,13 +86,16 @@ class Learner(Storable):
         checks.one_of("jit_compile", jit_compile, ["auto", True, False])
         self._mode: Mode = "auto" if jit_compile == "auto" else "xla" if jit_compile else "graph"
         self._mode = "eager" if run_eagerly else self._mode
-        with self.distribute_strategy.scope() if self._cluster.replicas > 1 else contextlib.nullcontext():
+        strategy = self._distribute_strategy  # None unless the learner was made under a scope
+        if strategy and getattr(optimizer, "_distribution_strategy", strategy) is not strategy:
+            raise ValueError("Make the optimiser under the same `strategy.scope()` as its learner.")
+        with strategy.scope() if strategy else contextlib.nullcontext():
             if optimizer is None:
                 optimizer = keras.optimizers.Adam(self._settings["learning_rate"], epsilon=1e-6)
             super().compile(optimizer, run_eagerly=run_eagerly, jit_compile=False, auto_scale_loss=False)
             if not self.optimizer.built:
                 self.optimizer.build(self.trainable_variables)
-        self._updater = Updater(self, self._mode)
+        self._updater = (SpreadUpdater if self._cluster.replicas > 1 else Updater)(self, self._mode)
         self.built = True
 
     def fit(
@@ -114,8 +120,8 @@ class Learner(Storable):
         """Trains the policy, going on from where the last call stopped.
 
         Args:
-            source: An env (a Gymnasium id, a function that makes one, an env or a vector env), `Episodes`, or a
-                `tf.data.Dataset` of batches.
+            source: An env (a Gymnasium id, a function that makes one, an env or a vector env), `Episodes`,
+                or a `tf.data.Dataset` of batches.
             env_steps: For an env: real transitions in this call, rounded up to whole rollouts.
             epochs: For an env, the equal parts of `env_steps` after which callbacks fire; for logs, passes.
             sequence_length: Time steps in each sequence, and so how far gradients reach back.
@@ -128,7 +134,7 @@ class Learner(Storable):
             validation_data: For logs: `Episodes` or a dataset to measure after each epoch.
             callbacks: Keras callbacks.
             checkpoint_dir: A folder for a checkpoint after each epoch. Running the same script again resumes.
-            verbose: 0 for silence, 1 for a progress bar, 2 for a line each epoch.
+            verbose: 0 for silence, 1 for a progress bar with the headline numbers, 2 for all of them each epoch.
             seed: Seeds envs, sampling and shuffling. The policy's own `seed` seeds its initial weights.
         """
         logs = isinstance(source, Episodes | tf.data.Dataset)
@@ -139,42 +145,34 @@ class Learner(Storable):
         for name, value in (for_envs if logs else for_logs).items():
             if value is not None:
                 raise ValueError(
-                    f"`{name}` does not apply to training on {'logs' if logs else 'an env'}, whose amount is set "
-                    f"by {'`epochs`' if logs else '`env_steps`'}. Leave it out."
+                    f"`{name}` does not apply to training on {'logs' if logs else 'an env'}, whose amount "
+                    f"is set by {'`epochs`' if logs else '`env_steps`'}. Leave it out."
                 )
-        if seed is not None:
-            self._seed.assign(checks.seed(seed))
+        seed = None if seed is None else checks.seed(seed)
+        verbose = checks.one_of("verbose", 1 if verbose == "auto" else verbose, [0, 1, 2])
         sizes = {"sequence_length": sequence_length, "batch_size": batch_size, "burn_in": burn_in}
-        run: Run = OfflineRun(self, source, epochs, sizes, **for_logs) if logs else OnlineRun(self, source, epochs, sizes, **for_envs)  # fmt: skip
-        with contextlib.closing(run):
-            checkpoints = (
-                None if checkpoint_dir is None else Checkpoints(self, checkpoint_dir, self._fit_calls)
-            )
-            history = run_epochs(self, run, callbacks, checkpoints, 1 if verbose == "auto" else verbose)
+        kind, options = (OfflineRun, for_logs) if logs else (OnlineRun, for_envs)
+        with contextlib.closing(kind(self, source, epochs, sizes, **options)) as run:
+            checkpoints = None if checkpoint_dir is None else Checkpoints(self, checkpoint_dir)
+            position = checkpoints.restore(run) if checkpoints else Position()
+            if seed is not None:
+                self._seed.assign(seed)
+            history = run_epochs(self, run, position, callbacks, checkpoints, verbose)
         self._fit_calls += 1
         return history
 
     def train_on_batch(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """Makes one update on a batch like those of `Episodes.to_dataset`, and returns its masked means."""
         windows, tally = self._own_batch(batch), Tally()
-        rng = self._rng()
-        tally.add(
-            self._learn(windows, np.arange(len(windows["mask"]))[None], rng, None, **self._controls())[0]
-        )
+        rows = np.arange(len(windows["mask"]))[None]
+        tally.add(self._learn(windows, rows, self._rng(), None, **self._controls())[0])
         return tally.means(self._logged)
 
     def test_on_batch(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """`train_on_batch` without the update."""
         tally = Tally()
-        tally.add(self._measure(self._own_batch(batch), None))
+        tally.add(self._cluster.total(self._measure(self._own_batch(batch), None)))
         return tally.means(self._logged)
-
-    @property
-    def metrics(self) -> list[Any]:
-        """Tells callbacks such as `EarlyStopping` which way each logged number should go."""
-        lower = [name for name in self._logged if name.endswith("loss")]
-        higher = ["episode_return", "eval_return"]
-        return [_Direction(name, "up" if name in higher else "down") for name in (*lower, *higher)]
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -230,7 +228,7 @@ class Learner(Storable):
             self.policy._network.normalizer.update(steps, real)
 
     def _online(self, run: OnlineRun) -> Any:
-        """An object whose `iterate(rate, tally)` collects and learns once; see `OnlineRun`."""
+        """An object whose `iterate` collects and learns once; see `OnlineRun`."""
         raise NotImplementedError
 
     # What algorithms share.
@@ -260,7 +258,10 @@ class Learner(Storable):
         return self._prepare(batches.split_burn_in(used, burn_in), rng)
 
     def _own_batch(self, batch: Mapping[str, Any]) -> Batch:
-        return self._shapes.fit(batches.checked_batch(self.policy._network.gate, batch, self._fields))
+        checked = batches.checked_batch(self.policy._network.gate, batch, self._fields)
+        if batch.get("state") is not None:
+            checked["state"] = self.policy._checked_state(batch["state"], checked).numpy()
+        return self._shapes.fit(checked)
 
     def _unroll(self, network: Network, batch: Batch) -> Unrolled:
         """The network's outputs on a batch, after its burn-in."""
@@ -270,7 +271,7 @@ class Learner(Storable):
         return network.forward(batch, state)
 
     def _rng(self, *stream: int) -> np.random.Generator:
-        """A generator that follows from the seed and the counters, so that a checkpoint has no more to hold."""
+        """A generator that follows from the seed and the counters, which checkpoints hold."""
         counters = [
             int(variable.numpy()) for variable in (self._seed, self._env_steps, self.optimizer.iterations)
         ]
@@ -302,12 +303,3 @@ class _Settings:
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
-
-
-class _Direction:
-    def __init__(self, name: str, direction: str):
-        self.name, self._direction = name, direction
-        self.variables: list[Any] = []
-
-    def reset_state(self) -> None:
-        """There is no state: `fit` computes the logs."""

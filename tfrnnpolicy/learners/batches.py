@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from tfrnnpolicy import inputs
 from tfrnnpolicy.data.steps import SEEN, Batch
 from tfrnnpolicy.masking import Gate
 from tfrnnpolicy.spaces import dense, masks, trees
-from tfrnnpolicy.spaces.interface import FLAG, REWARD
+from tfrnnpolicy.spaces.interface import FLAG, REWARD, Interface
 
 _FLAGS = ("terminated", "truncated", "loss_mask")
 _PER_SEQUENCE = ("state", "seq_lens")
@@ -44,18 +44,37 @@ def checked_batch(gate: Gate, given: Any, fields: Collection[str]) -> Batch:
             dense.check_values(dataclasses.replace(REWARD, name=name), batch[name], real, _where)
         if name in _FLAGS:
             batch[name] = (batch[name] != 0) & real
-    if interface.pointer is None:
-        dense.check_values(interface.action, batch["actions"], batch["loss_mask"], _where, bounds=True)
+    check_actions(interface, batch, real if interface.pointer is None else batch["loss_mask"], _where)
     if interface.masked:
         masks.check_allowed(
             interface.action, batch["actions"], batch["action_mask"], batch["loss_mask"], _where
         )
-    batch = trees.rebucket(batch, 2)
-    return batch if given.get("state") is None else {**batch, "state": np.asarray(given["state"], np.float32)}
+    return trees.rebucket(batch, 2)
+
+
+def check_actions(interface: Interface, steps: Batch, real: np.ndarray, where: Callable[..., str]) -> None:
+    """Refuses an action outside the policy's space, or a pointer outside its list, where `real` is true."""
+    actions = steps["actions"]
+    if interface.pointer is None:
+        dense.check_values(interface.action, actions, real, where, bounds=True)
+        return
+    outside = real & ((actions < 0) | (actions >= interface.pointed(steps["observations"]).lengths))
+    if outside.any():
+        raise ValueError(
+            f"The action at {where(*np.argwhere(outside)[0])} points outside its list: expected the index of "
+            f"an item, got {actions[outside][0]}."
+        )
 
 
 def _where(row: int, step: int) -> str:
     return f"row {row}, step {step} of the batch"
+
+
+def shuffled_rows(count: int, batch_size: int, passes: int, rng: np.random.Generator) -> np.ndarray:
+    """`[updates, batch_size]`: each pass takes all `count` sequences once, and -1 fills its last batch."""
+    rows = np.full((passes, count + -count % batch_size), -1)
+    rows[:, :count] = [rng.permutation(count) for _ in range(passes)]
+    return rows.reshape(-1, batch_size)
 
 
 class Shapes:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import shutil
-import zipfile
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from zipfile import BadZipFile, is_zipfile
 
 import numpy as np
 
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from tfrnnpolicy.learners.loop import Run
 
 FORMAT, FORMAT_VERSION, FILE_NAME = "tfrnnpolicy checkpoint", 1, "checkpoint.npz"
+
+# `zipfile` raises RuntimeError for a method or flag that it lacks, which one flipped bit can ask for.
+_UNREADABLE = (ValueError, LookupError, TypeError, OSError, EOFError, RuntimeError, BadZipFile, zlib.error)
 
 
 @dataclasses.dataclass
@@ -33,13 +37,13 @@ class Position:
 
 
 class Checkpoints:
-    """The checkpoint of one folder, for the learner's `call`-th `fit`.
+    """The checkpoint of one folder, for the learner's present call to `fit`.
 
     Calls are counted, so that a script with several can be rerun: those already finished return at once.
     """
 
-    def __init__(self, learner: Learner, folder: files.PathLike, call: int):
-        self.learner, self.path, self.call = learner, Path(folder) / FILE_NAME, call
+    def __init__(self, learner: Learner, folder: files.PathLike):
+        self.learner, self.path, self.call = learner, Path(folder) / FILE_NAME, learner._fit_calls
         self.histories: dict[str, Any] = {}
 
     def save(self, run: Run, position: Position) -> None:
@@ -53,7 +57,11 @@ class Checkpoints:
             "call": self.call,
         }
         header |= {"epoch": position.epoch, "done": position.done, "stopped": position.stopped}
-        arrays = {f"variables/{i}": variable.numpy() for i, variable in enumerate(self._variables())}
+        arrays = {
+            f"{name}/{index}": variable.numpy()
+            for name, variables in self._variables().items()
+            for index, variable in enumerate(variables)
+        }
         if run.replay is not None and self.learner._settings["checkpoint_replay"]:
             arrays |= {f"replay/{name}": array for name, array in run.replay.to_arrays().items()}
         text = json.dumps({**header, "histories": self.histories})
@@ -66,21 +74,11 @@ class Checkpoints:
         if self.path.exists():
             try:
                 position = self._load(run)
-            except (
-                ValueError,
-                KeyError,
-                TypeError,
-                OSError,
-                EOFError,
-                zipfile.BadZipFile,
-                zlib.error,
-            ) as error:
+            except _UNREADABLE as error:
                 raise ValueError(
                     f"Cannot resume from {self.path}: {error}. To start afresh, use another `checkpoint_dir`."
                 ) from error
-        if cluster.total(position.epoch) != cluster.workers * position.epoch or (
-            cluster.total(position.epoch**2) != cluster.workers * position.epoch**2
-        ):
+        if not cluster.agrees(position.epoch, position.done):
             raise ValueError(f"Workers see different checkpoints in {self.path.parent}. Use a shared folder.")
         if cluster.is_chief:
             for leftover in self.path.parent.glob(f".{FILE_NAME}.*.partial"):
@@ -88,44 +86,58 @@ class Checkpoints:
         return position
 
     def _load(self, run: Run) -> Position:
-        if not zipfile.is_zipfile(self.path):
+        if not is_zipfile(self.path):
             raise ValueError("it is damaged, or not a tfrnnpolicy checkpoint")
         with np.load(self.path, allow_pickle=False) as stored:
             header = json.loads(stored["header"].tobytes()) if "header" in stored else {}
             if not isinstance(header, dict) or header.get("format") != FORMAT:
                 raise ValueError("it is not a tfrnnpolicy checkpoint")
             files.check_format_version("it", header.get("format_version"), FORMAT_VERSION)
+            self._check_identity(header["model"], "learner", "core")
             self.histories = header["histories"]
             if header["call"] < self.call:
                 return Position()  # an earlier call's; the live learner is at least as far
-            arrays = {name: stored[name] for name in stored.files}
-        for key, ours in self._identity().items():
-            if header["model"].get(key) != ours:
-                raise ValueError(
-                    f"it is of another model: its {key} is {header['model'].get(key)}, and ours {ours}"
-                )
-        variables = self._variables()
-        found = [array.shape for name, array in arrays.items() if name.startswith("variables/")]
-        if found != [tuple(variable.shape) for variable in variables]:
-            raise ValueError(
-                f"it is of another architecture or optimiser: it holds {len(found)} arrays of "
-                f"{sum(int(np.prod(shape)) for shape in found):,} numbers, and this learner {len(variables)} of "
-                f"{sum(int(np.prod(variable.shape)) for variable in variables):,}"
-            )
-        replay = {name.removeprefix("replay/"): x for name, x in arrays.items() if name.startswith("replay/")}
-        later = header["call"] > self.call
-        with all_or_nothing(variables):
-            for index, variable in enumerate(variables):
-                variable.assign(arrays[f"variables/{index}"])
-            if replay and run.replay is not None and not later and not len(run.replay):
-                run.replay.from_arrays(replay)
-        history = self.histories.get(str(self.call), {})
-        return Position(header["epoch"], header["done"], header["stopped"] or later, history)
+            # A later call may have compiled another optimiser, and will load that and the replay itself.
+            later = header["call"] > self.call
+            history = self.histories.get(str(self.call), {})
+            position = Position(header["epoch"], header["done"], header["stopped"] or later, history)
+            groups = self._variables()
+            if later:
+                del groups["optimizer"]
+            else:
+                self._check_identity(header["model"], "optimizer")
+            with all_or_nothing([variable for group in groups.values() for variable in group]):
+                for name, variables in groups.items():
+                    _assign(name, variables, list(_group(stored, name).values()))
+                if "replay/sizes" in stored and not later and run.replay is not None and not len(run.replay):
+                    run.replay.from_arrays(_group(stored, "replay"))
+        return position
 
-    def _variables(self) -> list[Any]:
-        return [*self.learner.weights, *self.learner.optimizer.variables]
+    def _check_identity(self, found: dict[str, str], *keys: str) -> None:
+        ours = self._identity()
+        for key in keys:
+            if found[key] != ours[key]:
+                raise ValueError(f"it is of another model: its {key} is {found[key]}, and ours {ours[key]}")
+
+    def _variables(self) -> dict[str, list[Any]]:
+        return {"weights": self.learner.weights, "optimizer": self.learner.optimizer.variables}
 
     def _identity(self) -> dict[str, str]:
         learner = self.learner
         parts = {"learner": learner, "core": learner.policy.core, "optimizer": learner.optimizer}
         return {name: type(part).__name__ for name, part in parts.items()}
+
+
+def _group(stored: Any, group: str) -> dict[str, np.ndarray]:
+    return {name.partition("/")[2]: stored[name] for name in stored.files if name.startswith(f"{group}/")}
+
+
+def _assign(group: str, variables: list[Any], arrays: list[np.ndarray]) -> None:
+    found, ours = [array.shape for array in arrays], [tuple(variable.shape) for variable in variables]
+    if found != ours:
+        raise ValueError(
+            f"it is of another architecture: it holds {len(found)} arrays of {sum(map(math.prod, found)):,} "
+            f"numbers for the {group}, and this learner {len(ours)} of {sum(map(math.prod, ours)):,}"
+        )
+    for variable, array in zip(variables, arrays):
+        variable.assign(array)

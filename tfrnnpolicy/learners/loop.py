@@ -1,6 +1,6 @@
 """The epochs of `fit`: Keras callbacks and checkpoints around any source of updates.
 
-Keras' own loop reads its data one batch ahead, which would make rollouts stale, and fails with several workers.
+Keras' own loop reads one batch ahead, which would make rollouts stale, and fails with several workers.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import keras
 
-from tfrnnpolicy import checks
 from tfrnnpolicy.learners.checkpoints import Checkpoints, Position
 
 if TYPE_CHECKING:
@@ -26,9 +25,12 @@ class Run(Protocol):
     """One call's worth of training."""
 
     epochs: int
-    steps: int | None  # of the progress bar in one epoch, if known
     done: int  # what a resumed run needs to know beside the epoch, in the run's own unit
     replay: Any  # to keep in checkpoints, or None
+
+    @property
+    def steps(self) -> int | None:
+        """The steps of the progress bar in one epoch, if known."""
 
     def describe(self) -> str:
         """What will happen, with units."""
@@ -45,14 +47,22 @@ class Run(Protocol):
 
 
 def run_epochs(
-    learner: Learner, run: Run, callbacks: Sequence[Any] | None, checkpoints: Checkpoints | None, verbose: Any
+    learner: Learner,
+    run: Run,
+    position: Position,
+    callbacks: Sequence[Any] | None,
+    checkpoints: Checkpoints | None,
+    verbose: int,
 ) -> keras.callbacks.History:
-    """Trains, from the last checkpoint if there is one, and returns the history of the whole call."""
+    """Trains from `position`, and returns the history of the whole call."""
     cluster = learner._cluster
-    verbose = checks.one_of("verbose", verbose, [0, 1, 2]) if cluster.is_chief else 0
-    position = checkpoints.restore(run) if checkpoints else Position()
+    verbose = verbose if cluster.is_chief else 0
     given = [callbacks] if isinstance(callbacks, keras.callbacks.Callback) else list(callbacks or [])
     kept = [callback for callback in given if cluster.is_chief or not isinstance(callback, _WRITERS)]
+    for callback in kept:
+        _set_direction(callback)
+    if verbose == 1 and not any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in kept):
+        kept.append(_ShortBar())
     hooks = keras.callbacks.CallbackList(
         kept, True, bool(verbose), learner, verbose=verbose, epochs=run.epochs, steps=run.steps
     )
@@ -85,11 +95,38 @@ def run_epochs(
     return history
 
 
+class _ShortBar(keras.callbacks.ProgbarLogger):
+    """Shows only the headline numbers: a bar wider than the terminal cannot be redrawn in place."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_end(batch, self._headline(logs))
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, self._headline(logs))
+
+    @staticmethod
+    def _headline(logs: Logs) -> Logs:
+        names = ["episode_return"] if "episode_return" in logs else ["loss", "val_loss"]
+        return {name: logs[name] for name in (*names, "eval_return") if name in logs}
+
+
+def _set_direction(callback: Any) -> None:
+    """Tells `EarlyStopping` and its kin which way a log should go. Keras knows only its own metrics."""
+    monitor = getattr(callback, "monitor", None)
+    if isinstance(monitor, str) and getattr(callback, "mode", None) == "auto":
+        if monitor.endswith("_return"):
+            callback.mode = "max"
+        elif monitor.endswith(("loss", "td_error")):
+            callback.mode = "min"
+
+
 def _run_epoch(learner: Learner, run: Run, hooks: Any, epoch: int) -> Logs:
     logs: Logs = {}
     hooks.on_train_batch_begin(0)
     for steps, logs in run.epoch(epoch):
-        hooks.on_train_batch_end(max(steps - 1, 0), logs)
+        # NaN stands for "no episode or update yet", which `TerminateOnNaN` would take for divergence.
+        known = {name: value for name, value in logs.items() if not math.isnan(value)}
+        hooks.on_train_batch_end(max(steps - 1, 0), known)
         if learner._cluster.total(learner.stop_training):
             break
         if steps != run.steps:

@@ -54,7 +54,7 @@ def uniform_probs(part: Categorical) -> Tensor:
 
 
 def duelling_q(value: Tensor, parts: Sequence[Categorical], actions: Sequence[Tensor]) -> Tensor:
-    """`Q = V + A[action] - mean(A[allowed])`, summed over the action's parts. The logits are the advantages."""
+    """`Q = V + A[action] - mean(A[allowed])`, summed over the action's parts. `A` is the logits."""
     weights = [tf.cast(part._chosen(a), tf.float32) - uniform_probs(part) for part, a in zip(parts, actions)]
     return value + weighted_scores([part.logits for part in parts], weights)
 

@@ -30,7 +30,6 @@ class OffPolicy(Learner):
     _fields = ("rewards", "terminated")
     _learns_from = ("envs", "logs")
     _updates_per_call = 8
-    _num_envs = 8
     _choose: Choose = staticmethod(network.sample)
     _stores_states = False
 
@@ -45,8 +44,8 @@ class OffPolicy(Learner):
         super().__init__(policy, name, **settings)
         if self._cluster.replicas > 1:
             raise ValueError(
-                f"{type(self).__name__} trains on one replica, and this strategy has {self._cluster.replicas}. "
-                "Make it outside `strategy.scope()`, or use PPO, BC or MARWIL."
+                f"{type(self).__name__} trains on one replica, and this strategy has "
+                f"{self._cluster.replicas}. Make it outside `strategy.scope()`, or use PPO, BC or MARWIL."
             )
         self._replay: Replay | None = None
 
@@ -61,6 +60,11 @@ class OffPolicy(Learner):
     def _start_targets(self) -> None:
         for target, source in self._target_pairs():
             target.assign(source)
+
+    def _survey(self, steps: Mapping[str, Any], real: np.ndarray, normalize: bool) -> None:
+        super()._survey(steps, real, normalize)
+        if not self.optimizer.iterations.numpy():
+            self._start_targets()  # or a target's normaliser would take hundreds of updates to catch up
 
     def _after_update(self, means: Mapping[str, Tensor], healthy: Tensor) -> None:
         for target, source in self._target_pairs():
@@ -82,36 +86,35 @@ class _Replaying:
         self, learner: OffPolicy, run: OnlineRun, sequence_length: Any, batch_size: Any, burn_in: Any
     ):
         self.learner, self.num_envs, self.prefill = learner, run.backend.num_envs, run.prefill
-        self.length, self.choose, self.owed = (
-            max(_STEPS_PER_ITERATION // self.num_envs, 1),
-            learner._choose,
-            0.0,
-        )
+        self.length = max(_STEPS_PER_ITERATION // self.num_envs, 1)
+        self.choose, self.owed = learner._choose, 0.0
         self.batch_size = checks.whole("batch_size", 32 if batch_size is None else batch_size, "sequences")
         if self.prefill is not None:
             check_episodes(learner, self.prefill, "`prefill`")
         held = learner._replay
-        cut = (held.sequence_length, held.burn_in) if held else (32, 8)
+        cut = (32, 8) if held is None else (held.sequence_length, held.burn_in)
+        sequence_length = cut[0] if sequence_length is None else sequence_length
         asked = (
-            checks.whole(
-                "sequence_length", cut[0] if sequence_length is None else sequence_length, "time steps"
-            ),
+            checks.whole("sequence_length", sequence_length, "time steps"),
             checks.whole("burn_in", cut[1] if burn_in is None else burn_in, "time steps", 0),
         )
-        if held and asked != cut:
+        if held is None or not len(held):
+            held = learner._replay = self._new_replay(*asked)
+        elif asked != cut:
             raise ValueError(
-                f"The replay is already cut with `sequence_length` and `burn_in` {cut}, got {asked}. Keep them, or "
-                "make a new learner around the same policy."
+                f"The replay is already cut with `sequence_length` and `burn_in` {cut}, got {asked}. "
+                "Keep them, or make a new learner around the same policy."
             )
-        self.replay = learner._replay = held or self._new_replay(*asked)
+        self.replay = held
         self.fresh_state = learner.policy.initial_state(1).numpy()[0] if learner._stores_states else None
 
     def describe(self) -> str:
         settings, replay = self.learner._settings, self.replay
         return (
-            f"After {settings['warmup_steps']:,} env steps, one update every {1 / settings['updates_per_step']:.4g}, on "
-            f"{self.batch_size} sequences of {replay.sequence_length} steps with {replay.burn_in} of burn-in, from a "
-            f"replay of {replay.capacity:,} steps."
+            f"After {settings['warmup_steps']:,} env steps, one update every "
+            f"{1 / settings['updates_per_step']:.4g}, on {self.batch_size} sequences of "
+            f"{replay.sequence_length} steps with {replay.burn_in} of burn-in, from a replay of "
+            f"{replay.capacity:,} steps."
         )
 
     def begin(self, resumed: bool) -> None:
@@ -136,13 +139,8 @@ class _Replaying:
         steps = trees.concatenate(records)
         taken = int(steps["mask"].sum())
         self.owed += 0 if warming_up else taken * learner._settings["updates_per_step"]
-        at_once = int(
-            np.clip(
-                self.length * self.num_envs * learner._settings["updates_per_step"],
-                1,
-                learner._updates_per_call,
-            )
-        )
+        earned = self.length * self.num_envs * learner._settings["updates_per_step"]
+        at_once = int(np.clip(earned, 1, learner._updates_per_call))
         while self.owed >= at_once:
             self.owed -= at_once
             tally.add(self.learn(at_once, collector.rng, rate))
@@ -188,9 +186,10 @@ class _Replaying:
         per_step, free = sum(array.nbytes for array in trees.flatten(example)) + 4 + states, _free_memory()
         if capacity * per_step > free or capacity >= 2**31:
             raise ValueError(
-                f"`replay_capacity`={capacity:,} steps of {per_step:,.0f} bytes need {capacity * per_step / 1e9:,.1f} "
-                f"GB, and {free / 1e9:,.1f} GB are free. Lower it to at most {min(int(0.8 * free / per_step), 2**31 - 1):,}, "
-                "or make observations smaller (uint8 images take a byte a value)."
+                f"`replay_capacity`={capacity:,} steps of {per_step:,.0f} bytes need "
+                f"{capacity * per_step / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. Lower it to at "
+                f"most {int(min(0.8 * free / per_step, 2**31 - 1)):,}, or make observations smaller (uint8 "
+                "images take a byte a value)."
             )
         return Replay(example, capacity, sequence_length, burn_in, lookahead)
 

@@ -13,10 +13,11 @@ from tfrnnpolicy import checks
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.steps import Batch
 from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.learners.batches import check_actions, shuffled_rows
 from tfrnnpolicy.learners.checkpoints import Position
 from tfrnnpolicy.learners.loop import Logs
 from tfrnnpolicy.learners.updater import Tally
-from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.storable import all_or_nothing
 
 if TYPE_CHECKING:
     from tfrnnpolicy.learners.base import Learner
@@ -52,6 +53,8 @@ class OfflineRun:
             self.held_out = _feed(
                 learner, validation_data, self.data.sizes_for(validation_data), "`validation_data`"
             )
+            if self.held_out.endless:
+                raise ValueError("`validation_data` never ends. Pass a part of it, with `dataset.take`.")
         self.fixed = steps_per_epoch is not None
         self.steps = (
             checks.whole("steps_per_epoch", steps_per_epoch, "updates") if self.fixed else self.data.steps
@@ -71,8 +74,9 @@ class OfflineRun:
         # Statistics are set before training and then left alone: they must not shift under a trained policy.
         normalize = self.learner.policy._network.normalizer.is_fresh
         if position.epoch == 0:
-            for steps, real in self.data.survey(self.steps):
-                self.learner._survey(steps, real, normalize)
+            with all_or_nothing(self.learner.non_trainable_weights):
+                for steps, real in self.data.survey(self.steps):
+                    self.learner._survey(steps, real, normalize)
         return position.epoch
 
     def epoch(self, index: int) -> Iterator[tuple[int, Logs]]:
@@ -126,11 +130,7 @@ def check_episodes(learner: Learner, episodes: Any, what: str) -> None:
         episode = np.searchsorted(episodes._store.offsets, row, side="right") - 1
         return f"episode {episode}, step {row - episodes._store.offsets[episode]} of {what}"
 
-    steps, real = episodes._steps, np.broadcast_to(True, episodes.num_steps)
-    if interface.pointer is None:
-        dense.check_values(interface.action, steps["actions"], real, where, bounds=True)
-    elif (beyond := steps["actions"] >= interface.pointed(steps["observations"]).lengths).any():
-        raise ValueError(f"The action at {where(int(beyond.argmax()))} points past the end of its list.")
+    check_actions(interface, episodes._steps, np.broadcast_to(True, episodes.num_steps), where)
 
 
 class _EpisodeFeed:
@@ -139,6 +139,11 @@ class _EpisodeFeed:
     def __init__(self, learner: Learner, episodes: Episodes, sizes: dict[str, Any], what: str):
         check_episodes(learner, episodes, what)
         self.cluster, self.episodes = learner._cluster, episodes
+        if not self.cluster.agrees(len(episodes), episodes.num_steps):
+            raise ValueError(
+                f"Workers differ in {what}: this one has {episodes!r}. Give them all the same episodes, "
+                "and each takes its own share."
+            )
         self.plan = episodes.plan(sizes["sequence_length"], sizes["batch_size"], sizes["burn_in"] or 0)
         self.steps, self.burn_in = self.plan.steps_per_epoch, self.plan.burn_in
         self.windows = Windows(episodes, self.plan.sequence_length, self.burn_in, learner._lookahead)
@@ -159,13 +164,11 @@ class _EpisodeFeed:
     def batches(
         self, rng: np.random.Generator, updates: int | None, at_once: int
     ) -> Iterator[tuple[Batch, np.ndarray]]:
-        """One shuffled pass, or as many as `updates` need: windows, and the rows of up to `at_once` updates."""
-        size, workers = self.plan.batch_size, self.cluster.workers
+        """One shuffled pass, or as many as `updates` need: windows, and rows for up to `at_once` updates."""
+        size, workers, count = self.plan.batch_size, self.cluster.workers, len(self.windows)
         passes = 1 if updates is None else -(-updates // self.steps)
-        order = [np.pad(rng.permutation(len(self.windows)), (0, -len(self.windows) % size), constant_values=-1) for _ in range(passes)]  # fmt: skip
-        order = np.pad(
-            np.reshape(order, (-1, size))[:updates], [(0, 0), (0, -size % workers)], constant_values=-1
-        )
+        order = shuffled_rows(count, size, passes, rng)[:updates]
+        order = np.pad(order, [(0, 0), (0, -size % workers)], constant_values=-1)
         order = order[:, self.cluster.rank :: workers]
         whole = len(order) - len(order) % at_once
         for rows in [*order[:whole].reshape(-1, at_once, order.shape[1]), *order[whole:, None]]:
@@ -176,10 +179,9 @@ class _DatasetFeed:
     burn_in = None
 
     def __init__(self, learner: Learner, dataset: Any, sizes: dict[str, Any]):
-        for name in [name for name, value in sizes.items() if value is not None]:
-            raise ValueError(
-                f"`{name}` cannot be applied to a dataset, which is already in batches. Leave it out."
-            )
+        for name, value in sizes.items():
+            if value is not None:
+                raise ValueError(f"`{name}` cannot be applied to a dataset's ready batches. Leave it out.")
         if learner._cluster.workers > 1:
             raise ValueError("With several workers, pass `Episodes`: a dataset cannot be shared out evenly.")
         self.learner, self.dataset, count = learner, dataset, int(dataset.cardinality())

@@ -28,8 +28,8 @@ class OnlineRun:
     """Counts real env steps and episodes, over all workers, around an algorithm's iterations.
 
     The algorithm's `_online(run)` returns an object with `length` (time steps per iteration), `choose`,
-    `replay`, `describe()`, `begin(resumed)` and `iterate(collector, rate, tally)`, which collects, learns, and
-    returns the real steps that it took.
+    `replay`, `describe()`, `begin(resumed)` and `iterate(collector, rate, tally)`, which collects, learns,
+    and returns the real steps that it took.
     """
 
     def __init__(
@@ -53,7 +53,12 @@ class OnlineRun:
             )
             self.algorithm = learner._online(self)
             self.replay = self.algorithm.replay
-            self.stride = self.algorithm.length * int(learner._cluster.total(self.backend.num_envs))
+            if not learner._cluster.agrees(self.backend.num_envs, self.total):
+                raise ValueError(
+                    f"Workers differ in `num_envs` or `env_steps`: this one has {self.backend.num_envs} and "
+                    f"{self.total}. They update together, so give them all the same."
+                )
+            self.stride = self.algorithm.length * self.backend.num_envs * learner._cluster.workers
             iterations = math.ceil(self.total / self.stride)
             self.epochs = (
                 min(_DEFAULT_EPOCHS, iterations)
@@ -62,18 +67,19 @@ class OnlineRun:
             )
             if self.epochs > iterations:
                 raise ValueError(
-                    f"`epochs` is {self.epochs}, but `env_steps`={self.total} is only {iterations} rollout(s) of "
-                    f"{self.stride} steps, and each epoch needs one. Lower `epochs`, or raise `env_steps`. "
-                    "(Passes over one rollout are PPO's `update_epochs`.)"
+                    f"`epochs` is {self.epochs}, but `env_steps`={self.total} is only {iterations} "
+                    f"rollout(s) of {self.stride} steps, and each epoch needs one. Lower `epochs`, or raise "
+                    "`env_steps`. (Passes over one rollout are PPO's `update_epochs`.)"
                 )
-            self.steps: int | None = math.ceil(iterations / self.epochs)
+            self.steps = math.ceil(iterations / self.epochs)
             self._cleanup = cleanup.pop_all()
         self._episodes = {"episode_return": math.nan, "episode_length": math.nan}
 
     def describe(self) -> str:
+        length = self.algorithm.length
         return (
-            f"{type(self.learner).__name__}: {self.total:,} env steps in {self.epochs} epoch(s). A step of the bar "
-            f"is {self.stride:,} env steps ({self.stride // self.algorithm.length} envs x {self.algorithm.length}).\n"
+            f"{type(self.learner).__name__}: {self.total:,} env steps in {self.epochs} epoch(s). A step of "
+            f"the bar is {self.stride:,} env steps ({self.stride // length} envs x {length}).\n"
             f"{self.algorithm.describe()}"
         )
 
@@ -113,8 +119,8 @@ class OnlineRun:
                 self._episodes = dict(zip(self._episodes, (episodes[1:] / episodes[0]).tolist()))
             steps = (
                 self.steps if self.done >= goal else min((self.done - start) // self.stride, self.steps - 1)
-            )  # type: ignore[operator]
-            yield steps, {**self._episodes, **tally.means(learner._logged)}  # type: ignore[misc]
+            )
+            yield steps, {**self._episodes, **tally.means(learner._logged)}
 
     def validate(self) -> Logs:
         return {"env_steps": float(self.learner._env_steps.numpy())}

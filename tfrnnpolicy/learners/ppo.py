@@ -178,7 +178,7 @@ class _Rollouts:
         return (
             f"Each is followed by {self.learner._settings['update_epochs']} pass(es) of "
             f"{-(-len(self.index) // self.batch_size)} update(s), on {self.batch_size} sequences of "
-            f"{self.span} steps."
+            f"{self.span} steps{' from each worker' if self.learner._cluster.workers > 1 else ''}."
         )
 
     def begin(self, resumed: bool) -> None:

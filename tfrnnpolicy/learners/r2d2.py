@@ -27,7 +27,7 @@ def explore(distribution: ActionDistribution, inputs: Mapping[str, Any]) -> Any:
     def mix(part: Categorical) -> Categorical:
         return losses.epsilon_greedy(part, inputs["epsilon"])
 
-    mixed = Joint(distribution._each(mix)) if isinstance(distribution, Joint) else mix(distribution)  # type: ignore[arg-type]
+    mixed = Joint(distribution._each(mix)) if isinstance(distribution, Joint) else mix(distribution)
     return network.sample(mixed, inputs)
 
 
@@ -35,9 +35,9 @@ def explore(distribution: ActionDistribution, inputs: Mapping[str, Any]) -> Any:
 class R2D2(OffPolicy):
     """Double, duelling, n-step Q-learning over sequences, for discrete actions, from envs, logs or both.
 
-    The policy's logits are the advantages and its value the duelling value, so its greedy action is the best Q.
-    The parts of a composite action add their advantages. On an env, `fit` defaults to 8 envs and 32 sequences of
-    32 steps, with 8 steps of burn-in.
+    The policy's logits are the advantages and its value the duelling value, so its greedy action is the
+    best Q. The parts of a composite action add their advantages. On an env, `fit` defaults to 8 envs and 32
+    sequences of 32 steps, with 8 steps of burn-in.
 
     Args:
         policy: The policy to train. Use it greedily: its logits are not log-probabilities.
@@ -51,8 +51,8 @@ class R2D2(OffPolicy):
         epsilon_spread: See `epsilon`.
         rescale_values: Whether Q is learned through `sign(x) * (sqrt(|x| + 1) - 1) + 0.001 * x`.
         stored_state: Whether burn-in starts from the state that the policy had when it acted, or a fresh one.
-        behavior_weight: The weight of the conservative penalty `logsumexp(Q) - Q[action]`. By default 1 on logs
-            and 0 on an env.
+        behavior_weight: The weight of the conservative penalty `logsumexp(Q) - Q[action]`. By default 1 on
+            logs and 0 on an env.
         priority_exponent: 0 samples evenly; 1 in proportion to each sequence's error.
         priority_mix: The share of the maximum in that error; the rest is the mean.
         importance_exponent: How fully importance weights make up for uneven sampling.
@@ -100,10 +100,8 @@ class R2D2(OffPolicy):
                 raise ValueError(
                     f"R2D2 needs discrete actions, and `{leaf.name}` is {leaf.space}. Use SAC or PPO."
                 )
-        self._lookahead, self._stores_states = (
-            checks.whole("n_step", n_step, "time steps"),
-            bool(stored_state),
-        )
+        self._lookahead = checks.whole("n_step", n_step, "time steps")
+        self._stores_states = bool(stored_state)
         self._target = policy._network.copy()
         self._target.trainable = False
         self._start_targets()

@@ -20,9 +20,10 @@ def generalized_advantages(
     discount: float,
     trace: float,
 ) -> np.ndarray:
-    """GAE: `A[t] = r[t] + discount * next_values[t] - values[t] + discount * trace * A[t + 1]`, cut where `ended`.
+    """GAE: `A[t] = r[t] + discount * next_values[t] - values[t] + discount * trace * A[t + 1]`.
 
-    `next_values` is 0 after a terminal step, and the value of the final observation after a truncated one.
+    The sum is cut where `ended`. `next_values` is 0 after a terminal step, and the value of the final
+    observation after a truncated one.
     """
     errors, carried = rewards + discount * next_values - values, discount * trace * ~ended
     advantages, later = np.empty_like(errors), 0.0

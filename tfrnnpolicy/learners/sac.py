@@ -1,4 +1,4 @@
-"""Soft actor-critic (Haarnoja et al. 2018) with recurrent critics, for continuous, discrete and mixed actions."""
+"""Soft actor-critic (Haarnoja et al. 2018) with recurrent critics, for any kind of action."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ class SAC(OffPolicy):
         discount: The discount per step.
         target_rate: The share of the way that target networks move in each update.
         temperature: The weight of the entropy; where it starts, if it is tuned.
-        tune_temperature: Whether to tune it towards `target_entropy`. It stays fixed while `behavior_weight` acts.
-        target_entropy: In nats per step. By default -1 for each continuous entry (on a range of 2), and 30% of
-            the maximum for each discrete one.
+        tune_temperature: Whether to tune it towards `target_entropy`, where `behavior_weight` is 0.
+        target_entropy: In nats per step. By default -1 for each continuous entry (on a range of 2), and 30%
+            of the maximum for each discrete one.
         behavior_weight: The weight of cloning the data's actions, against Q scaled to a mean size of 1. By
             default 1 on logs, where plain SAC diverges, and 0 on an env.
         priority_exponent: 0 samples evenly; 1 in proportion to each sequence's error.
@@ -119,8 +119,8 @@ class SAC(OffPolicy):
         out, leaves = self._unroll(net, batch), _flat_leaves(net.blueprint.interface.action)
         temperature = tf.stop_gradient(tf.exp(self._log_temperature))
 
-        # Each part of an action is a value if continuous, and weights over its choices if discrete: one-hot for
-        # what was done, probabilities for what the policy would do, whose expectation is then exact.
+        # Each part of an action is a value if continuous, and weights over its choices if discrete: one-hot
+        # for what was done, probabilities for what the policy would do, whose expectation is then exact.
         taken, proposed, entropy, wanted = [], [], 0.0, 0.0
         noises = tf.split(tf.maximum(batch["noise"], 2.0**-25), [leaf.size for leaf in leaves], -1)
         for leaf, part, action, noise in zip(

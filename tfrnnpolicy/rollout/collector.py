@@ -13,7 +13,7 @@ from tfrnnpolicy.stepping.envs import Envs
 
 
 class Collector:
-    """Carries a policy's state through N envs, one compiled step at a time. It always uses the present weights.
+    """Carries a policy's state through N envs, one compiled step at a time. It uses the present weights.
 
     Attributes:
         state: The policy's state before the next step.
@@ -29,7 +29,7 @@ class Collector:
         self._noise_shape = (envs.num_envs, policy._interface.noise_size)
 
     def step(self) -> dict[str, Any]:
-        """Acts once in every env. Returns the record of `Envs.step`, with `log_prob` and `value`, all `[N, ...]`."""
+        """Acts once in every env. Returns the record of `Envs.step`, with `log_prob` and `value`, `[N]`."""
         noise = self.rng.random(self._noise_shape, np.float32)
         actions, log_prob, value, self.state = self._run(self.envs.inputs, noise)
         record = self.envs.step(trees.map_tree(lambda tensor: tensor.numpy(), actions))

@@ -105,7 +105,7 @@ def record(
     last = np.flatnonzero(steps["terminated"] | steps["truncated"])
     finals, backend = trees.take(steps["following"], last), play.envs.backend
     log = Log(
-        *(steps[name] for name in ("observations", "actions", "rewards", "terminated", "truncated")),
+        **{name: steps[name] for name in ("observations", "actions", "rewards", "terminated", "truncated")},
         action_mask=steps.get("action_mask"),
         final_steps=last,
         final_observations=finals["observations"],
@@ -137,9 +137,10 @@ class _Play(contextlib.AbstractContextManager["_Play"]):
         self, policy: Any, env: EnvLike, episodes: int, seed: int | None, greedy: bool, num_envs: Any
     ):
         episodes, seed = checks.whole("episodes", episodes, "episodes"), checks.seed(seed)
-        if not isinstance(policy, Policy | str | os.PathLike):
+        live = isinstance(policy, Policy)
+        if not (live or isinstance(policy, str | os.PathLike)):
             raise TypeError(f"`policy`: expected a Policy or the path of an export, got {policy!r:.80}.")
-        exported = None if isinstance(policy, Policy) else runtime.load(policy)
+        exported = None if live else runtime.load(policy)
         with contextlib.ExitStack() as cleanup:
             backend = cleanup.enter_context(
                 contextlib.closing(open_envs(env, num_envs, min(episodes, _MAX_ENVS)))
@@ -164,8 +165,8 @@ class _Play(contextlib.AbstractContextManager["_Play"]):
             left, age = left - (counted & ended), (age + counted) * ~ended
             if age.max() >= limit:
                 raise RuntimeError(
-                    f"An episode in env {age.argmax()} has not ended after `max_episode_steps`={limit} steps. "
-                    "Wrap the env in `gymnasium.wrappers.TimeLimit`, or raise the limit."
+                    f"An episode in env {age.argmax()} has not ended after `max_episode_steps`={limit} "
+                    "steps. Wrap the env in `gymnasium.wrappers.TimeLimit`, or raise the limit."
                 )
 
     def __exit__(self, *_: object) -> None:
