@@ -1,0 +1,123 @@
+"""What the learners' tests share: small learners, envs and logs."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from support import CORES
+
+import tfrnnpolicy as trp
+
+_REPLAY = {"warmup_steps": 0, "replay_capacity": 4000, "updates_per_step": 1 / 128}
+LEARNERS = {
+    "PPO": functools.partial(trp.PPO, rollout_length=8, update_epochs=1),
+    "BC": trp.BC,
+    "MARWIL": trp.MARWIL,
+    "SAC": functools.partial(trp.SAC, **_REPLAY),
+    "R2D2": functools.partial(trp.R2D2, n_step=2, **_REPLAY),
+}
+ONLINE, OFFLINE = ["PPO", "SAC", "R2D2"], ["BC", "MARWIL", "SAC", "R2D2"]
+BOX, CHOICE = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
+
+
+def learner_for(name, policy=None, mode="eager", **settings):
+    """A small learner. Running eagerly is cheapest for a few updates, and a graph for many."""
+    learner = LEARNERS[name](tiny() if policy is None else policy, **settings)
+    if mode != "xla":
+        learner.compile(learner.optimizer, run_eagerly=mode == "eager", jit_compile=False)
+    return learner
+
+
+def tiny(core="gru", env=None, **options):
+    """A policy for `Counter` and `logged`, or for `env`. A `core` of None has no memory."""
+    found = (BOX, CHOICE) if env is None else (env.observation_space, env.action_space)
+    if core is None:
+        return trp.Policy(*found, None, **{"units": 8, "seed": 0, **options})
+    return CORES[core](*found, **options)
+
+
+class Counter(gym.Env):
+    """Observes 0, 1, ... and pays 2 a step. If `masked`, only `count % 2` is legal, and at the end none."""
+
+    observation_space, action_space = BOX, CHOICE
+
+    def __init__(self, length=4, ends=(True, False), masked=False):
+        self.length, self.ends, self.masked = length, ends, masked
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count = 0
+        return self.observe()
+
+    def step(self, action):
+        assert not self.masked or action == self.count % 2
+        self.count += 1
+        observation, info = self.observe()
+        return observation, 2.0, *(self.ends if self.count == self.length else (False, False)), info
+
+    def observe(self):
+        allowed = (np.arange(2) == self.count % 2) & (self.count < self.length)
+        return np.array([self.count], "float32"), {"action_mask": allowed} if self.masked else {}
+
+
+def logged(lengths, *, truncated=False, masked=False):
+    """Episodes whose observations number the steps; final observations add a half to the last."""
+    rng, count = np.random.default_rng(0), sum(lengths)
+    ends = np.isin(np.arange(count), np.cumsum(lengths) - 1)
+    observations, actions = np.arange(count, dtype="float32")[:, None], rng.integers(2, size=count)
+    allowed = (np.arange(2) == actions[:, None]) | (rng.random((count, 2)) < 0.7)
+    return trp.Episodes.from_arrays(
+        observations,
+        actions,
+        rng.normal(size=count),
+        ends & (not truncated),
+        ends & truncated,
+        next_observations=observations + np.where(ends, 0.5, 1)[:, None] if truncated else None,
+        action_mask=allowed if masked else None,
+        observation_space=BOX,
+        action_space=CHOICE,
+    )
+
+
+def batch_of(episodes, steps=None, **options):
+    """All the sequences of a log as one NumPy batch, with PPO's fields too."""
+    size = episodes.plan(steps, 1).sequences
+    batch = next(episodes.to_dataset(steps, size, shuffle=False, **options).as_numpy_iterator())
+    batch = {name: np.array(value) for name, value in batch.items()}
+    rewards = batch["rewards"]
+    return {**batch, "log_prob": 0 * rewards - 0.7, "advantages": rewards + 1, "value_targets": 2 * rewards}
+
+
+def watch(learner, update=True):
+    """Returns a list that receives the windows, rows and controls of each call that makes updates."""
+    calls, original = [], learner._updater.update
+
+    def spy(windows, rows, **controls):
+        calls.append((windows, rows, controls))
+        if update:
+            return original(windows, rows, **controls)
+        return np.ones(len(learner._logged) + 1), np.ones(rows.shape)
+
+    learner._updater.update = spy
+    return calls
+
+
+def snapshot(learner):
+    return [variable.numpy() for variable in (*learner.weights, *learner.optimizer.variables)]
+
+
+def restore(learner, values):
+    for variable, value in zip((*learner.weights, *learner.optimizer.variables), values, strict=True):
+        variable.assign(value)
+
+
+def same(first, second):
+    return all(np.array_equal(a, b) for a, b in zip(first, second, strict=True))
+
+
+def fix_outputs(net, logits, value):
+    """Makes a network give these logits and this value, whatever it sees."""
+    for head, bias in ((net.action_head, logits), (net.value_head, [value])):
+        head.output_layer.kernel.assign(0 * head.output_layer.kernel)
+        head.output_layer.bias.assign(np.array(bias, "float32"))
