@@ -134,7 +134,8 @@ class Learner(Storable):
             validation_data: For logs: `Episodes` or a dataset to measure after each epoch.
             callbacks: Keras callbacks.
             checkpoint_dir: A folder for a checkpoint after each epoch. Running the same script again resumes.
-            verbose: 0 for silence, 1 for a progress bar with the headline numbers, 2 for all of them each epoch.
+            verbose: 0 for silence, 1 for a progress bar with the headline numbers, 2 for all of them each
+                epoch.
             seed: Seeds envs, sampling and shuffling. The policy's own `seed` seeds its initial weights.
         """
         logs = isinstance(source, Episodes | tf.data.Dataset)
