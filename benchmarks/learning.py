@@ -11,7 +11,8 @@ import os
 import harness
 
 CARTPOLE, REPEAT = "tfrnnpolicy/CartPoleNoVelocity-v0", "popgym-RepeatPreviousEasy-v0"
-PRESETS = ["cartpole"]
+# preset: (the published figure, our target)
+PRESETS = {"cartpole": ("500 at 100k", 495)}
 ONE_CORE = {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 # name: (seeds, a function of tasks.py, its arguments)

@@ -132,8 +132,9 @@ def clone(layers: Any) -> Any:
         return None
     inner = {type(layer).__name__: type(layer) for layer in layers._flatten_layers()}
     try:
-        with keras.saving.custom_object_scope(inner):
-            return type(layers).from_config(layers.get_config())
+        # Safe mode guards against files; this config comes from a live layer.
+        config = keras.saving.serialize_keras_object(layers)
+        return keras.saving.deserialize_keras_object(config, inner, safe_mode=False)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(
             f"A critic needs its own copy of the layer {layers.name!r}, which could not be rebuilt from its "

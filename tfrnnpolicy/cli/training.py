@@ -64,7 +64,7 @@ def train(arguments: Namespace) -> Result:
     history = learner.fit(
         source,
         **preset.fit_options,
-        callbacks=[writer, _ShortBar()] if verbose == 1 else [writer],
+        callbacks=[writer],
         checkpoint_dir=folder,
         seed=arguments.seed,
         verbose=verbose,
@@ -84,21 +84,6 @@ def train(arguments: Namespace) -> Result:
     lines += ["Files", *(f"  {role:<16}{path}" for role, path in paths.items())]
     facts = {"run": str(folder), "epochs": len(history["loss"]), "metrics": last}
     return "\n".join(lines), {**facts, "files": {role: str(path) for role, path in paths.items()}}
-
-
-class _ShortBar(keras.callbacks.ProgbarLogger):
-    """Shows only the headline numbers: a bar wider than the terminal cannot be redrawn in place."""
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        super().on_train_batch_end(batch, self._headline(logs))
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        super().on_epoch_end(epoch, self._headline(logs))
-
-    @staticmethod
-    def _headline(logs: Mapping[str, float]) -> dict[str, float]:
-        names = ["episode_return"] if "episode_return" in logs else ["loss", "val_loss"]
-        return {name: logs[name] for name in names if name in logs}
 
 
 def _is_log(source: str) -> bool:

@@ -1,0 +1,43 @@
+"""Pins the public names and signatures. Programs depend on them: `public_api.txt` may gain lines, and a line
+may gain optional arguments, but nothing may go. To rewrite the file, run this one."""
+
+import inspect
+from pathlib import Path
+
+import tfrnnpolicy as trp
+
+PINNED = Path(__file__).with_name("public_api.txt")
+
+
+def signature(function):
+    """Names, kinds and which arguments are optional. Defaults are left out, since tuning may move them."""
+    found = inspect.signature(function)
+    parameters = [
+        p.replace(annotation=p.empty, default=p.empty if p.default is p.empty else ...)
+        for p in found.parameters.values()
+        if p.name != "self"
+    ]
+    return str(inspect.Signature(parameters)).replace("Ellipsis", "...")
+
+
+def describe(owner, prefix):
+    for name in sorted(owner.__all__):
+        value, path = getattr(owner, name), f"{prefix}.{name}"
+        if inspect.ismodule(value):
+            yield from describe(value, path)
+        elif not inspect.isclass(value):
+            yield path + signature(value)
+        else:
+            yield path + (str(value._fields) if issubclass(value, tuple) else signature(value.__init__))
+            ours = [base for base in value.__mro__ if base.__module__.startswith("tfrnnpolicy")]
+            for member in sorted({key for base in ours for key in vars(base) if not key.startswith("_")}):
+                found = getattr(value, member)
+                yield f"{path}.{member}{signature(found) if inspect.isroutine(found) else ''}"
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert list(describe(trp, "trp")) == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(describe(trp, "trp")) + "\n")
