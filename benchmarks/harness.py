@@ -13,7 +13,7 @@ QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def in_process(script: str, *arguments: object, peer: str | None = None, env: dict | None = None) -> dict:
-    """Runs a script in a new process, ours or a peer's, and returns the JSON of its last line with `seconds`."""
+    """Runs a script, in our environment or a peer's, and returns its last line of JSON with `seconds`."""
     python = Path(sys.executable) if peer is None else HERE.parent / ".peers" / peer / "bin" / "python"
     if not python.exists():
         sys.exit(f"{python} is missing. Run `make peers`.")
@@ -51,6 +51,6 @@ def rounded(value: object) -> object:
 
 
 def serve(functions: dict) -> None:
-    """The other end of `in_process`: calls the function that the command line names, and prints its result."""
+    """The other end of `in_process`: calls the function that the command line nam."""
     name, *arguments = sys.argv[1:]
     print("\n" + json.dumps(functions[name](*arguments)), flush=True)

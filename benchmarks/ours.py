@@ -23,7 +23,7 @@ NETWORK = {"encoder_units": [], "head_units": [64], "shortcut": False, "activati
 def fit_reference(policy: trp.Policy, env: object, rollouts: int, on_rollout=None) -> dict:
     start, marks = time.perf_counter(), []
 
-    def mark(*_: object) -> None:
+    def mark(*_: object, **__: object) -> None:
         marks.append(time.perf_counter())
         if on_rollout:
             on_rollout(learner)

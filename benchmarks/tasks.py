@@ -1,4 +1,4 @@
-"""The learning runs. Each takes a seed and returns its figures; `return` is greedy, over 100 fresh episodes."""
+"""The learning runs. Each maps a seed to its figures; `return` is greedy, over 100 fresh episodes."""
 
 import contextlib
 import dataclasses
@@ -73,7 +73,7 @@ def expert(learner: str, file: str, env: str, seed: int) -> dict:
 
 
 def mixed_logs(seed: int) -> dict:
-    """BC and MARWIL on RecallCue logs: a fifth are right, the rest are of a random player with a favourite."""
+    """BC and MARWIL on RecallCue logs: a fifth are right, the rest of a random player with a favourite."""
     make = functools.partial(gym.make, "tfrnnpolicy/RecallCue-v0", cues=4)
     env, rng, rows = make(), np.random.default_rng(seed), []
     for episode in range(1500):

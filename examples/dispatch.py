@@ -1,4 +1,4 @@
-"""Memory, action masks and a varying list at once. The policy points at a job, so it works on longer lists."""
+"""Memory, action masks and a varying list at once. Pointing at a job carries over to longer lists."""
 
 import functools
 

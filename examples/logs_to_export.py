@@ -1,4 +1,4 @@
-"""From a CSV of logged steps to a SavedModel. The log is a controller's, which saw velocities that it left out."""
+"""From a CSV of logged steps to a SavedModel. The log leaves out the velocities that its controller saw."""
 
 import csv
 from pathlib import Path

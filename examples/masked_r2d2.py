@@ -1,4 +1,4 @@
-"""R2D2 on a memory task that raises on an illegal action: warm-up, exploration and targets all obey the mask."""
+"""R2D2 on a memory task that raises on an illegal action: warm-up, exploration and targets obey masks."""
 
 import gymnasium as gym
 

@@ -1,4 +1,4 @@
-"""MiniGrid's memory task: a small image, a direction, and a text key that is ignored. Needs the `tasks` extra."""
+"""MiniGrid's memory task: a small image, a direction, and an ignored text. Needs the `tasks` extra."""
 
 import tfrnnpolicy as trp
 

@@ -1,4 +1,4 @@
-"""Your own encoder and padding observation. This encoder divides by a list's length, so zeros would break it."""
+"""Your own encoder and padding observation. It divides by a list's length, so zeros would break it."""
 
 import gymnasium as gym
 import keras

@@ -1,4 +1,4 @@
-"""SAC from 100 logged trajectories of 600 steps, with 5 observations and 1 action. `fit` prints its plan first."""
+"""SAC from 100 logged trajectories of 600 steps, 5 observations and 1 action. `fit` prints its plan."""
 
 import gymnasium as gym
 import numpy as np
@@ -24,7 +24,7 @@ class Heater(gym.Env):
         self.radiator += 0.2 * (2 * float(action[0]) - self.radiator)
         self.room += 0.1 * (self.radiator + 0.3 * (np.sin(self.hour) - self.room))
         self.hour, self.steps = self.hour + 0.02, self.steps + 1
-        # Step 600 is a time limit, so it truncates. Calling it terminal would teach that the world ends there.
+        # Step 600 is a time limit, so it truncates: a terminal step would teach that the world ends there.
         return self.observe(), -abs(self.room - self.goal), False, self.steps == 600, {}
 
     def observe(self):

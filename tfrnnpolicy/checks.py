@@ -49,7 +49,7 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
 
 
 def seed(value: Any) -> int:
-    """Returns a usable seed: `value`, or for None a draw that `keras.utils.set_random_seed` makes repeatable."""
+    """Returns `value`, or for None a draw that `keras.utils.set_random_seed` makes repeatable."""
     if value is None:
         return random.randrange(2**31)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**63:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.ops import EagerTensor
 
 from tfrnnpolicy.spaces import trees
@@ -46,10 +46,7 @@ class Compiled:
         if self.mode == "eager" or tf.config.functions_run_eagerly():
             return self.function(trees.map_tree(tf.convert_to_tensor, argument))
         arrays = trees.flatten(argument)
-        shapes: Any = (
-            [] if self.signature else [getattr(a, "_shape_tuple", tuple)() or a.shape for a in arrays]
-        )
-        key = (*argument, *map(tuple, shapes), *[array.dtype for array in arrays])
+        key = (*argument, *[array.dtype if self.signature else _kind(array) for array in arrays])
         if trace := self.traces.get(key):
             return trace(arrays)
         try:
@@ -80,8 +77,14 @@ class Compiled:
         return call if self.signature or self.mode == "graph" else _Staged(call, trees.flatten(argument))
 
 
+def _kind(array: Any) -> tuple[Any, Any]:
+    if type(array) is EagerTensor:
+        return array._shape_tuple(), array._datatype_enum()
+    return array.shape, array.dtype
+
+
 class _Staged(threading.local):
-    """Passes small NumPy inputs through tensors that share memory with it: making one costs as much as a step."""
+    """Passes small NumPy inputs through tensors that share their memory. Making a tensor is slow."""
 
     def __init__(self, call: Callable[[list[Any]], Tree], arrays: list[Any]):
         self.call = call
@@ -110,11 +113,21 @@ def direct_call(concrete: Any, layout: Tree) -> Callable[[list[Any]], Tree]:
 
     It goes through TensorFlow's internals, which saves about two thirds of an acting step.
     """
-    runtime, name, count = context.context(), concrete.name, len(concrete.outputs)
+    runtime, name, count = context.context(), concrete.name.decode(), len(concrete.outputs)
+    captured = concrete.captured_inputs
+    # Options configure the graph optimiser, which XLA does not use, and cost a fifth of a small call.
+    is_xla = concrete.function_def.attr["_XlaMustCompile"].b
+    options = () if is_xla else sum(runtime.function_call_options.as_attrs().items(), ())
+    is_flat = (
+        type(layout) is tuple
+        and len(layout) == count
+        and not any(isinstance(x, dict | tuple) for x in layout)
+    )
 
-    def call(arrays: list[Any]) -> Tree:
-        device = runtime.device_name
-        inputs = [array if type(array) is EagerTensor else EagerTensor(array, device) for array in arrays]
-        return trees.unflatten(layout, runtime.call_function(name, inputs + concrete.captured_inputs, count))
+    # The default argument keeps the function alive, which is otherwise known to the runtime only by name.
+    def call(arrays: list[Any], _: Any = concrete) -> Tree:
+        inputs = [x if type(x) is EagerTensor else EagerTensor(x, runtime.device_name) for x in arrays]
+        outputs = execute.quick_execute(name, count, inputs + captured, options, runtime)
+        return tuple(outputs) if is_flat else trees.unflatten(layout, outputs)
 
     return call

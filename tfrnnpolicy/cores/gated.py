@@ -78,8 +78,8 @@ class LSTM(_Stack):
         return projected + bias
 
     def _cell(self, inputs: Tensor, recurrent: Tensor, state: State) -> State:
-        # One tanh serves all gates, as sigmoid(x) = (1 + tanh(x / 2)) / 2. XLA does not vectorise a function of
-        # a slice, so this is twice as fast as four calls.
+        # One tanh serves all gates, as sigmoid(x) = (1 + tanh(x / 2)) / 2. XLA does not vectorise a
+        # function of a slice, so this is twice as fast as four calls.
         scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], "float32"), self.units)
         gates = tf.tanh((inputs + recurrent) * scale) * scale + (1 - scale)
         write, forget, candidate, read = tf.split(gates, 4, -1)

@@ -72,9 +72,9 @@ class Transformer(Core):
 class _Window:
     """Which step may attend to which, worked out once for all blocks.
 
-    Real steps are first moved to the front of each row, so that distance in the array is distance in time. The
-    *timeline* is the cached steps and then the window's own. Queries are cut into chunks of `memory`, each of
-    which needs only its own keys and those of the chunk before.
+    Real steps are first moved to the front of each row, so that distance in the array is distance in time.
+    The *timeline* is the cached steps and then the window's own. Queries are cut into chunks of `memory`,
+    each of which needs only its own keys and those of the chunk before.
     """
 
     def __init__(self, memory: int, filled: Tensor, is_first: Tensor, mask: Tensor):
@@ -129,7 +129,7 @@ class _Window:
         return tf.gather(timeline, self.count + tf.range(self.past), batch_dims=1)
 
     def by_key(self, by_age: Tensor) -> Tensor:
-        """Spreads scores `[heads, 1, memory]`, oldest first, over each query's keys: `[heads, chunk, keys]`."""
+        """Spreads scores `[heads, 1, memory]`, oldest first, over the keys: `[heads, chunk, keys]`."""
         if self.single:
             return by_age
         # Rows one longer than they are read back, so that each lands one column further right.

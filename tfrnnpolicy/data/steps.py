@@ -25,7 +25,7 @@ def gather(steps: Steps, index: np.ndarray, mask: np.ndarray, loss_mask: np.ndar
         steps: Fields of shape `[N, ...]`.
         index: `[..., T]`, the step in each slot of each window. Anything where `mask` is false.
         mask: `[..., T]`, the slots that hold a real observation.
-        loss_mask: `[..., T]`, the real slots to learn from: not burn-in, and not there only to bootstrap from.
+        loss_mask: `[..., T]`, the real slots to learn from: neither burn-in nor lookahead.
 
     Returns:
         Every field as `[..., T, ...]`, with `mask`, `loss_mask` and `seq_lens` (real slots per window).

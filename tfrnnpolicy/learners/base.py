@@ -243,9 +243,7 @@ class Learner(Storable):
         **controls: float,
     ) -> tuple[np.ndarray, np.ndarray]:
         """`Updater.update` on windows that may begin with burn-in."""
-        results = self._updater.update(self._ready(windows, rng, burn_in), rows, **controls)
-        self.policy._trained.assign(1.0)
-        return results
+        return self._updater.update(self._ready(windows, rng, burn_in), rows, **controls)
 
     def _measure(self, windows: Batch, burn_in: int | None) -> np.ndarray:
         ready = self._ready(windows, np.random.default_rng(0), burn_in)

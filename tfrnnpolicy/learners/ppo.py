@@ -206,7 +206,7 @@ class _Rollouts:
             if time in starts:
                 states[time] = collector.state.numpy()
             records.append(collector.step())
-            if records[-1]["truncated"].any():
+            if np.count_nonzero(records[-1]["truncated"]):
                 # The state is still the ending episode's: it is reset only when the next step is consumed.
                 finals[time] = collector.value(envs.final_inputs(records[-1]["truncated"]))
         rollout = trees.stack(records, axis=1)

@@ -56,7 +56,7 @@ class SpreadUpdater(Updater):
         means = dict(zip(learner._logged, tf.unstack(logged)))
         with ScaledRate(learner.optimizer, argument["rate"]):
             healthy = self._apply(tf.nest.pack_sequence_as(self._variables, gradients))
-        learner._after_update(means, healthy)
+        self._finish(means, healthy)
         return healthy, learner._should_stop(means)
 
 

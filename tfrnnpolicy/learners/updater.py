@@ -85,7 +85,7 @@ class Updater:
         ) -> tuple[Any, ...]:
             gradients, means, count, found = self._gradients(argument, argument["rows"][index])
             healthy = self._apply(gradients)
-            self.learner._after_update(means, healthy)
+            self._finish(means, healthy)
             if found is not None:
                 priorities = tf.where(tf.range(updates)[:, None] == index, found, priorities)
             goes_on = healthy & ~self.learner._should_stop(means)
@@ -96,6 +96,10 @@ class Updater:
             if updates == 1:
                 return update(*start)[2:]
             return tf.while_loop(lambda index, goes_on, *_: (index < updates) & goes_on, update, start)[2:]
+
+    def _finish(self, means: dict[str, Tensor], healthy: Tensor) -> None:
+        self.learner.policy._trained.assign(1.0)
+        self.learner._after_update(means, healthy)
 
     def _loss_terms(self, argument: dict[str, Any], rows: Tensor) -> Losses:
         def select(windows: Batch) -> Batch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -102,9 +103,9 @@ def _flat(action: Spec, value: Any, rank: int) -> np.ndarray:
 
 def check_choices(action: Spec, mask: np.ndarray, real: np.ndarray, where: Callable[..., str]) -> None:
     """Refuses a real decision on which some discrete entry has nothing to choose from."""
-    starts = np.cumsum([0, *choices(action)[:-1]])
-    stuck = real & ~np.logical_or.reduceat(mask, starts, -1).all(-1) if mask.shape[-1] else real
-    if stuck.any():
+    starts = [0, *itertools.accumulate(choices(action)[:-1])]
+    some = np.logical_or.reduceat(mask, starts, -1) if mask.shape[-1] else np.zeros((*real.shape, 1), bool)
+    if np.count_nonzero(some) < some.size and (stuck := real & ~some.all(-1)).any():
         index = tuple(int(i) for i in np.argwhere(stuck)[0])
         raise ValueError(
             f"`action_mask` allows no action at {where(*index)}: got {mask[index].astype(int).tolist()}, "

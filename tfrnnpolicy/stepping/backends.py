@@ -129,8 +129,8 @@ class ListBackend(Backend):
         if self.mask_source:
             found = list(map(self._mask, range(self.num_envs), observations, infos))
         finals = {}
-        for index, result in enumerate(results):
-            if result[2] or result[3]:
+        for index in range(self.num_envs) if any(terminated) or any(truncated) else ():
+            if terminated[index] or truncated[index]:
                 # Copied, since some envs reuse one buffer for every observation.
                 finals[index] = copy.deepcopy(observations[index]), copy.deepcopy(found[index])
                 observations[index], info = self.envs[index].reset()

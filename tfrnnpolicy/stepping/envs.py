@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -39,12 +40,13 @@ class Envs:
         self.action = action_spec(backend.action_space)
         self.finished: list[Finished] = []
         self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, np.int64)
-        self._steps = 0
+        self._steps, self._never = 0, np.zeros(self.num_envs, bool)
+        self._never.flags.writeable = False
         observations, found = backend.reset(seed)
         if interface.masked and backend.mask_source is None:
             raise ValueError(
-                f"The policy's actions are masked, but `env` gives no mask: expected `observation[{MASK_KEY!r}]`, "
-                f"`info[{MASK_KEY!r}]` or `env.action_masks()`."
+                f"The policy's actions are masked, but `env` gives no mask: expected "
+                f"`observation[{MASK_KEY!r}]`, `info[{MASK_KEY!r}]` or `env.action_masks()`."
             )
         default = dense.default_sample(self.action)
         self.inputs = {
@@ -59,14 +61,17 @@ class Envs:
         real = self.inputs["mask"]
         raw = self.backend.step(self.action, actions)
         self._steps += 1
-        rewards = self._converted(dense.from_samples, _REWARD, raw.rewards)
-        dense.check_values(_REWARD, rewards, real, self._where)
-        terminated, truncated = np.array(raw.terminated, bool), np.array(raw.truncated, bool)
-        record = {**self.inputs, "actions": actions, "rewards": rewards, "terminated": terminated}
-        # An episode that terminates at its time limit has no future to bootstrap from.
-        record["truncated"] = truncated & ~terminated
+        paid = self._rewards(raw.rewards, real)
+        rewards, terminated, truncated = paid.astype(np.float32), self._never, self._never
+        if raw.finals:
+            terminated = np.array(raw.terminated, bool)
+            # An episode that terminates at its time limit has no future to bootstrap from.
+            truncated = np.array(raw.truncated, bool) & ~terminated
+        record = dict(
+            self.inputs, actions=actions, rewards=rewards, terminated=terminated, truncated=truncated
+        )
 
-        self._returns += raw.rewards
+        self._returns += paid
         self._lengths += real
         for index in raw.finals:
             self.finished.append(Finished(index, float(self._returns[index]), int(self._lengths[index])))
@@ -88,6 +93,16 @@ class Envs:
         final = self._observe(observations, found, ended, decides=False)
         return {**self.inputs, **final, "is_first": np.zeros(self.num_envs, bool)}
 
+    def _rewards(self, given: Any, real: np.ndarray) -> np.ndarray:
+        """Float64 `[N]`. The full check costs as much as an env's step, so plainly good rewards skip it."""
+        with contextlib.suppress(ValueError):
+            paid = np.array(given)
+            if paid.dtype == np.float64 and paid.ndim == 1 and paid.dot(paid) < 1e70:
+                return paid
+        rewards = self._converted(dense.from_samples, _REWARD, given)
+        dense.check_values(_REWARD, rewards, real, self._where)
+        return rewards.astype(np.float64)
+
     def _observe(self, observations: list[Any], found: list[Any], real: np.ndarray, *, decides: bool) -> Any:
         interface = self.interface
         inputs = {"observations": self._converted(dense.from_samples, interface.observation, observations)}
@@ -96,8 +111,8 @@ class Envs:
             for index in [index for index, mask in enumerate(found) if mask is None]:
                 if decides and real[index]:
                     raise ValueError(
-                        f"`{MASK_KEY}` is missing at {self._where(index)}: expected a mask with every observation "
-                        "that is acted on, from `reset` as from `step`."
+                        f"`{MASK_KEY}` is missing at {self._where(index)}: expected a mask with every "
+                        "observation that is acted on, from `reset` as from `step`."
                     )
                 found = [*found[:index], np.ones(sum(masks.choices(self.action)), bool), *found[index + 1 :]]
             inputs["action_mask"] = self._converted(self._dense_masks, self.action, found)
