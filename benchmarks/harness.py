@@ -51,6 +51,6 @@ def rounded(value: object) -> object:
 
 
 def serve(functions: dict) -> None:
-    """The other end of `in_process`: calls the function that the command line nam."""
+    """The other end of `in_process`: calls the function that the command line names."""
     name, *arguments = sys.argv[1:]
     print("\n" + json.dumps(functions[name](*arguments)), flush=True)

@@ -9,11 +9,11 @@ from tfrnnpolicy.presets import Preset
 HERE = Path(__file__).resolve().parent
 MODELS = {
     "cartpole_lstm": Preset("tfrnnpolicy/CartPoleNoVelocity-v0", fit_options={"env_steps": 200_000}),
-    "tmaze_transformer": Preset(
-        "tfrnnpolicy/TMaze-v0",
+    "recall_transformer": Preset(
+        "tfrnnpolicy/RecallCue-v0",
         "transformer",
         policy_options={"units": 32, "memory": 16},
-        fit_options={"env_steps": 100_000},
+        fit_options={"env_steps": 20_000},
     ),
     "dispatch_pointer": Preset(
         "tfrnnpolicy/Dispatch-v0", policy_options={"pointer": "jobs"}, fit_options={"env_steps": 60_000}

@@ -7,7 +7,7 @@ import tfrnnpolicy as trp
 
 FOLDER = Path(__file__).resolve().parents[1] / "saved_models"
 RETURNS = json.loads((FOLDER / "returns.json").read_text())
-BEST = {"cartpole_lstm": 500, "tmaze_transformer": 1, "dispatch_pointer": 1}
+BEST = {"cartpole_lstm": 500, "recall_transformer": 1, "dispatch_pointer": 1}
 
 
 @pytest.mark.parametrize("name", BEST)

@@ -12,12 +12,12 @@ from tfrnnpolicy.policy import Policy
 
 
 class _Preset(Policy):
-    core_options: tuple[str, ...] = ("num_layers",)
+    _core_options: tuple[str, ...] = ("num_layers",)
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         del config["core"]
-        return config | {name: getattr(self.core, name) for name in self.core_options}
+        return config | {name: getattr(self.core, name) for name in self._core_options}
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -60,7 +60,7 @@ class GRUPolicy(_Preset):
 class TransformerPolicy(_Preset):
     """A `Policy` whose memory is a `cores.Transformer`, whose blocks attend to the last `memory` steps."""
 
-    core_options = ("num_layers", "num_heads", "memory")
+    _core_options = ("num_layers", "num_heads", "memory")
 
     def __init__(
         self,
@@ -81,7 +81,7 @@ class TransformerPolicy(_Preset):
 class LinearRecurrentPolicy(_Preset):
     """A `Policy` whose memory is a `cores.LinearRecurrent`, which at first reaches back `horizon` steps."""
 
-    core_options = ("num_layers", "horizon")
+    _core_options = ("num_layers", "horizon")
 
     def __init__(
         self,

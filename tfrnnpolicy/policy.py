@@ -302,7 +302,7 @@ class Policy(Storable):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = cls.checked_config(config)
+        config = cls._checked_config(config)
         for key in ("observation_space", "action_space"):
             config[key] = space_from_json(config[key])
         for key in {"core", "encoder"} & set(config):

@@ -50,7 +50,7 @@ class Storable(keras.Model):
         return {"format_version": FORMAT_VERSION, "name": self.name}
 
     @classmethod
-    def checked_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def _checked_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         """A copy of `config` without its version, if that is one this release reads."""
         config = dict(config)
         files.check_format_version(

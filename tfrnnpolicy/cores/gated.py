@@ -17,8 +17,8 @@ from tfrnnpolicy.tensors import Tensor
 class _Stack(Core):
     """Layers of one gated cell. Each has a kernel, a recurrent kernel and a bias, in that order."""
 
-    gates: int
-    state_parts: int
+    _gates: int
+    _state_parts: int
 
     def __init__(self, units: int = 64, num_layers: int = 1, **kwargs: Any):
         super().__init__(**kwargs)
@@ -26,7 +26,7 @@ class _Stack(Core):
         self.num_layers = checks.whole("num_layers", num_layers, "layers")
 
     def build(self, input_shape: Any) -> None:
-        width, bias = self.gates * self.units, self._initial_bias()
+        width, bias = self._gates * self.units, self._initial_bias()
         self.kernels, self.recurrent_kernels, self.biases = [], [], []
         for layer in range(self.num_layers):
             inputs = self.units if layer else input_shape[-1]
@@ -39,7 +39,7 @@ class _Stack(Core):
             )
 
     def initial_state(self, batch_size: Any) -> tuple[tuple[Tensor, ...], ...]:
-        return ((tf.zeros([batch_size, self.units]),) * self.state_parts,) * self.num_layers
+        return ((tf.zeros([batch_size, self.units]),) * self._state_parts,) * self.num_layers
 
     def call(self, inputs: Tensor, state: Any, is_first: Tensor, mask: Tensor) -> tuple[Tensor, Any]:
         values, is_first, mask = time_major(inputs), time_major(is_first), time_major(mask)
@@ -69,7 +69,7 @@ class _Stack(Core):
 class LSTM(_Stack):
     """`num_layers` LSTM layers of `units` each. A layer's state is its output and its cell."""
 
-    gates, state_parts = 4, 2
+    _gates, _state_parts = 4, 2
 
     def _initial_bias(self) -> np.ndarray:
         return np.repeat(np.array([0, 1, 0, 0], "float32"), self.units)  # the forget gate starts open
@@ -91,7 +91,7 @@ class LSTM(_Stack):
 class GRU(_Stack):
     """`num_layers` GRU layers of `units` each, with the reset gate applied after the matmul."""
 
-    gates, state_parts = 3, 1
+    _gates, _state_parts = 3, 1
 
     def _initial_bias(self) -> np.ndarray:
         return np.zeros((2, 3 * self.units), "float32")

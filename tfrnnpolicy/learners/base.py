@@ -184,7 +184,7 @@ class Learner(Storable):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        config = cls.checked_config(config)
+        config = cls._checked_config(config)
         return cls(keras.saving.deserialize_keras_object(config.pop("policy"), custom_objects), **config)
 
     def get_compile_config(self) -> dict[str, Any]:
