@@ -22,7 +22,9 @@ class RewardWeightedCloning(keras.Model):
             out = self.policy.unroll(batch["observations"], batch["seq_lens"], is_first=batch["is_first"])
             loss = trp.masked_mean(-returns * out.distribution.log_prob(batch["actions"]), out.mask)
         variables = self.policy.trainable_variables
-        self.optimizer.apply(tape.gradient(loss, variables, unconnected_gradients="zero"), variables)
+        # The value head has no gradient.
+        pairs = [pair for pair in zip(tape.gradient(loss, variables), variables) if pair[0] is not None]
+        self.optimizer.apply_gradients(pairs)
         return {"weighted_loss": loss}
 
 

@@ -32,7 +32,8 @@ def describe(owner, prefix):
             ours = [base for base in value.__mro__ if base.__module__.startswith("tfrnnpolicy")]
             for member in sorted({key for base in ours for key in vars(base) if not key.startswith("_")}):
                 found = getattr(value, member)
-                yield f"{path}.{member}{signature(found) if inspect.isroutine(found) and callable(found) else ''}"
+                is_method = inspect.isroutine(found) and callable(found)
+                yield f"{path}.{member}{signature(found) if is_method else ''}"
 
 
 def test_the_public_surface_is_the_pinned_one():

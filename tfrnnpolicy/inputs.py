@@ -62,10 +62,20 @@ def single_steps(gate: Gate, given: Mapping[str, Any], mask: Any) -> dict[str, A
     return batch
 
 
-def check_state(state: Tensor, batch: Mapping[str, Any]) -> None:
-    """Refuses a state that is not finite, where it is known and a real step goes on from it."""
+def checked_state(state: Any, size: int, batch: Mapping[str, Any]) -> Tensor:
+    """A caller's state as float32 `[B, size]`. It must be finite wherever a real step goes on from it."""
+    rows = batch["mask"].shape[0]
+    expected, shape = tf.TensorShape([rows, size]), getattr(state, "shape", None)
+    if shape is None or not expected.is_compatible_with(shape):
+        found = f"is a {type(state).__name__}" if shape is None else f"has shape {tuple(shape)}"
+        raise ValueError(
+            f"`state` {found}: expected shape {expected}, a row for each row of the observations. "
+            f"Get one from `policy.initial_state({rows or 'batch_size'})`, or pass the `.state` "
+            "of the call before."
+        )
+    state = tensors.as_float(state, expected)
     if not tf.executing_eagerly() or np.isfinite(state).all():
-        return
+        return state
     real, first = (np.reshape(batch[name], (len(state), -1)) for name in ("mask", "is_first"))
     used = (real & (np.cumsum(real & first, 1) == 0)).any(1)
     bad = np.flatnonzero(used & ~np.isfinite(state).all(1))
@@ -74,6 +84,7 @@ def check_state(state: Tensor, batch: Mapping[str, Any]) -> None:
             f"`state` holds NaN or infinity at row {bad[0]}: expected finite numbers. Start that row afresh "
             "with `is_first`, and check that the policy's weights are finite."
         )
+    return state
 
 
 def to_dense(spec: Spec, value: Any, rank: int, seq_lens: list[Any] | None = None) -> Tree:

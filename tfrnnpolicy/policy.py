@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import checks, files, inputs, network, tensors
+from tfrnnpolicy import checks, files, inputs, network
 from tfrnnpolicy.acting import Acting
 from tfrnnpolicy.cluster import Cluster
 from tfrnnpolicy.encoders.layers import Style
@@ -23,7 +23,7 @@ from tfrnnpolicy.masking import Gate
 from tfrnnpolicy.network import Decision, Network, Unrolled
 from tfrnnpolicy.spaces import dense, trees
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
+from tfrnnpolicy.spaces.serialize import sample_to_json, space_from_json, space_to_json
 from tfrnnpolicy.spaces.spec import MASK_KEY, holds_mask
 from tfrnnpolicy.stepping.backends import EnvLike, open_envs
 from tfrnnpolicy.storable import Storable
@@ -217,7 +217,7 @@ class Policy(Storable):
         given |= {"previous_action": previous_action, "previous_reward": previous_reward}
         batch = inputs.sequences(self._network.gate, given, seq_lens, mask)
         if state is not None:
-            state = self._checked_state(state, batch)
+            state = inputs.checked_state(state, self._network.state_size, batch)
         return self._network.forward(self._network.gate(batch), state)
 
     call = __call__ = unroll
@@ -253,7 +253,7 @@ class Policy(Storable):
         given = {"observations": observation, "is_first": is_first, "action_mask": action_mask}
         given |= {"previous_action": previous_action, "previous_reward": previous_reward}
         batch = inputs.single_steps(self._network.gate, given, mask)
-        batch["state"] = self._checked_state(state, batch)
+        batch["state"] = inputs.checked_state(state, self._network.state_size, batch)
         return self._acting.decide(batch, greedy=greedy, seed=seed)
 
     def export(self, path: files.PathLike, format: str = "tf_saved_model", version: int | None = None) -> str:
@@ -277,7 +277,7 @@ class Policy(Storable):
     def get_config(self) -> dict[str, Any]:
         blueprint, interface = self._network.blueprint, self._interface
         core, encoder = map(keras.saving.serialize_keras_object, self._network.templates())
-        mask_value = self._network.gate.mask_value
+        gate = self._network.gate
         return {
             **super().get_config(),
             "observation_space": space_to_json(interface.observation_space),
@@ -290,8 +290,8 @@ class Policy(Storable):
             "shortcut": blueprint.shortcut,
             "shared_memory": self._network.critic is None,
             "normalize_observations": self._normalizes,
-            "padding_observation": _listed(self.padding_observation) if self._network.gate.given else None,
-            "mask_value": None if mask_value is None else repr(float(mask_value)),
+            "padding_observation": sample_to_json(self.padding_observation) if gate.given else None,
+            "mask_value": None if gate.mask_value is None else repr(float(gate.mask_value)),
             "masked_actions": interface.masked,
             "pointer": interface.pointer,
             "previous_action": interface.previous_action,
@@ -320,21 +320,6 @@ class Policy(Storable):
         """A seed that follows from the weights, so that the policy's seed fixes its learner's critics too."""
         return zlib.crc32(self._network.action_head.output_layer.kernel.numpy().tobytes())
 
-    def _checked_state(self, state: Any, batch: Mapping[str, Any]) -> Tensor:
-        rows = batch["mask"].shape[0]
-        expected = tf.TensorShape([rows, self._network.state_size])
-        shape = getattr(state, "shape", None)
-        if shape is None or not expected.is_compatible_with(shape):
-            found = f"is a {type(state).__name__}" if shape is None else f"has shape {tuple(shape)}"
-            raise ValueError(
-                f"`state` {found}: expected shape {expected}, a row for each row of the observations. "
-                f"Get one from `policy.initial_state({rows or 'batch_size'})`, or pass the `.state` "
-                "of the call before."
-            )
-        state = tensors.as_float(state, expected)
-        inputs.check_state(state, batch)
-        return state
-
 
 @contextlib.contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
@@ -357,10 +342,3 @@ def _keys(keys: Sequence[str]) -> tuple[str, ...]:
 def _widths(name: str, widths: Sequence[int] | int | None, units: int) -> list[int]:
     given = [units] if widths is None else [widths] if isinstance(widths, int) else widths
     return [checks.whole(name, width, "the features of each layer") for width in given]
-
-
-def _listed(value: Any) -> Any:
-    """A member of a space in plain JSON."""
-    if isinstance(value, dict):
-        return {key: _listed(part) for key, part in value.items()}
-    return tuple(map(_listed, value)) if isinstance(value, tuple) else np.asarray(value).tolist()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
@@ -132,8 +133,10 @@ def clone(layers: Any) -> Any:
         return None
     inner = {type(layer).__name__: type(layer) for layer in layers._flatten_layers()}
     try:
+        # While `load_model` runs, Keras makes all copies of a layer one object, but only on that thread.
+        with ThreadPoolExecutor(1) as thread:
+            config = thread.submit(keras.saving.serialize_keras_object, layers).result()
         # Safe mode guards against files; this config comes from a live layer.
-        config = keras.saving.serialize_keras_object(layers)
         return keras.saving.deserialize_keras_object(config, inner, safe_mode=False)
     except (NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(

@@ -54,6 +54,9 @@ class Case:
         self.name, self.folder = name, folder
         self.policy = perturbed(CORES[name](observation_space, action_space, **options), scale=0.2)
         self.interface = self.policy._interface
+        # As after training. Without statistics, nearly every pixel would be clipped to the same value.
+        seen = self.batch(self.members(np.random.default_rng(0), 32)) | {"rewards": np.linspace(-2, 2, 32)}
+        self.policy._network.normalizer.update(seen, np.ones(32, bool))
         self.export = functools.cache(lambda format: self.policy.export(folder / format, format))
 
     def members(self, rng, count):

@@ -47,6 +47,19 @@ def test_two_updates_a_reload_and_two_more_equal_four(name, tmp_path):
     np.testing.assert_equal(two_updates(loaded), two_updates(straight))
 
 
+@pytest.mark.parametrize("name", ["SAC", "R2D2"])
+def test_critics_and_targets_of_a_loaded_learner_share_no_layer(name, tmp_path):
+    policy = tiny("gru", encoder=keras.layers.Dense(3), shared_memory=False)
+    learner = learner_for(name, policy)
+    learner.save(tmp_path / "learner.keras")
+    assert same(snapshot(keras.saving.load_model(tmp_path / "learner.keras")), snapshot(learner))
+
+
+def test_a_lambda_encoder_is_copied_for_critics():
+    learner = learner_for("R2D2", tiny(None, encoder=keras.layers.Lambda(lambda x: 2 * x)))
+    assert np.isfinite(learner.train_on_batch(batch_of(logged([3])))["loss"])
+
+
 @pytest.mark.parametrize("name", ["MARWIL", "R2D2"])
 def test_an_interrupted_run_on_logs_ends_exactly_as_a_whole_one(name, tmp_path):
     def run(**options):

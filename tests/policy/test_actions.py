@@ -99,7 +99,7 @@ def test_box_actions_stay_inside_and_score_as_they_were_sampled():
     space = spaces.Box(low, high, dtype=np.float64)
     policy = perturbed(CORES["gru"](BOX, space), scale=0.1)
     bias = policy._network.action_head.output_layer.bias
-    bias.assign(5 * np.eye(12)[0])  # the first entry lands near its bound, and often on it
+    bias.assign(5 * np.eye(6)[0])  # the first entry lands near its bound, and often on it
     observations = np.linspace(-5, 5, 300)[:, None]
     for greedy in (False, True):
         decision = policy.act(observations, policy.initial_state(300), greedy=greedy, seed=0)

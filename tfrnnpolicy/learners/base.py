@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import checks, files
+from tfrnnpolicy import checks, files, inputs
 from tfrnnpolicy.cluster import Cluster
 from tfrnnpolicy.compiled import Mode
 from tfrnnpolicy.data.episodes import Episodes
@@ -259,7 +259,8 @@ class Learner(Storable):
     def _own_batch(self, batch: Mapping[str, Any]) -> Batch:
         checked = batches.checked_batch(self.policy._network.gate, batch, self._fields)
         if batch.get("state") is not None:
-            checked["state"] = self.policy._checked_state(batch["state"], checked).numpy()
+            size = self.policy._network.state_size
+            checked["state"] = inputs.checked_state(batch["state"], size, checked).numpy()
         return self._shapes.fit(checked)
 
     def _unroll(self, network: Network, batch: Batch) -> Unrolled:

@@ -98,7 +98,8 @@ class Updater:
             return tf.while_loop(lambda index, goes_on, *_: (index < updates) & goes_on, update, start)[2:]
 
     def _finish(self, means: dict[str, Tensor], healthy: Tensor) -> None:
-        self.learner.policy._trained.assign(1.0)
+        trained = self.learner.policy._trained
+        trained.assign(tf.where(healthy, 1.0, trained))
         self.learner._after_update(means, healthy)
 
     def _loss_terms(self, argument: dict[str, Any], rows: Tensor) -> Losses:

@@ -8,6 +8,13 @@ import numpy as np
 from gymnasium import spaces
 
 
+def sample_to_json(value: Any) -> Any:
+    """A member of a space in plain JSON."""
+    if isinstance(value, dict):
+        return {key: sample_to_json(part) for key, part in value.items()}
+    return tuple(map(sample_to_json, value)) if isinstance(value, tuple) else np.asarray(value).tolist()
+
+
 def space_to_json(space: Any) -> dict[str, Any]:
     """Describes a space. One that is not supported, and so must be ignored, keeps only its place."""
     if isinstance(space, spaces.Dict):
