@@ -18,12 +18,12 @@ lint: .venv/test.installed
 # Speed, memory and latency beside the peers. Run nothing else meanwhile.
 benchmark: .venv/test.installed peers
 	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/report_speed.py
 
 # The learning results that benchmarks/results/learning lacks.
 results: .venv/test.installed
 	$(BIN)/python benchmarks/learning.py
-	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/report_learning.py
 
 saved-models: .venv/plot.installed
 	$(BIN)/python saved_models/make.py

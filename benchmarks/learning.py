@@ -11,8 +11,28 @@ import os
 import harness
 
 CARTPOLE, REPEAT = "tfrnnpolicy/CartPoleNoVelocity-v0", "popgym-RepeatPreviousEasy-v0"
-# preset: (the published figure, our target)
-PRESETS = {"cartpole": ("500 at 100k", 495)}
+# preset: (the published figure, our target, seeds)
+PRESETS = {
+    "cartpole": ("500 at 100k", 495, 3),
+    "pendulum": ("-218 at 100k", -218, 3),
+    "position-only-cartpole-easy": ("1.000 at 15M", 0.99, 3),
+    "repeat-previous-easy": ("1.000 at 15M", 0.99, 3),
+    "repeat-first-easy": ("1.000 at 15M", 0.99, 3),
+    "repeat-previous-medium": ("0.789 at 15M", 0.85, 3),
+    "count-recall-easy": ("0.509 at 15M", 0.55, 1),
+    "autoencode-easy": ("-0.283 at 15M", 0, 1),
+    "tmaze-100": ("1.0 at 2M", 0.95, 3),
+}
+# length: env steps
+LONGER_MAZES = {250: 2_500_000}
+CORES = ("lstm", "gru", "transformer", "linear")
+# The presets on which the cores are compared: (what the task takes, env steps)
+COMPARED = {
+    "cartpole": ("The last few steps", 98_304),
+    "repeat-previous-medium": ("One step, 31 back", 296_640),
+    "repeat-first-easy": ("The first of 51 steps", 293_760),
+    "count-recall-easy": ("Counting", 489_600),
+}
 ONE_CORE = {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 # name: (seeds, a function of tasks.py, its arguments)
@@ -30,8 +50,14 @@ TASKS = {
     "head-start": (3, "head_start"),
     "sac-pendulum": (3, "example", "pendulum_sac"),
     "r2d2-cartpole": (3, "example", "cartpole_r2d2"),
-    **{f"preset-{name}": (3, "named", name) for name in PRESETS},
+    **{f"preset-{name}": (seeds, "named", name) for name, (*_, seeds) in PRESETS.items()},
     **{f"control-{name}": (1, "control", name) for name in PRESETS},
+    **{f"tmaze-{length}": (1, "maze", length, steps) for length, steps in LONGER_MAZES.items()},
+    **{
+        f"core-{name}-{core}": (1, "with_core", name, core, steps)
+        for name, (_, steps) in COMPARED.items()
+        for core in CORES
+    },
 }
 
 

@@ -41,8 +41,26 @@ def named(name: str, seed: int) -> dict:
 def control(name: str, seed: int) -> dict:
     """The preset's learner without a memory or a previous action, on a short budget."""
     preset = trp.presets.get(name)
-    short = {**preset.fit_options, "env_steps": min(preset.fit_options["env_steps"], 200_000)}
+    short = {**preset.fit_options, "env_steps": min(preset.fit_options["env_steps"], 100_000)}
     return trained(dataclasses.replace(preset, core="none", policy_options={}, fit_options=short), seed)
+
+
+def with_core(name: str, core: str, env_steps: str, seed: int) -> dict:
+    """The preset with another core and budget. A Transformer gets one layer that spans a rollout."""
+    preset = trp.presets.get(name)
+    span = {"num_layers": 1, "memory": preset.learner_options.get("rollout_length", 32)}
+    options = {"policy_options": span if core == "transformer" else {}}
+    options["fit_options"] = {**preset.fit_options, "env_steps": int(env_steps)}
+    return trained(dataclasses.replace(preset, core=core, **options), seed)
+
+
+def maze(length: str, env_steps: str, seed: int) -> dict:
+    """The T-maze preset on a longer corridor, with a rollout as long as an episode."""
+    preset, env = trp.presets.get("tmaze-100"), f"TMaze{length}-v0"
+    gym.register(env, trp.envs.TMaze, kwargs={"length": int(length)})
+    options = {"learner_options": {**preset.learner_options, "rollout_length": int(length) + 1}}
+    options["fit_options"] = {"env_steps": int(env_steps)}
+    return trained(dataclasses.replace(preset, env=env, **options), seed)
 
 
 def defaults(env: str, core: str, env_steps: str, seed: int) -> dict:
@@ -109,5 +127,5 @@ def head_start(seed: int) -> dict:
 
 
 if __name__ == "__main__":
-    runs = (named, control, defaults, dispatch, example, expert, mixed_logs, head_start)
+    runs = (named, control, with_core, maze, defaults, dispatch, example, expert, mixed_logs, head_start)
     harness.serve({run.__name__: lambda *words, run=run: run(*words[:-1], int(words[-1])) for run in runs})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -76,10 +77,42 @@ def names() -> list[str]:
 
 
 def get(name: str) -> Preset:
-    """The preset of this name."""
-    return _PRESETS[checks.one_of("name", name, _PRESETS)]
+    """A copy of the preset of this name."""
+    return copy.deepcopy(_PRESETS[checks.one_of("name", name, _PRESETS)])
+
+
+def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options: float) -> Preset:
+    """For a POPGym task that pays for each answer at once, and whose course no answer changes.
+
+    Later rewards are then only noise in an action's advantage, so the discount is 0. A rollout is one
+    episode, so that every gradient reaches back to the episode's start.
+    """
+    learning = {"discount": 0.0, "rollout_length": episode, "update_epochs": 2, "target_kl": None}
+    learning |= {"entropy_weight": 0.05, "learning_rate": 2e-3, **options}
+    rollout = num_envs * episode
+    fitting = {"env_steps": env_steps // rollout * rollout, "num_envs": num_envs}
+    return Preset(f"popgym-{task}-v0", "linear", learner_options=learning, fit_options=fitting)
 
 
 _PRESETS = {
     "cartpole": Preset("tfrnnpolicy/CartPoleNoVelocity-v0", fit_options={"env_steps": 98_304}),
+    "pendulum": Preset(
+        "tfrnnpolicy/PendulumNoVelocity-v0",
+        learner_options={"discount": 0.95, "rollout_length": 200, "update_epochs": 8, "entropy_weight": 0.02},
+        fit_options={"env_steps": 297_600, "sequence_length": 20},
+    ),
+    "position-only-cartpole-easy": Preset(
+        "popgym-PositionOnlyCartPoleEasy-v0", fit_options={"env_steps": 299_008}
+    ),
+    "repeat-previous-easy": _quiz("RepeatPreviousEasy", 51, 200_000),
+    "repeat-first-easy": _quiz("RepeatFirstEasy", 51, 500_000),
+    "repeat-previous-medium": _quiz("RepeatPreviousMedium", 103, 600_000),
+    "count-recall-easy": _quiz("CountRecallEasy", 51, 1_000_000, num_envs=32, entropy_weight=0.08),
+    "autoencode-easy": _quiz("AutoencodeEasy", 103, 3_000_000, entropy_weight=0.01, value_weight=0.25),
+    "tmaze-100": Preset(
+        "tfrnnpolicy/TMaze100-v0",
+        "linear",
+        learner_options={"rollout_length": 101, "update_epochs": 2, "learning_rate": 2e-3},
+        fit_options={"env_steps": 969_600},
+    ),
 }

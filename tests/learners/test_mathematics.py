@@ -70,8 +70,18 @@ def test_ppo_losses():
         "kl": (ratio - 1 - np.log(ratio)).mean(),
     }
     expected["loss"] = expected["policy_loss"] + 0.5 * expected["value_loss"] - 0.1 * expected["entropy"]
-    learner = learner_for("PPO", policy, clip=0.2, value_weight=0.5, entropy_weight=0.1)
+    expected["loss"] -= 0.3 * np.log([0.25, 0.75]).mean()
+    learner = learner_for("PPO", policy, clip=0.2, value_weight=0.5, entropy_weight=0.1, barrier_weight=0.3)
     assert_close(learner.test_on_batch(batch), expected)
+
+
+def test_the_barrier_pulls_on_a_hopeless_choice_and_never_on_a_forbidden_one():
+    logits = tf.constant([[[0.0, -200.0, 5.0]]])
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        barrier = losses.log_barrier(Categorical(logits, [[[True, True, False]]]))
+    assert_close(barrier, np.array([[100.0]]))
+    assert_close(tape.gradient(barrier, logits), np.array([[[0.5, -0.5, 0]]]))
 
 
 @pytest.mark.parametrize("steps", [1, 3, None])

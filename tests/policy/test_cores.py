@@ -82,11 +82,12 @@ def transformer_step(read, core, inputs, first, memories):
 
 
 def linear_step(read, core, inputs, first, memories):
-    x = dense(read, core.embed, inputs)
+    x = dense(read, core.embed, inputs) + first * read(core.start)
     for index, block in enumerate(core.blocks):
+        angle = np.pad(read(block.angle) + 2 * np.arctan(0.3 * dense(read, block.turn, norm(x))), (0, 2))
         gate, written = dense(read, block.gate, norm(x)), dense(read, block.write, norm(x))
         rate = np.exp(read(block.log_rate)) / (1 + np.exp(-gate))
-        kept = np.exp(-rate + 1j * read(block.angle)) * memories.get(index, 0)
+        kept = np.exp(-rate + 1j * angle) * memories.get(index, 0)
         h = memories[index] = kept + written * np.sqrt(2 * rate / (1 + 2 * rate) + 1e-6)
         x = feed_forward(read, block, x + dense(read, block.read, norm(np.concatenate([h.real, h.imag]))))
     return norm(x)

@@ -13,6 +13,7 @@ __all__ = ["Dispatch", "HideObservations", "RecallCue", "TMaze"]
 def _register() -> None:
     for task in (Dispatch, RecallCue, TMaze):
         gym.register(f"tfrnnpolicy/{task.__name__}-v0", f"{__name__}:{task.__name__}")
+    gym.register("tfrnnpolicy/TMaze100-v0", f"{__name__}:TMaze", kwargs={"length": 100})
     for name, velocities in (("CartPole", (1, 3)), ("Pendulum", (2,))):
         original = gym.spec(f"{name}-v1")
         gym.register(

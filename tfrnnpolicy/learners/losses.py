@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfrnnpolicy import tensors
 from tfrnnpolicy.distributions import ActionDistribution, Categorical
+from tfrnnpolicy.distributions.joint import parts_of
 from tfrnnpolicy.tensors import Tensor
 
 
@@ -51,6 +52,15 @@ def uniform_probs(part: Categorical) -> Tensor:
     """Equal probabilities for the allowed choices, `[B, T, ..., n]`."""
     allowed = tf.cast(part._allowed(), tf.float32)
     return allowed / tf.reduce_sum(allowed, -1, keepdims=True)
+
+
+def log_barrier(distribution: ActionDistribution) -> Tensor:
+    """`-mean(log p[allowed])`, summed over the action's discrete parts (Agarwal et al. 2021).
+
+    Its pull on a logit does not fade as that choice becomes unlikely, as the entropy's does.
+    """
+    parts = [part for part in parts_of(distribution) if isinstance(part, Categorical)]
+    return -weighted_scores([part._log_probs() for part in parts], [uniform_probs(part) for part in parts])
 
 
 def duelling_q(value: Tensor, parts: Sequence[Categorical], actions: Sequence[Tensor]) -> Tensor:

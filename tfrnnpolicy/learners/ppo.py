@@ -44,6 +44,8 @@ class PPO(Learner):
         gae_lambda: The trace of generalised advantage estimation.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of the entropy bonus.
+        barrier_weight: The weight of `-mean(log p)` over the allowed discrete choices. Unlike the entropy
+            bonus, it brings back a choice that has become very unlikely.
         value_weight: The weight of the value loss.
         target_kl: A rollout's updates stop once a batch's KL passes 1.5 times this. None never stops.
         scale_rewards: Whether to divide rewards by the running deviation of the discounted return.
@@ -70,6 +72,7 @@ class PPO(Learner):
         gae_lambda: float = 0.9,
         clip: float = 0.2,
         entropy_weight: float = 0.003,
+        barrier_weight: float = 0.001,
         value_weight: float = 1.0,
         target_kl: float | None = 0.05,
         scale_rewards: bool = True,
@@ -88,6 +91,7 @@ class PPO(Learner):
             gae_lambda=checks.within("gae_lambda", gae_lambda, 0, 1),
             clip=checks.within("clip", clip, 0),
             entropy_weight=checks.within("entropy_weight", entropy_weight, 0),
+            barrier_weight=checks.within("barrier_weight", barrier_weight, 0),
             value_weight=checks.within("value_weight", value_weight, 0),
             target_kl=None if target_kl is None else checks.within("target_kl", target_kl, 0),
             scale_rewards=bool(scale_rewards),
@@ -109,6 +113,7 @@ class PPO(Learner):
         value_loss = losses.squared_error(out.value, batch["value_targets"])
         entropy = out.distribution._entropy()
         loss = policy_loss + settings["value_weight"] * value_loss - settings["entropy_weight"] * entropy
+        loss += settings["barrier_weight"] * losses.log_barrier(out.distribution)
         terms = (loss, policy_loss, value_loss, entropy, losses.approximate_kl(log_ratio))
         return Losses(dict(zip(self._logged, terms)), batch["loss_mask"])
 

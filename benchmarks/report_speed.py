@@ -1,124 +1,10 @@
-"""Rewrites the tables and charts of docs/performance.md and docs/results.md from results/."""
+"""Rewrites the tables and the chart of docs/performance.md from results/speed/."""
 
-import math
-import re
 from statistics import median
 
 import harness
-from learning import PRESETS, TASKS
 from matplotlib.figure import Figure
-
-DOCS = harness.HERE.parent / "docs"
-OURS, PEER = "#1f6fb4", "#b0b0b0"
-
-# task: (label, figure to show, target)
-LEARNING = {
-    "default-cartpole-lstm": ("CartPole without velocities; PPO, LSTM, 300k steps", "return", 475),
-    "default-cartpole-transformer": ("The same with the Transformer", "return", 475),
-    "default-repeat-previous-lstm": ("POPGym RepeatPreviousEasy; PPO, LSTM, 600k steps", "return", 0.9),
-    "dispatch-lstm": ("Dispatch; PPO, LSTM with a pointer, 60k steps", "return", 0.95),
-    "dispatch-lstm:16": ("The same policies on 16 jobs, trained on 8", "sixteen_jobs", 0.9),
-    "dispatch-transformer": ("Dispatch with the Transformer", "return", 0.95),
-    "dispatch-transformer:16": ("The same policies on 16 jobs", "sixteen_jobs", 0.9),
-    "dispatch-none": ("Dispatch without memory (control)", "return", None),
-    "expert-bc-cartpole": ("BC on `expert_cartpole.npz`", "return", 475),
-    "expert-bc-pendulum": ("BC on `expert_pendulum.npz`", "return", -200),
-    "expert-sac-pendulum": ("SAC on `expert_pendulum.npz` alone", "return", -250),
-    "mixed-logs:bc": ("BC on mixed RecallCue logs (the best is 1)", "bc", None),
-    "mixed-logs": ("MARWIL on the same logs", "return", None),
-    "head-start:clone": ("A clone of half-right RecallCue logs", "clone", None),
-    "head-start:lowest": ("Its lowest evaluation while PPO trains it on", "lowest", None),
-    "head-start": ("Env steps for PPO to reach 0.95 from the clone", "from_clone", None),
-    "head-start:scratch": ("Env steps for PPO to reach 0.95 from scratch", "from_scratch", None),
-    "sac-pendulum": ("Pendulum without velocity; `pendulum_sac.py`, 30k steps", "return", -200),
-    "r2d2-cartpole": ("CartPole without velocities; `cartpole_r2d2.py`, 150k steps", "return", 400),
-}
-
-
-def number(value: float | None) -> str:
-    if value is None or math.isinf(value):
-        return "never"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def table(header: str, rows: list) -> str:
-    lines = [header.split("|"), ["---"] * (header.count("|") + 1), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
-
-
-def verdict(found: float, target: float | None, most: bool = False) -> str:
-    if target is None:
-        return ""
-    met = found <= target if most else found >= target
-    return f"{'at most ' if most else ''}{number(target)}" + ("" if met else ", **missed**")
-
-
-def runs(task: str) -> list[dict]:
-    return [found for seed in range(TASKS[task][0]) if (found := harness.load(f"learning/{task}/{seed}"))]
-
-
-def middle(found: list[dict], key: str) -> float:
-    return median(math.inf if run[key] is None else run[key] for run in found)
-
-
-def learning_table() -> str:
-    rows = []
-    for name, (label, key, target) in LEARNING.items():
-        if found := runs(name.partition(":")[0]):
-            seeds = ", ".join(number(run[key]) for run in found)
-            seconds = "" if ":" in name else number(middle(found, "seconds"))
-            rows.append(
-                [
-                    label,
-                    f"**{number(middle(found, key))}**",
-                    seeds,
-                    verdict(middle(found, key), target),
-                    seconds,
-                ]
-            )
-    return table("Run|Median|Seeds|Target|Seconds", rows)
-
-
-def presets_table() -> str:
-    rows = []
-    for name, (published, target) in PRESETS.items():
-        if found := runs(f"preset-{name}"):
-            control = [number(run["return"]) for run in runs(f"control-{name}")]
-            final, seeds = middle(found, "return"), ", ".join(number(run["return"]) for run in found)
-            figures = [number(middle(found, key)) for key in ("best_epoch", "seconds")]
-            steps = number(found[0]["env_steps"][-1])
-            rows.append(
-                [
-                    f"`{name}`",
-                    published,
-                    steps,
-                    f"**{number(final)}**",
-                    seeds,
-                    verdict(final, target),
-                    *(control or [""]),
-                    *figures,
-                ]
-            )
-    return table("Preset|Published|Our env steps|Median|Seeds|Target|No memory|Best epoch|Seconds", rows)
-
-
-def learning_chart() -> None:
-    curves = {
-        task: found
-        for task in TASKS
-        if not task.startswith("control") and (found := runs(task)) and "curve" in found[0]
-    }
-    rows = math.ceil(len(curves) / 3)
-    figure = Figure(figsize=(10, 2.3 * rows + 0.3), dpi=100, layout="constrained")
-    for index, (task, found) in enumerate(curves.items()):
-        axes = figure.add_subplot(rows, 3, index + 1)
-        for run in found:
-            axes.plot([steps / 1e3 for steps in run["env_steps"]], run["curve"], color=OURS, alpha=0.7)
-        axes.set_title(task, fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("thousands of env steps; a line for each seed", fontsize=10)
-    figure.supylabel("return of training episodes", fontsize=10)
-    figure.savefig(DOCS / "images" / "learning.png")
+from pages import DOCS, OURS, PEER, fill, middle, number, table, verdict
 
 
 def rate(trainer: str, work: str, key: str = "steps_per_second") -> float:
@@ -334,21 +220,7 @@ def speed_chart() -> None:
     figure.savefig(DOCS / "images" / "speed.png")
 
 
-def fill(page: str) -> None:
-    """Replaces what stands between `<!-- name -->` and `<!-- end -->` with the output of that function."""
-
-    def replace(match: re.Match) -> str:
-        return f"<!-- {match[1]} -->\n{globals()[match[1]]()}\n<!-- end -->"
-
-    path = DOCS / page
-    path.write_text(
-        re.sub(r"<!-- (?!end)(\w+) -->.*?<!-- end -->", replace, path.read_text(), flags=re.DOTALL)
-    )
-
-
 if __name__ == "__main__":
-    (DOCS / "images").mkdir(exist_ok=True)
-    learning_chart()
-    fill("results.md")
     speed_chart()
-    fill("performance.md")
+    tables = (speed_table, start_table, solved_table, time_table, scaling_table, latency_table, workers_table)
+    fill("performance.md", machine_line, *tables)

@@ -1,0 +1,118 @@
+"""Rewrites the tables and the chart of docs/results.md and docs/cores.md from results/learning/."""
+
+import math
+from statistics import mean
+
+import harness
+from learning import COMPARED, CORES, LONGER_MAZES, PRESETS, TASKS
+from matplotlib.figure import Figure
+from pages import DOCS, OURS, fill, middle, number, table, verdict
+
+# task: (label, figure to show, target)
+LEARNING = {
+    "default-cartpole-lstm": ("CartPole without velocities; PPO, LSTM, 300k steps", "return", 475),
+    "default-cartpole-transformer": ("The same with the Transformer", "return", 475),
+    "default-repeat-previous-lstm": ("POPGym RepeatPreviousEasy; PPO, LSTM, 600k steps", "return", 0.9),
+    "dispatch-lstm": ("Dispatch; PPO, LSTM with a pointer, 60k steps", "return", 0.95),
+    "dispatch-lstm:16": ("The same policies on 16 jobs, trained on 8", "sixteen_jobs", 0.9),
+    "dispatch-transformer": ("Dispatch with the Transformer", "return", 0.95),
+    "dispatch-transformer:16": ("The same policies on 16 jobs", "sixteen_jobs", 0.9),
+    "dispatch-none": ("Dispatch without memory (control)", "return", None),
+    "expert-bc-cartpole": ("BC on `expert_cartpole.npz`", "return", 475),
+    "expert-bc-pendulum": ("BC on `expert_pendulum.npz`", "return", -200),
+    "expert-sac-pendulum": ("SAC on `expert_pendulum.npz` alone", "return", -250),
+    "mixed-logs:bc": ("BC on mixed RecallCue logs (the best is 1)", "bc", None),
+    "mixed-logs": ("MARWIL on the same logs", "return", None),
+    "head-start:clone": ("A clone of half-right RecallCue logs", "clone", None),
+    "head-start:lowest": ("Its lowest evaluation while PPO trains it on", "lowest", None),
+    "head-start": ("Env steps for PPO to reach 0.95 from the clone", "from_clone", None),
+    "head-start:scratch": ("Env steps for PPO to reach 0.95 from scratch", "from_scratch", None),
+    "sac-pendulum": ("Pendulum without velocity; `pendulum_sac.py`, 50k steps", "return", -200),
+    "r2d2-cartpole": ("CartPole without velocities; `cartpole_r2d2.py`, 150k steps", "return", 400),
+}
+
+
+def runs(task: str) -> list[dict]:
+    return [found for seed in range(TASKS[task][0]) if (found := harness.load(f"learning/{task}/{seed}"))]
+
+
+def learning_table() -> str:
+    rows = []
+    for name, (label, key, target) in LEARNING.items():
+        if found := runs(name.partition(":")[0]):
+            seeds = ", ".join(number(run[key]) for run in found)
+            seconds = "" if ":" in name else number(middle(found, "seconds"))
+            rows.append(
+                [
+                    label,
+                    f"**{number(middle(found, key))}**",
+                    seeds,
+                    verdict(middle(found, key), target),
+                    seconds,
+                ]
+            )
+    return table("Run|Median|Seeds|Target|Seconds", rows)
+
+
+def presets_table() -> str:
+    rows = []
+    for name, (published, target, _) in PRESETS.items():
+        found, (control,) = runs(f"preset-{name}"), runs(f"control-{name}")
+        final, seeds = middle(found, "return"), ", ".join(number(run["return"]) for run in found)
+        best = number(mean(run["best_epoch"] for run in found))
+        ours = [
+            number(found[0]["env_steps"][-1]),
+            f"**{number(final)}**",
+            seeds,
+            verdict(final, target),
+            best,
+        ]
+        others = [number(control["return"]), number(middle(found, "seconds"))]
+        rows.append([f"`{name}`", published, *ours, *others])
+    return table("Preset|Published|Our env steps|Median|Seeds|Target|Best epoch|No memory|Seconds", rows)
+
+
+def mazes_table() -> str:
+    found = {length: runs(f"tmaze-{length}")[0] for length in LONGER_MAZES}
+    rows = [
+        [length, *map(number, (run["env_steps"][-1], run["return"], run["seconds"]))]
+        for length, run in found.items()
+    ]
+    return table("Length|Env steps|Return|Seconds", rows)
+
+
+def cores_table() -> str:
+    def cell(name: str, core: str) -> str:
+        (run,) = runs(f"core-{name}-{core}")
+        return f"{number(run['return'])} ({run['seconds']:.0f} s)"
+
+    rows = [
+        [f"`{name}`", needs, number(steps), *(cell(name, core) for core in CORES)]
+        for name, (needs, steps) in COMPARED.items()
+    ]
+    return table("Preset|What it takes|Env steps|LSTM|GRU|Transformer|Linear", rows)
+
+
+def learning_chart() -> None:
+    curves = {
+        task: found
+        for task in TASKS
+        if task.startswith(("preset", "default")) and (found := runs(task)) and "curve" in found[0]
+    }
+    rows = math.ceil(len(curves) / 3)
+    figure = Figure(figsize=(10, 2.3 * rows + 0.3), dpi=100, layout="constrained")
+    for index, (task, found) in enumerate(curves.items()):
+        axes = figure.add_subplot(rows, 3, index + 1)
+        for run in found:
+            axes.plot([steps / 1e3 for steps in run["env_steps"]], run["curve"], color=OURS, alpha=0.7)
+        axes.set_title(task, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("thousands of env steps; a line for each seed", fontsize=10)
+    figure.supylabel("return of training episodes", fontsize=10)
+    figure.savefig(DOCS / "images" / "learning.png")
+
+
+if __name__ == "__main__":
+    learning_chart()
+    fill("results.md", learning_table, presets_table, mazes_table)
+    fill("cores.md", cores_table)
