@@ -54,13 +54,20 @@ def with_core(name: str, core: str, env_steps: str, seed: int) -> dict:
     return trained(dataclasses.replace(preset, core=core, **options), seed)
 
 
-def maze(length: str, env_steps: str, seed: int) -> dict:
-    """The T-maze preset on a longer corridor, with a rollout as long as an episode."""
-    preset, env = trp.presets.get("tmaze-100"), f"TMaze{length}-v0"
-    gym.register(env, trp.envs.TMaze, kwargs={"length": int(length)})
-    options = {"learner_options": {**preset.learner_options, "rollout_length": int(length) + 1}}
-    options["fit_options"] = {"env_steps": int(env_steps)}
-    return trained(dataclasses.replace(preset, env=env, **options), seed)
+def maze(cells: str, seed: int) -> dict:
+    """The T-maze preset, scaled to a longer corridor: about 6,000 episodes, each one rollout."""
+    preset, length, env = trp.presets.get("tmaze-100"), int(cells), f"TMaze{cells}-v0"
+    gym.register(env, trp.envs.TMaze, kwargs={"length": length})
+    # An episode must get through every cell without a slip, so exploration thins out with the length.
+    learning = {"rollout_length": length + 1, "entropy_weight": 0, "barrier_weight": 0.25 / length}
+    scaled = dataclasses.replace(
+        preset,
+        env=env,
+        policy_options={"horizon": 2 * length},
+        learner_options={**preset.learner_options, **learning},
+        fit_options={"env_steps": 6000 * (length + 1), "batch_size": 2},
+    )
+    return trained(scaled, seed)
 
 
 def defaults(env: str, core: str, env_steps: str, seed: int) -> dict:
