@@ -1,10 +1,12 @@
 """What the benchmark scripts share: fresh processes, and small result files."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -12,18 +14,40 @@ RESULTS = HERE / "results"
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
-def in_process(script: str, *arguments: object, peer: str | None = None, env: dict | None = None) -> dict:
-    """Runs a script, in our environment or a peer's, and returns its last line of JSON with `seconds`."""
+def _command(script: str, peer: str | None) -> list[str]:
     python = Path(sys.executable) if peer is None else HERE.parent / ".peers" / peer / "bin" / "python"
     if not python.exists():
         sys.exit(f"{python} is missing. Run `make peers`.")
-    start = time.perf_counter()
-    command = [str(python), str(HERE / script), *map(str, arguments)]
+    return [str(python), str(HERE / script)]
+
+
+def in_process(script: str, *arguments: object, peer: str | None = None, env: dict | None = None) -> dict:
+    """Runs a script, in our environment or a peer's, and returns its last line of JSON with `seconds`."""
+    start, command = time.perf_counter(), [*_command(script, peer), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **QUIET, **(env or {})})
     if done.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
     last = [line for line in done.stdout.splitlines() if line.startswith("{")][-1]
     return {**json.loads(last), "seconds": round(time.perf_counter() - start, 1)}
+
+
+@contextlib.contextmanager
+def waiting(script: str, peer: str | None = None) -> Iterator[Callable[[str], dict]]:
+    """Keeps a script's process alive, and gives a function that has it make one call.
+
+    A shared machine's speed drifts within seconds, so contenders must take turns quicker than they start up.
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(_command(script, peer), env={**os.environ, **QUIET}, **pipes) as process:
+
+        def call(words: str) -> dict:
+            print(words, file=process.stdin, flush=True)
+            for line in process.stdout:
+                if line.startswith("{"):
+                    return json.loads(line)
+            raise RuntimeError(f"{script} stopped at {words!r}; its error is above.")
+
+        yield call
 
 
 def save(name: str, result: dict) -> None:
@@ -51,6 +75,6 @@ def rounded(value: object) -> object:
 
 
 def serve(functions: dict) -> None:
-    """The other end of `in_process`: calls the function that the command line names."""
-    name, *arguments = sys.argv[1:]
-    print("\n" + json.dumps(functions[name](*arguments)), flush=True)
+    """The other end: makes the call that the command line names, or else one for each line of input."""
+    for name, *arguments in [sys.argv[1:]] if sys.argv[1:] else map(str.split, sys.stdin):
+        print("\n" + json.dumps(functions[name](*arguments)), flush=True)

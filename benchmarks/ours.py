@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import time
 from unittest import mock
 
@@ -20,15 +21,25 @@ from tfrnnpolicy.stepping.backends import ListBackend
 NETWORK = {"encoder_units": [], "head_units": [64], "shortcut": False, "activation": "tanh", "seed": 0}
 
 
-def fit_reference(policy: trp.Policy, env: object, rollouts: int, on_rollout=None) -> dict:
+@functools.cache
+def reference(variant: str) -> tuple[trp.PPO, str]:
+    """A learner for a variant of the reference workload, and its env."""
+    env, units = w.VARIANTS.get(variant, w.VARIANTS["lstm"])
+    kind = trp.TransformerPolicy if variant == "transformer" else trp.LSTMPolicy
+    options = {"num_layers": 2, "memory": 32} if variant == "transformer" else {}
+    policy = kind.from_env(env, units=units, **options, **NETWORK)
+    return trp.PPO(policy, rollout_length=w.ROLLOUT, update_epochs=w.EPOCHS, target_kl=None), env
+
+
+def ppo(variant: str, rollouts: int = w.TURN_ROLLOUTS, on_rollout=None) -> dict:
     start, marks = time.perf_counter(), []
+    learner, env = reference(variant)
 
     def mark(*_: object, **__: object) -> None:
         marks.append(time.perf_counter())
         if on_rollout:
             on_rollout(learner)
 
-    learner = trp.PPO(policy, rollout_length=w.ROLLOUT, update_epochs=w.EPOCHS, target_kl=None)
     learner.fit(
         env,
         env_steps=(1 + rollouts) * w.ENVS * w.ROLLOUT,
@@ -64,16 +75,13 @@ def where_time_goes() -> dict:
         timed(Collector, "_run", spent["acting"]),
         timed(Updater, "update", spent["updates"]),
     ):
-        policy = trp.LSTMPolicy.from_env(w.DISCRETE, **NETWORK)
         first = iter([True])
-        rate = fit_reference(
-            policy, w.DISCRETE, rollouts, lambda _: next(first, False) and [s.clear() for s in spent.values()]
-        )
+        rate = ppo("lstm", rollouts, lambda _: next(first, False) and [s.clear() for s in spent.values()])
     parts = {name: 1e3 * sum(seconds) / rollouts for name, seconds in spent.items()}
     return {**parts, "other": 1e3 * w.ENVS * w.ROLLOUT / rate["steps_per_second"] - sum(parts.values())}
 
 
-def envs_alone(steps: int = 2000) -> dict:
+def envs_alone(steps: int = 1000) -> dict:
     envs = gym.make_vec(w.DISCRETE, w.ENVS, vectorization_mode="sync")
     envs.reset(seed=0)
     actions, start = np.random.default_rng(0).integers(2, size=(steps, w.ENVS)), time.perf_counter()
@@ -82,36 +90,29 @@ def envs_alone(steps: int = 2000) -> dict:
     return {"steps_per_second": steps * w.ENVS / (time.perf_counter() - start)}
 
 
-def cloning(updates: int = 40) -> dict:
-    size, steps, features, actions = w.CLONING
-    observations, targets = w.cloning_data(updates)
+@functools.cache
+def cloner():
+    size, steps, features, _ = w.CLONING
+    observations, targets = w.cloning_data()
     ends = np.arange(targets.size) % steps == steps - 1
     logs = trp.Episodes.from_arrays(
         observations.reshape(-1, features), targets.ravel(), np.zeros(ends.size), ends
     )
     learner = trp.BC(trp.LSTMPolicy.from_episodes(logs, **{**NETWORK, "activation": "relu"}))
-    layers = [
-        keras.layers.LSTM(64, return_sequences=True),
-        keras.layers.Dense(64, "relu"),
-        keras.layers.Dense(actions),
-    ]
-    plain = keras.Sequential(layers)
+    run = functools.partial(learner.fit, logs, epochs=1, batch_size=size, verbose=0)
+    run()
+    return run
+
+
+@functools.cache
+def keras_cloner():
+    size, _, _, actions = w.CLONING
+    head = [keras.layers.Dense(64, "relu"), keras.layers.Dense(actions)]
+    plain = keras.Sequential([keras.layers.LSTM(64, return_sequences=True), *head])
     plain.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    runs = {
-        "cloning": lambda: learner.fit(logs, epochs=1, batch_size=size, verbose=0),
-        "keras_cloning": lambda: plain.fit(observations, targets, batch_size=size, verbose=0),
-    }
-    return {name: {"steps_per_second": w.cloning_rate(run, updates)} for name, run in runs.items()}
-
-
-def speeds() -> dict:
-    results = {}
-    for name, (env, units) in w.VARIANTS.items():
-        policy = trp.LSTMPolicy.from_env(env, units=units, **NETWORK)
-        results[name] = fit_reference(policy, env, 10 if units > 64 else 40)
-    policy = trp.TransformerPolicy.from_env(w.DISCRETE, units=64, num_layers=2, memory=32, **NETWORK)
-    results["transformer"] = fit_reference(policy, w.DISCRETE, 15)
-    return {**results, "envs": envs_alone(), **cloning()}
+    run = functools.partial(plain.fit, *w.cloning_data(), batch_size=size, verbose=0)
+    run()
+    return run
 
 
 def until_solved(seed: str) -> dict:
@@ -124,4 +125,10 @@ def until_solved(seed: str) -> dict:
 
 
 if __name__ == "__main__":
-    harness.serve({"speeds": speeds, "until_solved": until_solved, "where_time_goes": where_time_goes})
+    harness.serve(
+        {run.__name__: run for run in (ppo, envs_alone, until_solved, where_time_goes)}
+        | {
+            "cloning": lambda: w.cloning_rate(cloner()),
+            "keras_cloning": lambda: w.cloning_rate(keras_cloner()),
+        }
+    )

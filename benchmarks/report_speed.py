@@ -6,52 +6,44 @@ import harness
 from matplotlib.figure import Figure
 from pages import DOCS, OURS, PEER, fill, middle, number, table, verdict
 
-
-def rate(trainer: str, work: str, key: str = "steps_per_second") -> float:
-    return median(found[work][key] for found in harness.load("speed/throughput")[trainer])
-
-
-# label, our workload, the peer's name, trainer and workload, target ratio
+TORCH = ("torch1", "torch2")
+# label, the comparison, our contender, the peer's name and contenders, the target ratio
 SPEEDS = [
-    ("Reference workload", "lstm", "sb3-contrib", "sb3", "lstm", 8),
-    ("Reference workload", "lstm", "RLlib", "rllib", "lstm", None),
-    ("Reference workload", "lstm", "the envs alone", "ours", "envs", None),
-    ("LSTM 256", "lstm_256", "sb3-contrib", "sb3", "lstm_256", 3),
-    ("Continuous actions", "continuous", "sb3-contrib", "sb3", "continuous", 6),
-    ("Transformer", "transformer", "sb3-contrib's LSTM", "sb3", "lstm", 3),
-    ("BC", "cloning", "`keras.layers.LSTM`", "ours", "keras_cloning", 1.5),
-    ("BC", "cloning", "PyTorch's fused LSTM", "sb3", "cloning", 1),
+    ("Reference workload", "lstm", "ours", "sb3-contrib", TORCH, 8),
+    ("LSTM 256", "lstm_256", "ours", "sb3-contrib", TORCH, 3),
+    ("Continuous actions", "continuous", "ours", "sb3-contrib", TORCH, 6),
+    ("Transformer", "lstm", "transformer", "sb3-contrib's LSTM", TORCH, 3),
+    ("Reference workload", "rllib", "ours", "RLlib", ("rllib",), None),
+    ("Reference workload", "lstm", "ours", "the envs alone", ("envs",), None),
+    ("BC", "cloning", "ours", "`keras.layers.LSTM`", ("keras",), 1.5),
+    ("BC", "cloning", "ours", "PyTorch's fused LSTM", TORCH, 1),
 ]
+
+
+def rates(comparison: str, *contenders: str) -> list[float]:
+    """Steps a second in each turn, of the contender whose median is best."""
+    found = harness.load("speed/throughput")[comparison]
+    return max(([turn["steps_per_second"] for turn in found[name]] for name in contenders), key=median)
 
 
 def speed_table() -> str:
     rows = []
-    for label, work, peer, trainer, theirs, target in SPEEDS:
-        ours, other = rate("ours", work), rate(trainer, theirs)
-        rows.append(
-            [
-                label,
-                number(ours),
-                peer,
-                number(other),
-                f"**{ours / other:.2f}**",
-                verdict(ours / other, target),
-            ]
-        )
-    return table("Work|Our steps a second|Against|Its steps a second|Ratio|Target", rows)
+    for label, comparison, us, peer, them, target in SPEEDS:
+        ours, theirs = rates(comparison, us), rates(comparison, *them)
+        ratio, each = median(ours) / median(theirs), [a / b for a, b in zip(ours, theirs)]
+        ratios = [f"**{ratio:.2f}**", f"{min(each):.2f} to {max(each):.2f}", verdict(ratio, target)]
+        rows.append([label, number(median(ours)), peer, number(median(theirs)), *ratios])
+    return table("Work|Our steps a second|Against|Its steps a second|Ratio|By turn|Target", rows)
 
 
 def start_table() -> str:
-    rows = [
-        [
-            label,
-            f"{rate('ours', work, 'first_rollout_seconds'):.1f}",
-            f"{rate(trainer, theirs, 'first_rollout_seconds'):.1f} ({peer})",
-        ]
-        for label, work, peer, trainer, theirs, _ in SPEEDS
-        if work != "cloning" and trainer != "ours"
-    ]
-    return table("Work|Ours, seconds|The peer, seconds", rows)
+    found = harness.load("speed/throughput")
+
+    def first(comparison: str, contender: str) -> str:
+        return f"{found[comparison][contender][0]['first_rollout_seconds']:.1f}"
+
+    rows = [[label, first(work, us), first(work, them[0])] for label, work, us, _, them, _ in SPEEDS[:4]]
+    return table("Work|Ours, seconds|sb3-contrib, seconds", rows)
 
 
 def solved_table() -> str:
@@ -200,12 +192,12 @@ def machine_line() -> str:
 
 
 def speed_chart() -> None:
-    rows = [row for row in SPEEDS if row[3] == "sb3" and row[1] != "cloning"]
+    rows = SPEEDS[:4]
     figure = Figure(figsize=(7.5, 3), dpi=110, layout="constrained")
     axes = figure.subplots()
     for offset, name, color, values in (
-        (-0.2, "tfrnnpolicy", OURS, [rate("ours", row[1]) for row in rows]),
-        (0.2, "sb3-contrib (always an LSTM)", PEER, [rate("sb3", row[4]) for row in rows]),
+        (-0.2, "tfrnnpolicy", OURS, [median(rates(row[1], row[2])) for row in rows]),
+        (0.2, "sb3-contrib (always an LSTM)", PEER, [median(rates(row[1], *TORCH)) for row in rows]),
     ):
         bars = axes.barh(
             [index + offset for index in range(len(rows))], values, 0.38, color=color, label=name

@@ -122,13 +122,13 @@ def acting_memory() -> dict:
 
 def long_run() -> dict:
     """Memory in MB, and the number of compiled traces, along 2 million steps of the reference workload."""
-    policy, readings = trp.LSTMPolicy.from_env(w.DISCRETE, **ours.NETWORK), []
+    readings = []
 
     def read(learner: trp.PPO) -> None:
-        compiled = [learner._updater._updates, *policy._acting.steps.values()]
+        compiled = [learner._updater._updates, *learner.policy._acting.steps.values()]
         readings.append((resident(), sum(len(function.traces) for function in compiled)))
 
-    ours.fit_reference(policy, w.DISCRETE, 2_000_000 // (w.ENVS * w.ROLLOUT), read)
+    ours.ppo("lstm", 2_000_000 // (w.ENVS * w.ROLLOUT), read)
     return {"mb": [mb for mb, _ in readings[::97]], "traces": [readings[0][1], readings[-1][1]]}
 
 

@@ -11,35 +11,46 @@ import sys
 from pathlib import Path
 
 import harness
-from harness import in_process
+from harness import in_process, waiting
 
-ROUNDS = 3
+ROUNDS, TURNS = 3, 9
 # Large arrays go back to the system when freed, so that the peak shows what an update needs.
 RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "262144"}
 
 
+def in_turns(*calls: tuple) -> dict:
+    """Makes each `(name, process, words)` call in turn, round after round."""
+    rounds = [{name: process(words) for name, process, words in calls} for _ in range(TURNS)]
+    return {name: [found[name] for found in rounds] for name in rounds[0]}
+
+
 def throughput() -> dict:
-    """Ours and the peers in turns."""
-    trainers = {
-        "ours": ("ours.py", None),
-        "sb3": ("peers/sb3.py", "sb3"),
-        "rllib": ("peers/rllib_ppo.py", "rllib"),
-    }
-    rounds = [
-        {name: in_process(script, "speeds", peer=peer) for name, (script, peer) in trainers.items()}
-        for _ in range(ROUNDS)
-    ]
-    return {name: [found[name] for found in rounds] for name in trainers}
+    """For each comparison, every contender's turns. PyTorch takes turns on one thread and on two."""
+    results = {}
+    with waiting("ours.py") as ours:
+        with waiting("peers/sb3.py", "sb3") as sb3:
+
+            def beside_torch(work: str, *others: tuple) -> dict:
+                return in_turns(
+                    ("ours", ours, work), *others, *((f"torch{n}", sb3, f"{work} {n}") for n in (1, 2))
+                )
+
+            others = ("transformer", ours, "ppo transformer"), ("envs", ours, "envs_alone")
+            results["lstm"] = beside_torch("ppo lstm", *others)
+            results |= {name: beside_torch(f"ppo {name}") for name in ("lstm_256", "continuous")}
+            results["cloning"] = beside_torch("cloning", ("keras", ours, "keras_cloning"))
+        # Apart from the rest, since Ray's own processes are never quite idle.
+        with waiting("peers/rllib_ppo.py", "rllib") as rllib:
+            results["rllib"] = in_turns(("ours", ours, "ppo lstm"), ("rllib", rllib, "ppo"))
+    return results
 
 
 def until_solved() -> dict:
-    """Whole processes, a seed for each round."""
-    measured = harness.load("speed/throughput")
-    threads = measured["sb3"][0]["lstm"]["threads"] if measured else 1
+    """Whole processes, a seed for each round. sb3-contrib is faster on one thread at this size."""
     results: dict = {"ours": [], "sb3": []}
     for seed in range(ROUNDS):
         results["ours"].append(in_process("ours.py", "until_solved", seed))
-        results["sb3"].append(in_process("peers/sb3.py", "until_solved", seed, threads, peer="sb3"))
+        results["sb3"].append(in_process("peers/sb3.py", "until_solved", seed, 1, peer="sb3"))
     return results
 
 

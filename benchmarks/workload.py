@@ -1,6 +1,6 @@
 """The reference workload, in terms that every trainer here can import."""
 
-import statistics
+import functools
 import time
 
 import gymnasium as gym
@@ -13,6 +13,8 @@ ENVS, ROLLOUT, EPOCHS, MINIBATCH = 16, 128, 4, 512
 VARIANTS = {"lstm": (DISCRETE, 64), "lstm_256": (DISCRETE, 256), "continuous": (CONTINUOUS, 64)}
 # Cloning: 32 sequences of 64 steps, each of 4 observations and one of 2 actions.
 CLONING = (32, 64, 4, 2)
+# Timed in each turn: rollouts of PPO, and updates of cloning.
+TURN_ROLLOUTS, TURN_UPDATES = 2, 40
 GOAL, EVERY, EPISODES = 475, 10_000, 20
 
 
@@ -22,21 +24,18 @@ def throughput(start: float, marks: list[float]) -> dict:
     return {"steps_per_second": rate, "first_rollout_seconds": marks[0] - start}
 
 
-def cloning_rate(run_updates, updates: int) -> float:
-    """Sequence steps a second of `run_updates()`, which makes `updates` updates, after one warm-up call."""
+def cloning_rate(run_updates) -> dict:
+    """Sequence steps a second of `run_updates()`, which makes a turn's updates."""
+    start = time.perf_counter()
     run_updates()
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        run_updates()
-        seconds.append(time.perf_counter() - start)
-    return updates * CLONING[0] * CLONING[1] / statistics.median(seconds)
+    return {"steps_per_second": TURN_UPDATES * CLONING[0] * CLONING[1] / (time.perf_counter() - start)}
 
 
-def cloning_data(updates: int) -> tuple[np.ndarray, np.ndarray]:
+@functools.cache
+def cloning_data() -> tuple[np.ndarray, np.ndarray]:
     size, steps, features, _ = CLONING
-    observations = np.random.default_rng(0).normal(size=(updates * size, steps, features)).astype("float32")
-    return observations, (observations[..., 0] > 0).astype("int64")
+    observations = np.random.default_rng(0).normal(size=(TURN_UPDATES * size, steps, features))
+    return observations.astype("float32"), (observations[..., 0] > 0).astype("int64")
 
 
 def hidden_velocity_cartpole() -> gym.Env:

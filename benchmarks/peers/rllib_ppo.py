@@ -1,5 +1,6 @@
 """RLlib's PPO on the reference workload, with no remote workers. Runs in `.peers/rllib`."""
 
+import functools
 import sys
 import time
 from pathlib import Path
@@ -13,8 +14,8 @@ from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 
-def speeds() -> dict:
-    start, marks = time.perf_counter(), []
+@functools.cache
+def learner():
     ray.init(
         address="local",
         include_dashboard=False,
@@ -25,7 +26,7 @@ def speeds() -> dict:
     model = DefaultModelConfig(
         fcnet_hiddens=[64], use_lstm=True, lstm_cell_size=64, max_seq_len=w.ROLLOUT, head_fcnet_hiddens=[64]
     )
-    algorithm = (
+    return (
         PPOConfig()
         .environment(w.DISCRETE)
         .env_runners(num_env_runners=0, num_envs_per_env_runner=w.ENVS, rollout_fragment_length=w.ROLLOUT)
@@ -35,13 +36,16 @@ def speeds() -> dict:
         .rl_module(model_config=model)
         .build_algo()
     )
-    for _ in range(4):
-        algorithm.train()
+
+
+def ppo() -> dict:
+    start, marks = time.perf_counter(), []
+    for _ in range(1 + w.TURN_ROLLOUTS):
+        learner().train()
         marks.append(time.perf_counter())
-    algorithm.stop()
-    ray.shutdown()
-    return {"lstm": w.throughput(start, marks)}
+    return w.throughput(start, marks)
 
 
 if __name__ == "__main__":
-    harness.serve({"speeds": speeds})
+    harness.serve({"ppo": ppo})
+    ray.shutdown()

@@ -1,5 +1,6 @@
 """sb3-contrib and plain PyTorch on the workloads. Runs in `.peers/sb3`."""
 
+import functools
 import sys
 import time
 from pathlib import Path
@@ -15,24 +16,32 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 
-def ppo(env: str, units: int, rollouts: int) -> dict:
-    start, marks = time.perf_counter(), []
+@functools.cache
+def learner(variant: str, threads: str) -> RecurrentPPO:
+    """One for each number of threads, so that each has learned for as long as ours."""
+    env, units = w.VARIANTS[variant]
     network = {"lstm_hidden_size": units, "shared_lstm": True, "enable_critic_lstm": False, "net_arch": [64]}
     sizes = {"n_steps": w.ROLLOUT, "batch_size": w.MINIBATCH, "n_epochs": w.EPOCHS}
-    model = RecurrentPPO("MlpLstmPolicy", make_vec_env(env, w.ENVS), policy_kwargs=network, seed=0, **sizes)
-    for _ in range(1 + rollouts):
-        model.learn(w.ENVS * w.ROLLOUT, reset_num_timesteps=False)
+    return RecurrentPPO("MlpLstmPolicy", make_vec_env(env, w.ENVS), policy_kwargs=network, seed=0, **sizes)
+
+
+def ppo(variant: str, threads: str) -> dict:
+    torch.set_num_threads(int(threads))
+    start, marks = time.perf_counter(), []
+    for _ in range(1 + w.TURN_ROLLOUTS):
+        learner(variant, threads).learn(w.ENVS * w.ROLLOUT, reset_num_timesteps=False)
         marks.append(time.perf_counter())
     return w.throughput(start, marks)
 
 
-def cloning(updates: int = 40) -> dict:
+@functools.cache
+def cloner():
     """PyTorch's fused LSTM, with the same head."""
     size, _, features, actions = w.CLONING
     lstm = torch.nn.LSTM(features, 64, batch_first=True)
     head = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, actions))
     optimizer = torch.optim.Adam([*lstm.parameters(), *head.parameters()])
-    observations, targets = map(torch.from_numpy, w.cloning_data(updates))
+    observations, targets = map(torch.from_numpy, w.cloning_data())
 
     def run() -> None:
         for rows in torch.randperm(len(targets)).split(size):
@@ -41,19 +50,13 @@ def cloning(updates: int = 40) -> dict:
             torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets[rows].flatten()).backward()
             optimizer.step()
 
-    return {"steps_per_second": w.cloning_rate(run, updates)}
+    run()
+    return run
 
 
-def speeds() -> dict:
-    """Each workload at the better of one and two threads."""
-    best: dict = {}
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        found = {name: ppo(env, units, 2 if units > 64 else 4) for name, (env, units) in w.VARIANTS.items()}
-        for name, result in {**found, "cloning": cloning()}.items():
-            if result["steps_per_second"] > best.get(name, {}).get("steps_per_second", 0):
-                best[name] = {**result, "threads": threads}
-    return best
+def cloning(threads: str) -> dict:
+    torch.set_num_threads(int(threads))
+    return w.cloning_rate(cloner())
 
 
 def until_solved(seed: str, threads: str) -> dict:
@@ -84,4 +87,4 @@ def until_solved(seed: str, threads: str) -> dict:
 
 
 if __name__ == "__main__":
-    harness.serve({"speeds": speeds, "until_solved": until_solved})
+    harness.serve({"ppo": ppo, "cloning": cloning, "until_solved": until_solved})
