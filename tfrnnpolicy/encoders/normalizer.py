@@ -33,9 +33,9 @@ class Moments(keras.layers.Layer):
 
     def update(self, values: np.ndarray, total: Total = np.asarray) -> None:
         """Takes in `values`, `[N, *shape]`."""
-        count, mean, variance = (
-            np.asarray(w.numpy(), "float64") for w in (self.count, self.mean, self.variance)
-        )
+        # TensorFlow's own variables, since Keras' wrappers cost more than the sums do.
+        variables = [weight.value for weight in (self.count, self.mean, self.variance)]
+        count, mean, variance = (np.asarray(variable.numpy(), "float64") for variable in variables)
         # Sums about the old mean add up across workers and chunks, and stay accurate in float64.
         sums = np.zeros((3, *mean.shape))
         for start in range(0, len(values), _ROWS_AT_ONCE):
@@ -45,10 +45,10 @@ class Moments(keras.layers.Layer):
         if not added.any():
             return
         shift = first / (count + added)
-        self.count.assign(count + added.flat[0])
-        self.mean.assign(mean + shift)
         variance = (count * variance + second) / (count + added) - shift**2
-        self.variance.assign(np.clip(variance, 0, np.finfo("float32").max))
+        updated = (count + added.flat[0], mean + shift, np.clip(variance, 0, np.finfo("float32").max))
+        for variable, value in zip(variables, updated):
+            variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype), read_value=False)
 
     def standardize(self, values: Tensor) -> Tensor:
         return tf.clip_by_value((values - self.mean) * tf.math.rsqrt(self.variance + 1e-8), -_CLIP, _CLIP)

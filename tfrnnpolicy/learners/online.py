@@ -114,7 +114,7 @@ class OnlineRun:
             finished.clear()
             taken, *ends = learner._cluster.total([taken, *ends])
             self.done, episodes = self.done + int(taken), episodes + ends
-            learner._env_steps.assign_add(int(taken))
+            learner._env_steps.value.assign_add(np.int64(taken), read_value=False)
             if episodes[0]:
                 self._episodes = dict(zip(self._episodes, (episodes[1:] / episodes[0]).tolist()))
             steps = (
