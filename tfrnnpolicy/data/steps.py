@@ -14,8 +14,6 @@ Batch = dict[str, Any]
 
 # What the policy is given at a step. `action_mask` is there only where actions are masked.
 SEEN = ("observations", "action_mask", "is_first", "previous_action", "previous_reward")
-# What happened then.
-DONE = ("actions", "rewards", "terminated", "truncated")
 
 
 def gather(steps: Steps, index: np.ndarray, mask: np.ndarray, loss_mask: np.ndarray) -> Batch:

@@ -73,11 +73,6 @@ class MARWIL(Learner):
         self._totals = self.add_weight(shape=(3,), initializer="zeros", trainable=False)
         self.compile()
 
-    @property
-    def advantage_norm(self) -> float:
-        """The running root mean square of the advantage, in the value's scale."""
-        return float(np.sqrt(self._mean_square_advantage.numpy()))
-
     def _survey(self, steps: Mapping[str, Any], real: np.ndarray, normalize: bool) -> None:
         super()._survey(steps, real, normalize)
         if not self.optimizer.iterations.numpy():
