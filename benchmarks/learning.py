@@ -23,7 +23,7 @@ PRESETS = {
     "autoencode-easy": ("-0.283 at 15M", 0, 1),
     "tmaze-100": ("1.0 at 2M", 0.95, 3),
 }
-LONGER_MAZES = (500, 1000, 1500)
+LONGER_MAZES = (250, 500, 1000)
 CORES = ("lstm", "gru", "transformer", "linear")
 # The presets on which the cores are compared: (what the task takes, env steps)
 COMPARED = {
@@ -51,7 +51,7 @@ TASKS = {
     "r2d2-cartpole": (3, "example", "cartpole_r2d2"),
     **{f"preset-{name}": (seeds, "named", name) for name, (*_, seeds) in PRESETS.items()},
     **{f"control-{name}": (1, "control", name) for name in PRESETS},
-    **{f"tmaze-{length}": (1, "maze", length) for length in LONGER_MAZES},
+    **{f"tmaze-{length}": (3, "maze", length) for length in LONGER_MAZES},
     **{
         f"core-{name}-{core}": (1, "with_core", name, core, steps)
         for name, (_, steps) in COMPARED.items()

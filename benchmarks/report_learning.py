@@ -73,12 +73,15 @@ def presets_table() -> str:
 
 
 def mazes_table() -> str:
-    found = {length: runs(f"tmaze-{length}")[0] for length in LONGER_MAZES}
-    rows = [
-        [length, *map(number, (run["env_steps"][-1], run["return"], run["seconds"]))]
-        for length, run in found.items()
-    ]
-    return table("Length|Env steps|Return|Seconds", rows)
+    rows = []
+    for length in LONGER_MAZES:
+        found = runs(f"tmaze-{length}")
+        returns = [
+            f"**{number(middle(found, 'return'))}**",
+            ", ".join(number(run["return"]) for run in found),
+        ]
+        rows.append([length, number(found[0]["env_steps"][-1]), *returns, number(middle(found, "seconds"))])
+    return table("Length|Env steps|Median|Seeds|Seconds", rows)
 
 
 def cores_table() -> str:

@@ -1,11 +1,14 @@
 """How time and memory grow with the work. Each measurement runs in a process of its own."""
 
 import collections
+import ctypes
+import functools
 import gc
 import re
 import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import gymnasium as gym
@@ -29,50 +32,46 @@ def resident(field: str = "VmRSS") -> float:
 
 def reset_peak() -> float:
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory that is used again would not show
     Path("/proc/self/clear_refs").write_text("5")
     return resident()
 
 
-def median_seconds(function, repeats: int) -> float:
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds)
-
-
-def update_cost(policy: trp.Policy, batch: dict) -> dict:
-    """One compiled BC update: its time, and the scratch memory that XLA plans for it."""
-    learner = trp.BC(policy)
-    windows = learner._ready(learner._own_batch(batch), None, 0)
-    rows = np.arange(len(windows["mask"]))[None]
-    learner._updater.update(windows, rows)
-    before = reset_peak()
-    seconds = median_seconds(lambda: learner._updater.update(windows, rows), 7)
-    inputs = sum(array.nbytes for array in trees.flatten(windows)) / 2**20
-    return {"ms": 1e3 * seconds, "mb": resident("VmHWM") - before + inputs}
+def update_costs(cases: list[tuple[trp.Policy, dict]]) -> list[dict]:
+    """The time and the memory of one compiled BC update on each `(policy, batch)`. They take turns."""
+    updates, costs = [], []
+    for policy, batch in cases:
+        learner = trp.BC(policy)
+        windows = learner._ready(learner._own_batch(batch), None, 0)
+        updates.append(
+            functools.partial(learner._updater.update, windows, np.arange(len(windows["mask"]))[None])
+        )
+        updates[-1]()
+        before, inputs = reset_peak(), sum(array.nbytes for array in trees.flatten(windows)) / 2**20
+        updates[-1]()
+        costs.append({"mb": resident("VmHWM") - before + inputs})
+    turns = [[timeit.timeit(update, number=1) for update in updates] for _ in range(21)]
+    return [{**cost, "ms": 1e3 * seconds} for cost, seconds in zip(costs, np.median(turns, 0))]
 
 
 def sequences() -> dict:
     """An update on 16 sequences of 128 steps, and of 1,280."""
-    results: dict = collections.defaultdict(list)
-    for name in ("lstm", "gru", "transformer", "linear"):
-        for steps in (128, 1280):
-            policy = CORES[name](gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(2))
-            batch = {"observations": np.ones((16, steps, 4), "f"), "actions": np.ones((16, steps), int)}
-            results[name].append(update_cost(policy, batch))
-    return results
+
+    def case(core: str, steps: int) -> tuple[trp.Policy, dict]:
+        batch = {"observations": np.ones((16, steps, 4), "f"), "actions": np.ones((16, steps), int)}
+        return CORES[core](gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(2)), batch
+
+    return {core: update_costs([case(core, 128), case(core, 1280)]) for core in CORES if core != "none"}
 
 
 def items() -> dict:
     """An update on lists of 25 items, and of 250, with the pooling encoder."""
-    space, costs = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (4,)), stack=True), []
+    space, cases = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (4,)), stack=True), []
     for count in (25, 250):
         lists = trp.Padded(np.ones((16, 32, count, 4), "f"), np.full((16, 32), count))
         batch = {"observations": lists, "actions": np.ones((16, 32), int)}
-        costs.append(update_cost(trp.LSTMPolicy(space, gym.spaces.Discrete(2)), batch))
-    return {"pooling": costs}
+        cases.append((trp.LSTMPolicy(space, gym.spaces.Discrete(2)), batch))
+    return {"pooling": update_costs(cases)}
 
 
 class AllAllowed(gym.Wrapper):

@@ -14,8 +14,6 @@ import harness
 from harness import in_process, waiting
 
 ROUNDS, TURNS = 3, 9
-# Large arrays go back to the system when freed, so that the peak shows what an update needs.
-RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "262144"}
 
 
 def in_turns(*calls: tuple) -> dict:
@@ -68,8 +66,8 @@ def machine() -> dict:
     return {"processor": processor, "cores": os.cpu_count(), "python": platform.python_version(), **versions}
 
 
-def scaling(name: str, env: dict | None = None):
-    return lambda: in_process("scaling.py", name, env=env)
+def scaling(name: str):
+    return lambda: in_process("scaling.py", name)
 
 
 PARTS = {
@@ -77,8 +75,10 @@ PARTS = {
     "throughput": throughput,
     "where_time_goes": lambda: in_process("ours.py", "where_time_goes"),
     "until_solved": until_solved,
-    **{name: scaling(name, RETURN_MEMORY) for name in ("sequences", "items")},
-    **{name: scaling(name) for name in ("masks", "acting_memory", "long_run", "logs", "replay")},
+    **{
+        name: scaling(name)
+        for name in ("sequences", "items", "masks", "acting_memory", "long_run", "logs", "replay")
+    },
     "latency": lambda: in_process("latency.py"),
     "workers": lambda: in_process("workers.py"),
 }
