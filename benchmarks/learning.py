@@ -23,7 +23,7 @@ PRESETS = {
     "autoencode-easy": ("-0.283 at 15M", 0, 1),
     "tmaze-100": ("1.0 at 2M", 0.95, 3),
 }
-LONGER_MAZES = (250, 500, 1000)
+LONGER_MAZES = (250, 500)
 CORES = ("lstm", "gru", "transformer", "linear")
 # The presets on which the cores are compared: (what the task takes, env steps)
 COMPARED = {

@@ -20,7 +20,7 @@ import workload as w
 import tfrnnpolicy as trp
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.data.windows import Windows
-from tfrnnpolicy.learners.updater import Updater
+from tfrnnpolicy.learners.updater import UPDATES_PER_CALL, Updater
 from tfrnnpolicy.presets import CORES
 from tfrnnpolicy.spaces import trees
 
@@ -43,15 +43,16 @@ def update_costs(cases: list[tuple[trp.Policy, dict]]) -> list[dict]:
     for policy, batch in cases:
         learner = trp.BC(policy)
         windows = learner._ready(learner._own_batch(batch), None, 0)
-        updates.append(
-            functools.partial(learner._updater.update, windows, np.arange(len(windows["mask"]))[None])
-        )
+        rows = np.tile(np.arange(len(windows["mask"])), (UPDATES_PER_CALL, 1))  # as many as `fit` makes
+        updates.append(functools.partial(learner._updater.update, windows, rows))
         updates[-1]()
         before, inputs = reset_peak(), sum(array.nbytes for array in trees.flatten(windows)) / 2**20
         updates[-1]()
         costs.append({"mb": resident("VmHWM") - before + inputs})
-    turns = [[timeit.timeit(update, number=1) for update in updates] for _ in range(21)]
-    return [{**cost, "ms": 1e3 * seconds} for cost, seconds in zip(costs, np.median(turns, 0))]
+    turns = [[timeit.timeit(update, number=1) for update in updates] for _ in range(7)]
+    return [
+        {**cost, "ms": 1e3 * seconds / UPDATES_PER_CALL} for cost, seconds in zip(costs, np.median(turns, 0))
+    ]
 
 
 def sequences() -> dict:
@@ -183,7 +184,7 @@ def replay() -> dict:
         ):
             learner = trp.R2D2(trp.LSTMPolicy.from_env(env), replay_capacity=steps, updates_per_step=1 / 16)
             learner.fit(env, 4096, prefill=episodes, epochs=1, verbose=0, seed=0)
-        each = {part: 1e3 * statistics.median(seconds) / 8 for part, seconds in spent.items()}
+        each = {part: 1e3 * statistics.median(seconds) / UPDATES_PER_CALL for part, seconds in spent.items()}
         results[name] |= {"update_ms": each.pop("update"), "sampling_ms": sum(each.values())}
     return results
 

@@ -121,7 +121,8 @@ def test_the_plan_is_printed_and_is_what_happens(name, capsys):
     calls = watch(learner, update=False)
     learner.fit(episodes, epochs=1, sequence_length=20, batch_size=8, burn_in=3, verbose=2)
     assert capsys.readouterr().out.startswith(str(episodes.plan(20, 8, 3)))
-    assert [windows["loss_mask"].any(1).sum() for windows, *_ in calls] == [8, 8, 8, 6]
+    batches = [windows["loss_mask"][row] for windows, rows, _ in calls for row in rows]
+    assert [batch.any(1).sum() for batch in batches] == [8, 8, 8, 6]
     used = np.concatenate([windows["observations"][windows["loss_mask"]] for windows, *_ in calls])
     assert sorted(used.ravel()) == list(range(600))
     for source in (episodes, episodes.to_dataset()):
@@ -240,3 +241,10 @@ def test_plots_of_logs():
     assert [len(axes.lines) for axes in figure.axes] == [1, 2]
     with pytest.raises(ValueError, match="neither a return nor a loss"):
         trp.plot_history({})
+
+
+def test_a_short_last_call_makes_only_its_own_updates_and_no_new_trace():
+    learner = trp.BC(tiny(None))
+    learner.fit(logged([3] * 11), epochs=2, batch_size=1, verbose=0)
+    assert learner.optimizer.iterations.numpy() == 22
+    assert len(learner._updater._updates.traces) == 1

@@ -49,7 +49,6 @@ class Learner(Storable):
     _fields: tuple[str, ...] = ()
     # How many observations past a window's loss steps the targets need.
     _lookahead = 0
-    _updates_per_call = 1
     _learns_from: tuple[str, ...] = ("logs",)
     # How many envs to make from an id or a function.
     _num_envs = 8

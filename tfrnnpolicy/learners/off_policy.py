@@ -14,7 +14,7 @@ from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.learners.base import Learner
 from tfrnnpolicy.learners.offline import check_episodes
 from tfrnnpolicy.learners.online import OnlineRun
-from tfrnnpolicy.learners.updater import Tally
+from tfrnnpolicy.learners.updater import UPDATES_PER_CALL, Tally
 from tfrnnpolicy.network import Choose
 from tfrnnpolicy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
@@ -29,7 +29,6 @@ class OffPolicy(Learner):
 
     _fields = ("rewards", "terminated")
     _learns_from = ("envs", "logs")
-    _updates_per_call = 8
     _choose: Choose = staticmethod(network.sample)
     _stores_states = False
 
@@ -140,7 +139,7 @@ class _Replaying:
         taken = int(steps["mask"].sum())
         self.owed += 0 if warming_up else taken * learner._settings["updates_per_step"]
         earned = self.length * self.num_envs * learner._settings["updates_per_step"]
-        at_once = int(np.clip(earned, 1, learner._updates_per_call))
+        at_once = int(np.clip(earned, 1, UPDATES_PER_CALL))
         while self.owed >= at_once:
             self.owed -= at_once
             tally.add(self.learn(at_once, collector.rng, rate))

@@ -16,7 +16,8 @@ from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.learners.batches import check_actions, shuffled_rows
 from tfrnnpolicy.learners.checkpoints import Position
 from tfrnnpolicy.learners.loop import Logs
-from tfrnnpolicy.learners.updater import Tally
+from tfrnnpolicy.learners.updater import UPDATES_PER_CALL, Tally
+from tfrnnpolicy.spaces import trees
 from tfrnnpolicy.storable import all_or_nothing
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 # Without `epochs`, a log is passed over until about this many updates are made.
 _DEFAULT_UPDATES, _MOST_DEFAULT_EPOCHS = 1500, 100
+# Batches of images are large, and gain nothing from sharing a call.
+_BYTES_PER_CALL = 1 << 25
 
 
 class OfflineRun:
@@ -82,9 +85,7 @@ class OfflineRun:
     def epoch(self, index: int) -> Iterator[tuple[int, Logs]]:
         learner, tally, count = self.learner, Tally(), 0
         rng, controls = learner._rng(), learner._controls()
-        for windows, rows in self.data.batches(
-            rng, self.steps if self.fixed else None, learner._updates_per_call
-        ):
+        for windows, rows in self.data.batches(rng, self.steps if self.fixed else None, UPDATES_PER_CALL):
             rate = learner._rate((index + count / (self.steps or np.inf)) / self.epochs)
             tally.add(learner._learn(windows, rows, rng, self.data.burn_in, rate=rate, **controls)[0])
             count += len(rows)
@@ -170,9 +171,15 @@ class _EpisodeFeed:
         order = shuffled_rows(count, size, passes, rng)[:updates]
         order = np.pad(order, [(0, 0), (0, -size % workers)], constant_values=-1)
         order = order[:, self.cluster.rank :: workers]
-        whole = len(order) - len(order) % at_once
-        for rows in [*order[:whole].reshape(-1, at_once, order.shape[1]), *order[whole:, None]]:
-            yield self.windows.batch(rows.reshape(-1)), np.arange(rows.size).reshape(rows.shape)
+        size_in_bytes = size * sum(array.nbytes for array in trees.flatten(self.windows.batch(np.array([0]))))
+        at_once = max(min(at_once, len(order), _BYTES_PER_CALL // size_in_bytes), 1)
+        filled = np.pad(order, [(0, -len(order) % at_once), (0, 0)], constant_values=-1)
+        for start in range(0, len(order), at_once):
+            rows = filled[start : start + at_once]
+            yield (
+                self.windows.batch(rows.ravel()),
+                np.arange(rows.size).reshape(rows.shape)[: len(order) - start],
+            )
 
 
 class _DatasetFeed:

@@ -35,7 +35,7 @@ class SpreadUpdater(Updater):
 
     def _run_spread(self, argument: dict[str, Any]) -> tuple[Any, Any, Any]:
         fixed, sums, healthy = trees.map_tree(tf.convert_to_tensor, argument), 0.0, True
-        for rows in argument["rows"]:
+        for rows in argument["rows"][: argument["updates"]]:
             total = self.learner._cluster.total(self._local_sums({**fixed, "rows": rows}), np.float32)
             healthy, stop = self._step({"total": total, "rate": fixed["rate"]})
             sums = sums + total[-len(self.learner._logged) - 1 :]

@@ -21,6 +21,9 @@ from tfrnnpolicy.tensors import Tensor
 if TYPE_CHECKING:
     from tfrnnpolicy.learners.base import Learner
 
+# Each call pays for Python and for fresh scratch memory, whose page faults can add half to an update.
+UPDATES_PER_CALL = 8
+
 
 @dataclasses.dataclass
 class Tally:
@@ -58,8 +61,12 @@ class Updater:
         Returns:
             The sums that a `Tally` takes, and any priorities, `[updates, B]`.
         """
+        # Room for every batch that the windows hold, so that a short last call is not compiled anew.
+        room = max(len(rows), len(windows["mask"]) // rows.shape[1])
+        argument = _argument(windows, trees.grow(rows, (room, rows.shape[1])), controls)
+        argument["updates"] = np.array(len(rows), np.int32)
         # Outside a strategy's scope, a Keras optimiser changes each copy of a variable and sends nothing.
-        results = outside_scope(self._updates, _argument(windows, rows, controls))
+        results = outside_scope(self._updates, argument)
         sums, priorities, healthy = map(np.asarray, results)
         if not healthy:
             raise FloatingPointError(
@@ -95,7 +102,8 @@ class Updater:
         with ScaledRate(self.learner.optimizer, argument["rate"]):
             if updates == 1:
                 return update(*start)[2:]
-            return tf.while_loop(lambda index, goes_on, *_: (index < updates) & goes_on, update, start)[2:]
+            wanted = argument["updates"]
+            return tf.while_loop(lambda index, goes_on, *_: (index < wanted) & goes_on, update, start)[2:]
 
     def _finish(self, means: dict[str, Tensor], healthy: Tensor) -> None:
         trained = self.learner.policy._trained
