@@ -143,7 +143,7 @@ def logs() -> dict:
     results, spaces = {}, {"action_space": gym.spaces.Box(0, 1, (1,))}
     learner = trp.BC(trp.LSTMPolicy(gym.spaces.Box(0, 1, (8,)), spaces["action_space"], units=32))
     with tempfile.TemporaryDirectory() as folder:
-        for steps in (10_240, 1_000_000, 10_000_000):
+        for steps in (20_480, 1_000_000, 10_000_000):
             path, spent = Path(folder) / f"{steps}.npz", collections.defaultdict(list)
             np.savez(path, **random_logs(steps))
             idle, start = reset_peak(), time.perf_counter()
