@@ -81,8 +81,8 @@ def test_a_client_without_the_library_matches_the_live_policy(replayed, case, fo
         found, expected = trees.stack(results[rows]), trees.take(trees.stack(answers), np.s_[:, :rows])
         assert set(found) == set(expected)
         assert len(found["valid"]) == STEPS
-        if (case.name, signature) == ("gru", "sample"):
-            # A squashed sample can lie next to a bound, where its last bit moves `log_prob`.
+        if case.name == "gru":
+            # A squashed action can lie next to a bound, where its last bit moves `log_prob`.
             expected["log_prob"] = rescored(case, batches, found)
         if "value" not in found:
             # The critic rests, so only the actor's share of the state moves.
