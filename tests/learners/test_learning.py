@@ -18,13 +18,13 @@ RECALL = functools.partial(RecallCue, length=3, masked=True)
 _REPLAY = {"updates_per_step": 1 / 16, "warmup_steps": 128, "target_rate": 0.2, "discount": 0.5}
 _ROLLOUTS = {"rollout_length": 6, "update_epochs": 3, "entropy_weight": 0.05, "discount": 0.9}
 _SIZES = {"sequence_length": 3, "burn_in": 0, "batch_size": 32}
-# The learner's settings, and those of `fit`.
+# The learner's settings, and those of `fit`. With faster rates or less training, success depends on the seed.
 BUDGETS = {
-    "PPO": (_ROLLOUTS, {"env_steps": 9000, "num_envs": 64, "batch_size": 64}),
-    "BC": ({}, {"epochs": 20}),
-    "MARWIL": ({"beta": 2}, {"epochs": 12}),
-    "SAC": (_REPLAY, {"env_steps": 1500, **_SIZES}),
-    "R2D2": (_REPLAY, {"env_steps": 2500, **_SIZES}),
+    "PPO": ({**_ROLLOUTS, "learning_rate": 0.01}, {"env_steps": 15_000, "num_envs": 64, "batch_size": 64}),
+    "BC": ({"learning_rate": 0.01}, {"epochs": 20}),
+    "MARWIL": ({"beta": 2, "learning_rate": 0.005}, {"epochs": 24}),
+    "SAC": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 3000, **_SIZES}),
+    "R2D2": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 6000, **_SIZES}),
 }
 
 
@@ -39,7 +39,7 @@ def recall_logs(expert):
 def trained_return(name, core, mode="graph"):
     policy, (settings, sizes) = tiny(core, RECALL(), masked_actions=True, units=16), BUDGETS[name]
     source = RECALL if "env_steps" in sizes else recall_logs(name == "BC")
-    learner_for(name, policy, mode, learning_rate=0.01, **settings).fit(source, **sizes, verbose=0, seed=0)
+    learner_for(name, policy, mode, **settings).fit(source, **sizes, verbose=0, seed=0)
     return trp.evaluate(policy, RECALL, 200, seed=1).mean_return
 
 
