@@ -159,8 +159,8 @@ def logs() -> dict:
 
 
 def replay() -> dict:
-    """R2D2's prioritised sampling beside its updates, with 100,000 and 1,000,000 steps stored."""
-    results, env = {}, "CartPole-v1"
+    """R2D2's prioritised sampling beside its updates, with 100,000 and 1,000,000 steps stored, in turns."""
+    results, fits, env = {}, {}, "CartPole-v1"
     for name, steps in (("small", 100_000), ("large", 1_000_000)):
         arrays = random_logs(steps)
         episodes = trp.Episodes.from_arrays(
@@ -175,16 +175,19 @@ def replay() -> dict:
         )
         results[name] = {"mb": resident() - idle, "held_mb": held / 2**20}
         results[name]["arrays_mb"] = sum(x.nbytes for x in trees.flatten(episodes._steps)) / 2**20
-        spent = collections.defaultdict(list)
+        learner = trp.R2D2(trp.LSTMPolicy.from_env(env), replay_capacity=steps, updates_per_step=1 / 16)
+        fits[name] = functools.partial(learner.fit, env, 1024, prefill=episodes, epochs=1, verbose=0, seed=0)
+    spent = {name: collections.defaultdict(list) for name in fits}
+    for name in [*fits] * 7:
         with (
-            ours.timed(Replay, "sample", spent["sample"]),
-            ours.timed(Replay, "batch", spent["batch"]),
-            ours.timed(trp.R2D2, "_ready", spent["ready"]),
-            ours.timed(Updater, "update", spent["update"]),
+            ours.timed(Replay, "sample", spent[name]["sample"]),
+            ours.timed(Replay, "batch", spent[name]["batch"]),
+            ours.timed(trp.R2D2, "_ready", spent[name]["ready"]),
+            ours.timed(Updater, "update", spent[name]["update"]),
         ):
-            learner = trp.R2D2(trp.LSTMPolicy.from_env(env), replay_capacity=steps, updates_per_step=1 / 16)
-            learner.fit(env, 4096, prefill=episodes, epochs=1, verbose=0, seed=0)
-        each = {part: 1e3 * statistics.median(seconds) / UPDATES_PER_CALL for part, seconds in spent.items()}
+            fits[name]()
+    for name, parts in spent.items():
+        each = {part: 1e3 * statistics.median(seconds) / UPDATES_PER_CALL for part, seconds in parts.items()}
         results[name] |= {"update_ms": each.pop("update"), "sampling_ms": sum(each.values())}
     return results
 
