@@ -20,9 +20,9 @@ import workload as w
 import tfrnnpolicy as trp
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.data.windows import Windows
-from tfrnnpolicy.learners.updater import UPDATES_PER_CALL, Updater
+from tfrnnpolicy.training.updates import UPDATES_PER_CALL, Updater
 from tfrnnpolicy.presets import CORES
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy._internal import trees
 
 
 def resident(field: str = "VmRSS") -> float:
@@ -125,7 +125,7 @@ def long_run() -> dict:
     readings = []
 
     def read(learner: trp.PPO) -> None:
-        compiled = [learner._updater._updates, *learner.policy._acting.steps.values()]
+        compiled = [learner._engine.updater.compiled_updates, *learner.policy._acting.steps.values()]
         readings.append((resident(), sum(len(function.traces) for function in compiled)))
 
     ours.ppo("lstm", 2_000_000 // (w.ENVS * w.ROLLOUT), read)
@@ -168,7 +168,7 @@ def replay() -> dict:
         )
         example = trees.take(episodes._steps, slice(1))
         idle, alone = reset_peak(), Replay(example, steps, 32, 8, 5)
-        alone.add_episodes(episodes)
+        alone.add_episodes(episodes._store)
         held = sum(
             x.nbytes
             for x in (*trees.flatten(alone.steps), alone.following, alone.windows, alone.priorities.values)

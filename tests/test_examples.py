@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.learners.base import Learner
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 BUDGETS = {
@@ -23,8 +22,8 @@ def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if name != "cartpole_lstm":
         # Compiling with XLA would take far longer than these few updates, and the demo covers that path.
-        compile_, evaluate = Learner.compile, trp.evaluate
-        monkeypatch.setattr(Learner, "compile", lambda self: compile_(self, jit_compile=False))
+        compile_, evaluate = trp.Learner._compile, trp.evaluate
+        monkeypatch.setattr(trp.Learner, "_compile", lambda self, a, _, b: compile_(self, a, "graph", b))
         monkeypatch.setattr(trp, "evaluate", lambda *given, **_: evaluate(*given, episodes=20, seed=0))
     found = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](**BUDGETS.get(name, {"env_steps": 1280}))
     assert math.isfinite(found)

@@ -1,20 +1,37 @@
 """Reinforcement-learning policies with memory, for TensorFlow and Keras 3."""
 
-from tfrnnpolicy import cores, distributions, envs, presets
-from tfrnnpolicy.actor import Actor
-from tfrnnpolicy.callbacks import EvaluateInEnv
+from tfrnnpolicy import cores, distributions, envs, heads, losses, presets, returns
+from tfrnnpolicy._internal.trees import Padded
+from tfrnnpolicy.algorithms.bc import BC
+from tfrnnpolicy.algorithms.marwil import MARWIL
+from tfrnnpolicy.algorithms.ppo import PPO
+from tfrnnpolicy.algorithms.r2d2 import R2D2
+from tfrnnpolicy.algorithms.sac import SAC
 from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.learners.bc import BC
-from tfrnnpolicy.learners.marwil import MARWIL
-from tfrnnpolicy.learners.ppo import PPO
-from tfrnnpolicy.learners.r2d2 import R2D2
-from tfrnnpolicy.learners.sac import SAC
-from tfrnnpolicy.masking import masked_mean
+from tfrnnpolicy.envs import EnvBatch
+from tfrnnpolicy.losses import masked_mean
 from tfrnnpolicy.plotting import plot_history
-from tfrnnpolicy.policies import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
-from tfrnnpolicy.policy import Policy
+from tfrnnpolicy.policy.actor import Actor
+from tfrnnpolicy.policy.variants import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
+from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.rollout.evaluation import evaluate, record
-from tfrnnpolicy.spaces.trees import Padded
+from tfrnnpolicy.rollout.memory import memory_curve
+from tfrnnpolicy.toolkit import (
+    Arrays,
+    Batch,
+    Critic,
+    Gradients,
+    Learner,
+    Losses,
+    Number,
+    OffPolicyLearner,
+    OnPolicyLearner,
+    Policy,
+    Setting,
+    Unrolled,
+)
+from tfrnnpolicy.training.callbacks import EvaluateInEnv
+from tfrnnpolicy.training.sources.base import Minibatches, Source
 
 __version__ = "0.1.0"
 
@@ -25,20 +42,39 @@ __all__ = [
     "R2D2",
     "SAC",
     "Actor",
+    "Arrays",
+    "Batch",
+    "Collector",
+    "Critic",
+    "EnvBatch",
     "Episodes",
     "EvaluateInEnv",
     "GRUPolicy",
+    "Gradients",
     "LSTMPolicy",
+    "Learner",
     "LinearRecurrentPolicy",
+    "Losses",
+    "Minibatches",
+    "Number",
+    "OffPolicyLearner",
+    "OnPolicyLearner",
     "Padded",
     "Policy",
+    "Setting",
+    "Source",
     "TransformerPolicy",
+    "Unrolled",
     "cores",
     "distributions",
     "envs",
     "evaluate",
+    "heads",
+    "losses",
     "masked_mean",
+    "memory_curve",
     "plot_history",
     "presets",
     "record",
+    "returns",
 ]

@@ -9,17 +9,17 @@ from typing import Any
 
 import keras
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks
+from tfrnnpolicy.algorithms.bc import BC
+from tfrnnpolicy.algorithms.marwil import MARWIL
+from tfrnnpolicy.algorithms.ppo import PPO
+from tfrnnpolicy.algorithms.r2d2 import R2D2
+from tfrnnpolicy.algorithms.sac import SAC
 from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.learners.base import Learner
-from tfrnnpolicy.learners.bc import BC
-from tfrnnpolicy.learners.marwil import MARWIL
-from tfrnnpolicy.learners.ppo import PPO
-from tfrnnpolicy.learners.r2d2 import R2D2
-from tfrnnpolicy.learners.sac import SAC
-from tfrnnpolicy.policies import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
-from tfrnnpolicy.policy import Policy
-from tfrnnpolicy.stepping.backends import EnvLike
+from tfrnnpolicy.envs.opening import EnvLike
+from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.policy.variants import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
+from tfrnnpolicy.training.learner import Learner
 
 __all__ = ["Preset", "get", "names"]
 
@@ -30,7 +30,7 @@ CORES: dict[str, type[Policy]] = {
     "linear": LinearRecurrentPolicy,
     "none": Policy,
 }
-LEARNERS: dict[str, Any] = {"ppo": PPO, "bc": BC, "marwil": MARWIL, "sac": SAC, "r2d2": R2D2}
+LEARNERS: dict[str, type[Learner]] = {"ppo": PPO, "bc": BC, "marwil": MARWIL, "sac": SAC, "r2d2": R2D2}
 
 
 @dataclasses.dataclass(frozen=True)

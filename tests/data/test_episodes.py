@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from tfrnnpolicy._internal.trees import Padded
 from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.spaces.trees import Padded
 
 
 def arrays(**changes):

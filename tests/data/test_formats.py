@@ -16,9 +16,9 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.readers import saved
-from tfrnnpolicy.spaces import trees
 
 quick = settings(max_examples=15, deadline=None, derandomize=True)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.spaces import trees
 
 
 class Mixed(gym.Env):

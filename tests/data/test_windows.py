@@ -33,7 +33,7 @@ def with_lists():
 )
 def test_windows_and_plan_match_a_plain_loop(lengths, length, burn_in, lookahead, finals):
     episodes = numbered(lengths, finals)
-    windows = Windows(episodes, length, burn_in, lookahead)
+    windows = Windows(episodes._store, length, burn_in, lookahead)
     batch, row = windows.batch(np.arange(len(windows))), 0
     for end, size in zip(np.cumsum(lengths), lengths):
         start = end - size
@@ -55,7 +55,7 @@ def test_windows_and_plan_match_a_plain_loop(lengths, length, burn_in, lookahead
     plan = episodes.plan(length, burn_in=burn_in)
     assert row == len(windows) == plan.sequences
     assert batch["actions"][batch["loss_mask"]].tolist() == list(range(plan.real_steps))
-    mask = Windows(episodes, length, burn_in).batch(np.arange(row))["mask"]
+    mask = Windows(episodes._store, length, burn_in).batch(np.arange(row))["mask"]
     assert plan.padding_fraction == pytest.approx(1 - mask.mean())
 
 
@@ -80,7 +80,10 @@ def test_a_final_observation_brings_its_own_list_and_mask():
 def test_an_unlogged_final_mask_allows_everything():
     seen = np.zeros((1, 1))
     episodes = Episodes.from_arrays(seen, [0], [0], [1], next_observations=seen, action_mask=[[1, 0]])
-    assert Windows(episodes, 1, lookahead=1).batch(np.array(0))["action_mask"].tolist() == [[1, 0], [1, 1]]
+    assert Windows(episodes._store, 1, lookahead=1).batch(np.array(0))["action_mask"].tolist() == [
+        [1, 0],
+        [1, 1],
+    ]
 
 
 def test_batch_size_counts_sequences():

@@ -86,7 +86,7 @@ def disagreements(strategy, rank):
         on_epoch_end=lambda epoch, _: setattr(learner, "stop_training", rank == 1 and epoch == 1)
     )
     history = learner.fit(shifted, 240, epochs=5, num_envs=4, callbacks=[stop], seed=0, verbose=0)
-    (moments,) = learner.policy._network.normalizer.moments
+    (moments,) = learner.policy.network.normalizer.moments
     return {
         "weights": weights(learner),
         "history": history.history,

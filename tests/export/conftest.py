@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 from support import CORES, perturbed
 
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy.spaces import dense
 
 # By the name of a core: observation space, action space, options.
 CASES = {
@@ -53,10 +53,10 @@ class Case:
         observation_space, action_space, options = CASES[name]
         self.name, self.folder = name, folder
         self.policy = perturbed(CORES[name](observation_space, action_space, **options), scale=0.2)
-        self.interface = self.policy._interface
+        self.interface = self.policy.network.interface
         # As after training. Without statistics, nearly every pixel would be clipped to the same value.
         seen = self.batch(self.members(np.random.default_rng(0), 32)) | {"rewards": np.linspace(-2, 2, 32)}
-        self.policy._network.normalizer.update(seen, np.ones(32, bool))
+        self.policy.network.normalizer.update(seen, np.ones(32, bool))
         self.export = functools.cache(lambda format: self.policy.export(folder / format, format))
 
     def members(self, rng, count):
@@ -89,7 +89,7 @@ class Case:
         given = {key: [extra[key] for _, extra in steps] for key in steps[0][1]}
         inputs = self.interface.to_dense({"observations": [step[0] for step in steps], **given}, 1)
         real = np.ones(len(steps), bool)
-        for leaf, array, counted in trees.real_leaves(
+        for leaf, array, counted in dense.real_leaves(
             self.interface.observation, inputs["observations"], real
         ):
             if not counted.all():

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from support import CORES, assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy._internal import trees
 
 
 def test_every_kind_of_actor_plays_like_the_policy(case):

@@ -14,8 +14,8 @@ from support import CORES, assert_close
 from tensorflow.python.tools import saved_model_cli
 
 import tfrnnpolicy as trp
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.export.step import signature_of
-from tfrnnpolicy.spaces import trees
 
 STEPS = 200
 SERVED = [
@@ -32,7 +32,7 @@ def named(ports, values):
 
 def record(case, batches, name):
     """What a client sends on each step, less the state, and what the live policy answers."""
-    _, takes, gives = signature_of(case.policy._network, name)
+    _, takes, gives = signature_of(case.policy.network, name)
     rng, state, sent, answers = np.random.default_rng(1), case.policy.initial_state(3), [], []
     for inputs in batches:
         seed = rng.integers(-(2**31), 2**31, (3, 2), "int32")
@@ -47,7 +47,7 @@ def record(case, batches, name):
 
 def rescored(case, batches, outputs):
     """The live policy's `log_prob`, `[T, B]`, of a client's own samples."""
-    gives, rows = signature_of(case.policy._network, "sample").outputs, outputs["valid"].shape[1]
+    gives, rows = signature_of(case.policy.network, "sample").outputs, outputs["valid"].shape[1]
     inputs = trees.take(trees.stack(batches, 1), slice(rows))
     actions = gives.unflatten([outputs[port.name].swapaxes(0, 1) for port in gives.ports])["action"]
     return case.policy.unroll(inputs.pop("observations"), **inputs).distribution.log_prob(actions).numpy().T
@@ -86,7 +86,7 @@ def test_a_client_without_the_library_matches_the_live_policy(replayed, case, fo
             expected["log_prob"] = rescored(case, batches, found)
         if "value" not in found:
             # The critic rests, so only the actor's share of the state moves.
-            size = case.policy._network.actor.state_size
+            size = case.policy.network.actor.state_size
             for outputs in (found, expected):
                 outputs["next_state"] = outputs["next_state"][..., :size]
         assert_close(found, expected)

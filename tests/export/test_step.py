@@ -16,8 +16,8 @@ from support import CORES, assert_close, perturbed
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import tfrnnpolicy as trp
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.export import graph, runtime
-from tfrnnpolicy.spaces import trees
 
 load = functools.cache(runtime.load)
 

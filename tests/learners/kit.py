@@ -1,6 +1,7 @@
 """What the learners' tests share: small learners, envs and logs."""
 
 import functools
+import types
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +9,8 @@ from gymnasium import spaces
 from support import CORES
 
 import tfrnnpolicy as trp
+from tfrnnpolicy.training.means import RunningMeans
+from tfrnnpolicy.training.updates import Outcome
 
 _REPLAY = {"warmup_steps": 0, "replay_capacity": 4000, "updates_per_step": 1 / 128}
 LEARNERS = {
@@ -89,17 +92,25 @@ def batch_of(episodes, steps=None, **options):
     return {**batch, "log_prob": 0 * rewards - 0.7, "advantages": rewards + 1, "value_targets": 2 * rewards}
 
 
-def watch(learner, update=True):
-    """Returns a list that receives the windows, rows and controls of each call that makes updates."""
-    calls, original = [], learner._updater.update
+def watch(learner, update=True, before=None):
+    """Returns a list that receives the windows, the rows and some settings of each call that makes updates.
 
-    def spy(windows, rows, **controls):
-        calls.append((windows, rows, controls))
+    `before` is called with the updater, the windows and the rows.
+    """
+    calls, current = [], learner._engine._current_updater
+
+    def spy(windows, rows):
+        rate = learner.optimizer.learning_rate.numpy() / (learner._settings.given["learning_rate"] or 1)
+        calls.append(
+            (windows, rows, {"rate": rate, "behavior_weight": getattr(learner, "cloning_weight", 0)})
+        )
+        if before:
+            before(current(), windows, rows)
         if update:
-            return original(windows, rows, **controls)
-        return np.ones(len(learner._logged) + 1), np.ones(rows.shape)
+            return current().update(windows, rows)
+        return Outcome(RunningMeans({"loss": 1.0}, 1), len(rows), np.ones(rows.shape))
 
-    learner._updater.update = spy
+    learner._engine._current_updater = lambda: types.SimpleNamespace(update=spy, test=current().test)
     return calls
 
 

@@ -12,7 +12,6 @@ import pytest
 from learners.kit import LEARNERS, Counter, batch_of, learner_for, logged, same, snapshot, tiny, watch
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.learners.checkpoints import Checkpoints, Position
 
 EPISODES = logged([3, 2, 3, 1])
 
@@ -43,7 +42,7 @@ def test_two_updates_a_reload_and_two_more_equal_four(name, tmp_path):
     straight.save_weights(tmp_path / "learner.weights.h5")
     fresh.load_weights(tmp_path / "learner.weights.h5")
     loaded = keras.saving.load_model(tmp_path / "learner.keras")
-    assert same(snapshot(fresh), snapshot(straight)) and loaded._settings.values == straight._settings.values
+    assert same(snapshot(fresh), snapshot(straight)) and loaded._settings.given == straight._settings.given
     np.testing.assert_equal(two_updates(loaded), two_updates(straight))
 
 
@@ -190,25 +189,14 @@ def test_a_full_disk_keeps_the_last_checkpoint(saved):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_killing_the_writer_never_breaks_the_checkpoint(saved):
-    (learner, path), rng, run = saved, np.random.default_rng(0), types.SimpleNamespace(replay=None)
-    reader, writer, expected = (
-        Checkpoints(learner, path.parent),
-        Checkpoints(learner, path.parent),
-        snapshot(learner),
-    )
-    # A forked child must not use TensorFlow, so it gets the variables' values.
-    values = {
-        name: [types.SimpleNamespace(numpy=variable.numpy().copy) for variable in variables]
-        for name, variables in writer._variables().items()
-    }
-    writer._variables = lambda: values
-    writer.save(run, Position(epoch=1))
+    (learner, path), rng = saved, np.random.default_rng(0)
+    content, expected = checkpoint_file.read(path), snapshot(learner)
     for _ in range(20):
         replaced, child = path.stat().st_mtime_ns, os.fork()
         if not child:
             try:
                 while True:
-                    writer.save(run, Position(epoch=2))
+                    checkpoint_file.write(path, {**content, "epoch": 2})
             finally:
                 os._exit(1)
         try:
@@ -218,5 +206,7 @@ def test_killing_the_writer_never_breaks_the_checkpoint(saved):
         finally:
             os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-        assert reader.restore(run).epoch == 2 and same(snapshot(learner), expected)
-        assert os.listdir(path.parent) == [path.name]
+        found = checkpoint_file.read(path)
+        assert found["epoch"] == 2 and same([*found["weights"], *found["optimizer"]], expected)
+    learner_for("BC", tiny(None)).fit(EPISODES, epochs=2, checkpoint_dir=path.parent, verbose=0)
+    assert os.listdir(path.parent) == [path.name]

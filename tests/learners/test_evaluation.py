@@ -64,7 +64,7 @@ def fit_evaluating(actions, callback, **options):
     learner = learner_for("BC", tiny(None))
 
     def prefer(epoch, _):
-        fix_outputs(learner.policy._network, np.eye(2)[actions[epoch]], 0)
+        fix_outputs(learner.policy.network, np.eye(2)[actions[epoch]], 0)
 
     callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=prefer), callback]
     history = learner.fit(logged([3]), epochs=len(actions), callbacks=callbacks, verbose=0, **options)

@@ -25,19 +25,17 @@ def two_counters(mode="NextStep", lengths=(3, 5), kind=SyncVectorEnv, **options)
 def test_every_rollout_is_fresh_and_replays_as_it_was_collected(core, burn_in):
     policy = perturbed(tiny(core, previous_action=True, previous_reward=True))
     learner = learner_for("PPO", policy, rollout_length=12, learning_rate=0.05)
-    calls, errors, update = watch(learner), [], learner._updater.update
+    errors = []
 
-    def check_first(windows, rows, **controls):
+    def check_first(updater, windows, rows):
         # The mean of `r - 1 - log(r)` is about half the squared difference of the log-probabilities.
-        *_, divergence, count = learner._updater.measure(windows, rows[0], **controls)
-        errors.append(np.sqrt(2 * abs(divergence) / count))
-        return update(windows, rows, **controls)
+        errors.append(np.sqrt(2 * abs(updater.test(windows, rows[0]).result()["kl"])))
 
-    learner._updater.update = check_first
+    calls = watch(learner, before=check_first)
     env = two_counters(lengths=(3, 14))
     learner.fit(env, 40, sequence_length=4, burn_in=burn_in, batch_size=6, verbose=0, seed=0)
     assert len(errors) == 2 and max(errors) < 1e-5
-    assert sum(windows["loss_mask"].sum() for windows, *_ in calls) == learner._env_steps.numpy() == 41
+    assert sum(windows["loss_mask"].sum() for windows, *_ in calls) == learner.env_steps == 41
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -47,7 +45,7 @@ def test_only_real_steps_are_counted_and_stored(name, mode):
     calls, env = watch(learner, update=False), two_counters(mode, (4, 4), ends=(False, True), masked=True)
     logs = learner.fit(env, 150, epochs=1, verbose=0, seed=0).history
     assert (logs["episode_return"], logs["episode_length"]) == ([8], [4])
-    assert logs["env_steps"] == [learner.policy._network.normalizer.moments[0].count.numpy()]
+    assert logs["env_steps"] == [learner.policy.network.normalizer.moments[0].count.numpy()]
     assert calls and logs["env_steps"][0] >= 150
     for windows, *_ in calls:
         seen = windows["observations"][..., 0]
@@ -185,7 +183,7 @@ def test_after_cloning_ppo_first_trains_only_the_value():
     learner_for("BC", policy).fit(logged([4]), epochs=1, verbose=0)
 
     def note(*_):
-        found.append([part.get_weights() for part in (policy._network.actor, policy._network.value_head)])
+        found.append([part.get_weights() for part in (policy.network.actor, policy.network.value_head)])
 
     watcher = keras.callbacks.LambdaCallback(on_train_begin=note, on_epoch_end=note)
     learner_for("PPO", policy, warmup_rollouts=1).fit(Counter(), 16, callbacks=[watcher], verbose=0, seed=0)
@@ -247,4 +245,4 @@ def test_a_short_last_call_makes_only_its_own_updates_and_no_new_trace():
     learner = trp.BC(tiny(None))
     learner.fit(logged([3] * 11), epochs=2, batch_size=1, verbose=0)
     assert learner.optimizer.iterations.numpy() == 22
-    assert len(learner._updater._updates.traces) == 1
+    assert len(learner._engine.updater.compiled_updates.traces) == 1

@@ -108,7 +108,7 @@ def pointer(_):
 @pytest.mark.parametrize("name", LEARNERS)
 def test_structured_spaces_train_from_envs_and_logs(name, task):
     env, policy = task(name)
-    learner, before = learner_for(name, policy), policy._network.actor.get_weights()
+    learner, before = learner_for(name, policy), policy.network.actor.get_weights()
     episodes = None if name == "PPO" else trp.record(policy, env, 3, seed=0, greedy=False, num_envs=1)
     sizes = {"sequence_length": 3, "burn_in": 1, "verbose": 0, "seed": 0}
     if name in ("BC", "MARWIL"):
@@ -116,7 +116,7 @@ def test_structured_spaces_train_from_envs_and_logs(name, task):
     else:
         history = learner.fit(env, 128, num_envs=16, batch_size=48, prefill=episodes, **sizes)
     assert np.isfinite(history.history["loss"]).all()
-    assert not same(before, policy._network.actor.get_weights())
+    assert not same(before, policy.network.actor.get_weights())
 
 
 class OnTheHost(keras.layers.Layer):

@@ -9,9 +9,8 @@ from learners.kit import BOX, Counter, batch_of, fix_outputs, learner_for, logge
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp
+from tfrnnpolicy import losses, returns
 from tfrnnpolicy.distributions import Categorical
-from tfrnnpolicy.learners import losses, returns
-from tfrnnpolicy.learners.ppo import _Rollouts
 
 
 def test_advantages_are_the_weighted_sum_of_errors_within_an_episode():
@@ -36,7 +35,7 @@ def first_rollout(policy, env, **settings):
 @pytest.mark.parametrize(("ends", "target"), [((False, True), 20), ((True, False), 2), ((True, True), 2)])
 def test_ppo_bootstraps_only_a_truncated_episode(ends, target):
     policy = tiny(None)
-    fix_outputs(policy._network, [0, 0], 20)
+    fix_outputs(policy.network, [0, 0], 20)
     assert first_rollout(policy, Counter(2, ends))["value_targets"][0, [1, 3]] == pytest.approx(target)
 
 
@@ -50,17 +49,17 @@ def test_the_final_value_uses_the_ending_episodes_memory(mode):
 
 
 def test_ppo_standardises_advantages_over_real_steps():
-    rollouts = _Rollouts(learner_for("PPO", tiny(None), discount=0, scale_rewards=False), 2, None, None, None)
+    learner = learner_for("PPO", tiny(None), discount=0, scale_rewards=False)
     rewards = np.array([[1.0, 2, 3], [6, 0, 0]])
     rollout = dict.fromkeys(("value", "next_value"), 0 * rewards)
     rollout |= dict.fromkeys(("terminated", "truncated"), rewards < 0)
-    found = rollouts.targets({**rollout, "rewards": rewards, "mask": rewards > 0})["advantages"]
+    found = learner.process_rollout({**rollout, "rewards": rewards, "mask": rewards > 0})["advantages"]
     assert_close(found[rewards > 0], (np.array([1, 2, 3, 6]) - 3) / np.std([1, 2, 3, 6]))
 
 
 def test_ppo_losses():
     policy, batch = tiny(None), batch_of(logged([6, 3]))
-    fix_outputs(policy._network, np.log([0.25, 0.75]), 0.5)
+    fix_outputs(policy.network, np.log([0.25, 0.75]), 0.5)
     real, batch["advantages"] = batch["mask"], batch["rewards"]
     ratio, gain = np.where(batch["actions"], 0.75, 0.25)[real] / np.exp(-0.7), batch["advantages"][real]
     expected = {
@@ -69,6 +68,8 @@ def test_ppo_losses():
         "entropy": -0.25 * np.log(0.25) - 0.75 * np.log(0.75),
         "kl": (ratio - 1 - np.log(ratio)).mean(),
     }
+    expected["clip_fraction"] = (np.abs(ratio - 1) > 0.2).mean()
+    expected["barrier"] = -np.log([0.25, 0.75]).mean()
     expected["loss"] = expected["policy_loss"] + 0.5 * expected["value_loss"] - 0.1 * expected["entropy"]
     expected["loss"] -= 0.3 * np.log([0.25, 0.75]).mean()
     learner = learner_for("PPO", policy, clip=0.2, value_weight=0.5, entropy_weight=0.1, barrier_weight=0.3)
@@ -126,7 +127,7 @@ def test_marwils_weight_is_bounded():
 @pytest.mark.parametrize("truncated", [False, True])
 def test_marwil_weights_by_returns_and_bootstraps_truncated_episodes(truncated):
     policy, batch = tiny(None), batch_of(logged([3], truncated=truncated), lookahead=1)
-    fix_outputs(policy._network, [0, 0], 2)
+    fix_outputs(policy.network, [0, 0], 2)
     found = learner_for("MARWIL", policy, discount=0.9, beta=2, max_weight=1.5).test_on_batch(batch)
     paid = [*batch["rewards"][0, :3], 2.0 * truncated]
     advantages = np.array([np.polyval(paid[time:][::-1], 0.9) for time in range(3)]) - 2
@@ -153,16 +154,20 @@ def three_choices():
 @pytest.mark.parametrize(("online", "target"), [([100, 2, 5], 3.5), ([100, 5, 2], 2.0)])
 def test_r2d2_values_the_online_networks_best_allowed_action(online, target):
     learner = learner_for("R2D2", three_choices(), discount=0.5, rescale_values=False, behavior_weight=0)
-    fix_outputs(learner.policy._network, online, 0)
-    fix_outputs(learner._target, [100, 2, 5], 3.5)  # Q is 2 and 5 for the allowed actions
+    fix_outputs(learner.policy.network, online, 0)
+    fix_outputs(learner.target_network, [100, 2, 5], 3.5)  # Q is 2 and 5 for the allowed actions
     found = learner.test_on_batch(one_step(0, [[1, 0, 0], [0, 1, 1]]))
-    assert_close(found, {"q": 0.0, "td_error": target, "loss": 0.5 * target**2})
+    assert_close(
+        found,
+        {"q": 0.0, "td_error": target, "behavior_loss": 0.0}
+        | dict.fromkeys(("loss", "td_loss"), 0.5 * target**2),
+    )
 
 
 def test_r2d2_rescales_targets_and_penalises_unlogged_actions():
     learner = learner_for("R2D2", three_choices(), discount=0.5, behavior_weight=2)
-    fix_outputs(learner.policy._network, [0, 0, 0], 0)
-    fix_outputs(learner._target, [0, 0, 0], 3.015)  # 15, rescaled
+    fix_outputs(learner.policy.network, [0, 0, 0], 0)
+    fix_outputs(learner.target_network, [0, 0, 0], 3.015)  # 15, rescaled
     target = np.sqrt(9.5) - 1 + 0.0085
     found = learner.test_on_batch(one_step(0, [[1, 1, 0], [1, 1, 1]]))
     assert found["loss"] == pytest.approx(0.5 * target**2 + 2 * np.log(2), 1e-5)
@@ -170,16 +175,16 @@ def test_r2d2_rescales_targets_and_penalises_unlogged_actions():
 
 def test_exploration_obeys_the_mask():
     part = Categorical(tf.constant([[9.0, 3, 1, 0]]), tf.constant([[False, True, True, False]]))
-    assert_close(losses.epsilon_greedy(part, [0.2]).probs_parameter(), np.array([[0, 0.9, 0.1, 0]]))
-    ladder = learner_for("R2D2", tiny(None), epsilon=0.5, epsilon_spread=2)._exploration
+    assert_close(part.epsilon_greedy([0.2]).probs_parameter(), np.array([[0, 0.9, 0.1, 0]]))
+    ladder = learner_for("R2D2", tiny(None), epsilon=0.5, epsilon_spread=2).exploration_inputs
     assert_close([ladder(3, False), ladder(3, True)], [np.array([0.5, 0.25, 0.125]), np.ones(3)])
 
 
 def test_sac_targets_the_lower_soft_value_of_the_allowed_actions():
     learner = learner_for("SAC", three_choices(), discount=0.5, temperature=0.2, behavior_weight=0)
-    fix_outputs(learner.policy._network, [50, 0, 0], 0)
+    fix_outputs(learner.policy.network, [50, 0, 0], 0)
     scores = [[1, 7, 7], [2, 7, 7], [100, 2, 5], [100, 6, 6]]
-    for critic, bias in zip([*learner._critics, *learner._targets], scores):
+    for critic, bias in zip([*learner.q_networks, *learner.target_networks], scores):
         for layer, value in ((critic.scores.output_layer, bias), (critic.base.output_layer, [0])):
             layer.set_weights([0 * layer.kernel, np.array(value, "float32")])
     target = 1 + 0.5 * (3.5 + 0.2 * np.log(2))
@@ -201,8 +206,8 @@ def test_targets_start_equal_and_follow_at_their_rate(name):
     learner = learner_for(name, target_rate=0.25)
     watch(learner, update=False)
     learner.fit(logged([3, 2]), epochs=1, verbose=0)
-    del learner._updater.update
-    targets, sources = zip(*learner._target_pairs())
+    del learner._engine._current_updater
+    targets, sources = zip(*learner._targets.weights)
     before = [target.numpy() for target in targets]
     assert_close(before, sources, 0)
     learner.train_on_batch(batch_of(logged([3, 2])))

@@ -81,7 +81,7 @@ def test_an_empty_row_and_more_padding_add_nothing(name):
 
 def test_logged_means_weigh_real_steps_alike():
     policy, batch = tiny(None), batch_of(logged([3, 1]))
-    fix_outputs(policy._network, [0, 0], 0)
+    fix_outputs(policy.network, [0, 0], 0)
     batch["value_targets"] = batch["rewards"] = np.sqrt([[2, 4, 6], [12, 0, 0]], dtype="float32")
     assert learner_for("PPO", policy).test_on_batch(batch)["value_loss"] == pytest.approx(3)
     learner = learner_for("MARWIL", policy, discount=0, learning_rate=0)
@@ -93,7 +93,7 @@ def test_logged_means_weigh_real_steps_alike():
 def test_statistics_count_real_steps_once():
     learner = learner_for("BC")
     learner.fit(logged([5, 2]).to_dataset(2, 4, 2, lookahead=1), epochs=1, verbose=0)
-    (moments,) = learner.policy._network.normalizer.moments
+    (moments,) = learner.policy.network.normalizer.moments
     assert_close([moments.count, moments.mean, moments.variance], [7.0, np.array([3.0]), np.array([4.0])])
 
 
@@ -170,4 +170,7 @@ def test_batches_of_changing_sizes_are_all_consumed():
     calls = watch(learner)
     learner.fit(tf.data.Dataset.from_generator(batches, output_signature=signature), epochs=1, verbose=0)
     assert [windows["loss_mask"].sum() for windows, *_ in calls] == [8, 8, 14]
-    assert learner.optimizer.iterations.numpy() == 3 and len(learner._updater._updates.traces) == 2
+    assert (
+        learner.optimizer.iterations.numpy() == 3
+        and len(learner._engine.updater.compiled_updates.traces) == 2
+    )

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from learners.kit import logged
 
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.priorities import Priorities
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.data.windows import Windows
-from tfrnnpolicy.spaces import trees
 
 
 def replay_for(episodes, capacity, *cut):
@@ -31,8 +31,8 @@ def play(replay, *logs):
 @pytest.mark.parametrize("cut", [(4, 0, 1), (4, 4, 2), (2, 5, 3), (1, 1, 1), (3, 2, 4)])
 def test_windows_equal_those_cut_from_a_log(cut, truncated, prefilled):
     episodes = logged([1, 2, 9, 4], truncated=truncated)
-    replay, windows = replay_for(episodes, 64, *cut), Windows(episodes, *cut)
-    replay.add_episodes(episodes) if prefilled else list(play(replay, episodes))
+    replay, windows = replay_for(episodes, 64, *cut), Windows(episodes._store, *cut)
+    replay.add_episodes(episodes._store) if prefilled else list(play(replay, episodes))
     found, expected = (source.batch(np.arange(len(windows))) for source in (replay, windows))
     assert found.keys() == expected.keys()
     for name, array in expected.items():
@@ -96,4 +96,4 @@ def test_a_wrapped_replay_survives_its_arrays():
 def test_a_prefill_that_does_not_fit_is_refused():
     episodes = logged([9, 5], truncated=True)
     with pytest.raises(ValueError, match="room for 16 steps.*`replay_capacity` is 15"):
-        replay_for(episodes, 15, 4, 0, 1).add_episodes(episodes)
+        replay_for(episodes, 15, 4, 0, 1).add_episodes(episodes._store)

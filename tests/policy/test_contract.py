@@ -167,7 +167,7 @@ def test_statistics_and_scaling_live_inside_the_policy(core):
     observations, results = np.random.default_rng(0).normal(size=(*MASK.shape, 2)), []
     for policy, raw in ((plain, observations), (shifted, 50 * observations + 100)):
         raw = np.where(MASK[..., None], raw, np.nan)
-        policy._network.normalizer.update({"observations": raw, "rewards": None}, MASK)
+        policy.network.normalizer.update({"observations": raw, "rewards": None}, MASK)
         before = policy.get_weights()
         result = policy.unroll(raw, mask=MASK, is_first=FIRST)
         assert_close(policy.get_weights(), before, 0)

@@ -114,7 +114,7 @@ def test_masked_logits_have_no_effect(mode):
 @pytest.mark.parametrize("logit", [-np.inf, -3e38, 3e38, np.inf, np.nan])
 def test_extreme_logits_and_noise_never_pick_a_forbidden_choice(logit):
     distribution = Categorical([[0, logit, logit, 0]] * 2, [[0, 1, 1, 0]] * 2)
-    assert distribution._from_noise(tf.constant([[2.0**-25], [1.0]])).numpy().tolist() in ([1, 1], [1, 2])
+    assert distribution.from_noise(tf.constant([[2.0**-25], [1.0]])).numpy().tolist() in ([1, 1], [1, 2])
     assert distribution.mode().numpy().tolist() == [1, 1]
 
 
@@ -139,7 +139,7 @@ def test_squashed_normal_samples_and_entropy():
     normal = stats.norm(0.4, 0.8)
     slope = integrate.quad(lambda x: normal.pdf(x) * np.log(2 / np.cosh(x) ** 2), -10, 10)[0]
     assert_close(distribution.entropy(), normal.entropy() + slope, 1e-3)
-    action, log_prob = distribution._smooth_sample(tf.constant([0.3]))
+    action, log_prob = distribution.smooth_sample(tf.constant([0.3]))
     assert_close(log_prob, distribution.log_prob(action))
 
 

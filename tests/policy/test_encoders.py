@@ -8,7 +8,7 @@ from gymnasium import spaces
 from support import CORES, assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.encoders.normalizer import Moments
+from tfrnnpolicy.encoders.statistics import Moments
 
 BOX, TWO = spaces.Box(-9, 9, (2,)), spaces.Discrete(2)
 
@@ -38,7 +38,7 @@ def test_each_space_has_an_encoder_that_tells_its_members_apart(space, convolves
     policy = trp.Policy(space, TWO, units=8, seed=0)
     space.seed(0)
     samples = [space.sample() for _ in range(3)]
-    policy._network.normalizer.update({"observations": np.array(samples), "rewards": None}, np.ones(3, bool))
+    policy.network.normalizer.update({"observations": np.array(samples), "rewards": None}, np.ones(3, bool))
     assert len(set(outputs(perturbed(policy, 0.05), *samples)[1])) == 3
     assert any(isinstance(layer, keras.layers.Conv2D) for layer in policy._flatten_layers()) == convolves
 
@@ -58,7 +58,7 @@ def test_encoders_by_key_get_raw_values():
 
     encoder = {"b/0": spy("box"), "b/1": spy("list", lambda items: items.values[:, 0])}
     policy = CORES["gru"](space, TWO, encoder=encoder)
-    policy._network.normalizer.moments[1].update(np.array([[50.0, 60], [70, 80]]))
+    policy.network.normalizer.moments[1].update(np.array([[50.0, 60], [70, 80]]))
     outputs(policy, {"a": [0, 0], "b": ([1, 2], [[3, 4]])})
     assert seen["box"].numpy().tolist() == [[1, 2]]
     assert isinstance(seen["list"], trp.Padded) and seen["list"].values[0, 0].numpy().tolist() == [3, 4]

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import CORES, assert_close, perturbed
 
-from tfrnnpolicy.spaces import dense, trees
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy.spaces import dense
 
 SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 BOUNDS = st.sampled_from([(-1, 1), (0.1, 0.7), (-np.inf, np.inf), (2, np.inf), (-np.inf, -3)])
@@ -51,7 +52,7 @@ def batched(space, samples):
 )
 def test_invariants(observation_space, action_space, core):
     policy = perturbed(CORES[core](observation_space, action_space, previous_action=True), 0.1)
-    interface = policy._interface
+    interface = policy.network.interface
     observation_space.seed(0)
     action_space.seed(0)
     rows = [[observation_space.sample() for _ in range(2)] for _ in range(2)]

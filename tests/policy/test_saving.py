@@ -55,7 +55,7 @@ def results(policy, observations, **options):
 def test_round_trip(core, tmp_path):
     make = CORES[core] if core else trp.Policy
     policy = perturbed(make(BOX, spaces.Box(0, np.inf, (1,)), shared_memory=False, activation="tanh"))
-    policy._network.normalizer.update({"observations": 3 * STEPS + 1, "rewards": None}, np.ones((2, 3), bool))
+    policy.network.normalizer.update({"observations": 3 * STEPS + 1, "rewards": None}, np.ones((2, 3), bool))
     loaded = reloaded(policy, tmp_path)
     assert_close(results(loaded, STEPS), results(policy, STEPS), 0)
     assert loaded.get_config() == policy.get_config()

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from tfrnnpolicy.envs import Dispatch
+from tfrnnpolicy.envs.checked import CheckedEnvs
+from tfrnnpolicy.envs.opening import open_envs
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.stepping.backends import open_envs
-from tfrnnpolicy.stepping.envs import Envs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -76,7 +76,7 @@ def stepping(kind, *options, masked=False):
     env = KINDS[kind](makers) if KINDS[kind] else lambda: next(remaining)()
     backend = open_envs(env, len(makers), 1)
     with contextlib.closing(env if KINDS[kind] else backend):
-        yield Envs(backend, Interface(backend.observation_space, backend.action_space, masked), 0)
+        yield CheckedEnvs(backend, Interface(backend.observation_space, backend.action_space, masked), 0)
 
 
 def run(envs, steps):
@@ -90,7 +90,7 @@ def run(envs, steps):
     for _ in range(steps):
         record = envs.step(envs.inputs.get("action_mask", np.ones((envs.num_envs, 2))).argmax(-1))
         ended = record["terminated"] | record["truncated"]
-        final = np.where(ended, counts(envs.final_inputs(ended)), -1)
+        final = np.where(ended, counts(envs.final_inputs(ended)) if ended.any() else -1, -1)
         columns = counts(record), record["is_first"], record["terminated"], record["truncated"], final
         for row in np.flatnonzero(record["mask"]):
             rows[row].append(tuple(int(column[row]) for column in columns))
@@ -111,9 +111,9 @@ def test_episodes_are_the_same_in_every_mode(kind, source):
     options = [{"length": 3, "ends": (True, True)}, {"length": 4, "ends": (False, True)}]
     with stepping(kind, *({**one, "source": source} for one in options), masked=bool(source)) as envs:
         first, second = run(envs, 10)
-    assert envs.backend.mask_source == source
+    assert envs.batch.mask_source == source
     assert (first[:6], second[:8]) == (2 * episode(3, True), 2 * episode(4, False))
-    assert set(envs.finished) == {(0, 6.0, 3), (1, 8.0, 4)}
+    assert {episode[:3] for episode in envs.finished} == {(0, 6.0, 3), (1, 8.0, 4)}
 
 
 @pytest.mark.parametrize("source", [None, "info"])
@@ -121,7 +121,7 @@ def test_episodes_are_the_same_in_every_mode(kind, source):
 def test_a_pending_autoreset_does_not_outlive_a_restart(kind, source):
     with stepping(kind, {"source": source}, {"source": source, "length": 5}, masked=bool(source)) as envs:
         run(envs, 3)
-        again = Envs(open_envs(envs.backend.env, None, 1), envs.interface, 0)
+        again = CheckedEnvs(open_envs(envs.batch.env, None, 1), envs.interface, 0)
         assert run(again, 3) == [episode(3, True), episode(5, True)[:3]]
 
 
@@ -129,9 +129,9 @@ def test_a_pending_autoreset_does_not_outlive_a_restart(kind, source):
 def test_cartpole_is_seeded_and_counted(env):
     def play(seed):
         backend = open_envs(env, 3, 1)
-        envs = Envs(backend, Interface(backend.observation_space, backend.action_space), seed)
+        envs = CheckedEnvs(backend, Interface(backend.observation_space, backend.action_space), seed)
         records = [envs.step(np.ones(3, "int32")) for _ in range(40)]
-        assert len(envs.finished) >= 9 and all(total == length >= 8 for _, total, length in envs.finished)
+        assert len(envs.finished) >= 9 and all(total == length >= 8 for _, total, length, _ in envs.finished)
         for record in records:
             assert (np.abs(record["observations"][record["is_first"] & record["mask"]]) <= 0.05).all()
         return [record["observations"].tolist() for record in records]
@@ -142,7 +142,7 @@ def test_cartpole_is_seeded_and_counted(env):
 def test_a_pointer_policy_steps_envs_with_longer_lists():
     interface = Interface(Dispatch().observation_space, Dispatch().action_space, True, pointer="jobs")
     for env in (lambda: Dispatch(16), SyncVectorEnv([lambda: Dispatch(16)] * 2)):
-        envs = Envs(open_envs(env, 2, 1), interface, 0)
+        envs = CheckedEnvs(open_envs(env, 2, 1), interface, 0)
         for _ in range(8):
             record = envs.step(envs.inputs["action_mask"].argmax(-1))
         assert record["action_mask"].shape == (2, 16) and len(envs.finished) == 2
@@ -213,4 +213,4 @@ def test_a_mask_that_one_env_never_gives(kind, sources):
 def test_envs_that_do_not_fit(env, num_envs, masked, message):
     interface = Interface(Counter().observation_space, Counter.action_space, masked)
     with pytest.raises((ValueError, TypeError), match=message):
-        Envs(open_envs(env, num_envs, 1), interface, 0)
+        CheckedEnvs(open_envs(env, num_envs, 1), interface, 0)

@@ -9,7 +9,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from tfrnnpolicy import checks, files
+from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.rollout.evaluation import evaluate
 
 _HEADLESS = {"PYGAME_HIDE_SUPPORT_PROMPT": "1", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}

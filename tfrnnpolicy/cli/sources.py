@@ -15,9 +15,9 @@ import gymnasium as gym
 import keras
 
 from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.envs.opening import make_env
 from tfrnnpolicy.export import description, runtime
-from tfrnnpolicy.policy import Policy
-from tfrnnpolicy.stepping.backends import make_env
+from tfrnnpolicy.policy.policy import Policy
 
 # In a run folder.
 POLICY_FILE, SETTINGS_FILE = "policy.keras", "settings.json"

@@ -13,13 +13,14 @@ from typing import Any
 
 import keras
 
-from tfrnnpolicy import checks, files, presets
+from tfrnnpolicy import presets
+from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.cli import sources
 from tfrnnpolicy.cli.commands import Result
-from tfrnnpolicy.learners.base import Learner
-from tfrnnpolicy.learners.checkpoints import FILE_NAME as CHECKPOINT_FILE
 from tfrnnpolicy.plotting import plot_history
-from tfrnnpolicy.policy import Policy
+from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.training.checkpoint_file import FILE_NAME as CHECKPOINT_FILE
+from tfrnnpolicy.training.learner import Learner
 
 _FORMAT_VERSION = 1
 _DEFAULT_ENV_STEPS = 100_000
@@ -112,7 +113,7 @@ def _preset(arguments: Namespace, from_log: bool) -> presets.Preset:
         fit_options={**base.fit_options, **dict(arguments.fit_options), **flags},
     )
     policy, learner = presets.CORES[preset.core], presets.LEARNERS[preset.learner]
-    if not from_log and "envs" not in learner._learns_from:
+    if not from_log and "envs" not in learner.learns_from:
         raise ValueError(f"--learner {preset.learner} learns from a log, and there is no file {preset.env}.")
     ours = ["observation_space", "action_space", "core", "encoder", "policy", "source", "seed"]
     ours += ["callbacks", "checkpoint_dir", "verbose", "prefill", "validation_data"]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy import tensors
+from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.scan import scan, time_major
-from tfrnnpolicy.tensors import Tensor
 
 
 class Core(keras.layers.Layer):
@@ -40,9 +40,43 @@ class Core(keras.layers.Layer):
         """
         raise NotImplementedError(f"{type(self).__name__} must define `call(inputs, state, is_first, mask)`.")
 
+    def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """`call`; or, given only inputs `[B, T, D]`, the outputs `[B, T, H]` of a Keras RNN layer."""
+        if args or "state" in kwargs:
+            return super().__call__(inputs, *args, **kwargs)
+        return SequenceLayer(self)(inputs, **kwargs)
+
     def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
         # The mask travels in the batch; attached to outputs, it would reach layers that warn about it.
         return None
+
+
+@keras.saving.register_keras_serializable("tfrnnpolicy")
+class SequenceLayer(keras.layers.Layer):
+    """A core as an ordinary Keras layer: each row is an episode, and Keras' mask marks its real steps."""
+
+    def __init__(self, core: Core, **kwargs: Any):
+        super().__init__(**kwargs)
+        self.core = core
+        self.supports_masking = True
+
+    def build(self, input_shape: tuple[int | None, ...]) -> None:
+        with tf.init_scope():
+            self.call(tf.zeros([1, 1, input_shape[-1]]))
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: Tensor, mask: Tensor = None) -> Tensor:
+        rows, steps = tensors.shape(inputs)[:2]
+        mask = tf.ones([rows, steps], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+        is_first = mask & (tf.cumsum(tf.cast(mask, tf.int32), 1) == 1)
+        return self.core(tensors.where(mask, inputs, 0), self.core.initial_state(rows), is_first, mask)[0]
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "core": keras.saving.serialize_keras_object(self.core)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**{**config, "core": keras.saving.deserialize_keras_object(config["core"])})
 
 
 class StepCore(Core):

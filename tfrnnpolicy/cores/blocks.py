@@ -5,7 +5,7 @@ from __future__ import annotations
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy.tensors import Tensor
+from tfrnnpolicy._internal.tensors import Tensor
 
 
 def normalize(values: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import checks, tensors
+from tfrnnpolicy._internal import checks, tensors
+from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.base import Core
 from tfrnnpolicy.cores.scan import State, recur, time_major
-from tfrnnpolicy.tensors import Tensor
 
 
 class _Stack(Core):

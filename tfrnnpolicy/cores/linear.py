@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import checks, tensors
+from tfrnnpolicy._internal import checks, tensors
+from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.base import Core
 from tfrnnpolicy.cores.blocks import FeedForward, linear, normalize
 from tfrnnpolicy.cores.scan import State, recur, time_major
-from tfrnnpolicy.tensors import Tensor
 
 # Turning is a product over all the steps since a write, so it must be learned more slowly than the rest.
 _TURN_GAIN = 0.3

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfrnnpolicy import tensors
-from tfrnnpolicy.tensors import Tensor
+from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal.tensors import Tensor
 
 State = Sequence[Tensor]
 # (the step's projected input, the projected output of the step before or None, state) -> next state

@@ -8,10 +8,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import checks, tensors
+from tfrnnpolicy._internal import checks, tensors
+from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.base import Core
 from tfrnnpolicy.cores.blocks import FeedForward, linear, normalize
-from tfrnnpolicy.tensors import Tensor
 
 # Adam moves a weight by about the learning rate per update; a logit must move by several units.
 _BIAS_GAIN = 8.0

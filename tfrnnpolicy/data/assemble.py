@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy.data import boundaries, convert, inference
+from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.log import Column, Log, Where, count_rows, naming, take_rows
-from tfrnnpolicy.data.steps import Steps
 from tfrnnpolicy.data.store import Store, join
-from tfrnnpolicy.spaces import dense, masks, trees
+from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Spec, action_spec, holds_mask, observation_spec
 
 _REWARD = dataclasses.replace(observation_spec(spaces.Box(-np.inf, np.inf, ())), name="reward")

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.data.log import Column, Where, counted
-from tfrnnpolicy.spaces import dense, masks, trees
+from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.spec import Group, Items, Leaf, Spec
-from tfrnnpolicy.spaces.trees import Padded, Tree
 
 ACTION_SCALES = ("env", "unit", "unclipped")
 
@@ -76,7 +77,7 @@ def to_env_scale(action: Spec, actions: Tree, scale: str, notes: list[str]) -> T
             notes.append(f"Clipped {counted(beyond, 'value')} of `{leaf.name}` to the bounds of its space.")
         return np.where(outside & (rounding | (scale != "env")), clipped, array)
 
-    return trees.map_leaves(rescale, action, actions)
+    return dense.map_leaves(rescale, action, actions)
 
 
 def _split(spec: Group, column: Column, where: Where) -> dict[Any, Column]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy.data.steps import Batch
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Padded, Tree
+from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.data.windows import Windows
-from tfrnnpolicy.spaces import trees
-from tfrnnpolicy.spaces.trees import Padded, Tree
 
 
 def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | None) -> Any:
@@ -19,7 +19,7 @@ def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | N
 
     rng = np.random.default_rng(seed)
 
-    def batches() -> Iterator[Batch]:
+    def batches() -> Iterator[Arrays]:
         order = rng.permutation(len(windows)) if shuffle else np.arange(len(windows))
         for start in range(0, len(order), batch_size):
             yield windows.batch(order[start : start + batch_size])

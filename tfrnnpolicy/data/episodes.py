@@ -5,26 +5,25 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks, files
+from tfrnnpolicy._internal.files import PathLike
 from tfrnnpolicy.data import readers
 from tfrnnpolicy.data.assemble import Settings, assemble
+from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.dataset import make_dataset
 from tfrnnpolicy.data.log import Column, Log, counted, marked
 from tfrnnpolicy.data.plan import Plan, make_plan
 from tfrnnpolicy.data.readers import saved
 from tfrnnpolicy.data.readers.names import check_columns
 from tfrnnpolicy.data.readers.source import DEFAULT_MAX_BYTES, Request
-from tfrnnpolicy.data.steps import Steps
 from tfrnnpolicy.data.store import Store, join
 from tfrnnpolicy.data.summary import summarize
 from tfrnnpolicy.data.windows import Windows
-from tfrnnpolicy.files import PathLike
 
 _logger = logging.getLogger("tfrnnpolicy")
 
@@ -76,7 +75,7 @@ class Episodes:
         request = Request(
             check_columns(columns), settings.time_limit, checks.whole("max_bytes", max_bytes, "bytes")
         )
-        store, notes = assemble(readers.read(Path(path).expanduser(), request), settings, str(path))
+        store, notes = assemble(readers.read(files.local_path(path), request), settings, str(path))
         episodes = cls(store, request.notes + notes)
         if episodes.notes:
             _logger.warning("Loaded %s:%s", path, "".join(f"\n  - {note}" for note in episodes.notes))
@@ -134,7 +133,7 @@ class Episodes:
         parts = list(parts)
         if not parts or not all(isinstance(part, Episodes) for part in parts):
             raise ValueError(f"`parts`: expected a list of one or more Episodes, got {parts!r:.80}.")
-        store = join([part._store for part in parts], [f"part {i}" for i in range(len(parts))])
+        store = join([store_of(part) for part in parts], [f"part {i}" for i in range(len(parts))])
         return cls(store, dict.fromkeys(note for part in parts for note in part.notes))
 
     @property
@@ -158,19 +157,19 @@ class Episodes:
     @property
     def lengths(self) -> np.ndarray:
         """Steps in each episode, `[len(self)]`."""
-        return np.diff(self._store.offsets)
+        return self._store.lengths
 
     @functools.cached_property
     def returns(self) -> np.ndarray:
         """The undiscounted sum of each episode's rewards, `[len(self)]`."""
-        returns = np.add.reduceat(self._steps["rewards"], self._store.offsets[:-1], dtype=np.float64)
+        returns = self._store.returns()
         returns.flags.writeable = False
         return returns
 
     @property
     def terminated(self) -> np.ndarray:
         """Whether each episode reached a terminal state, `[len(self)]`. The others were truncated."""
-        return self._steps["terminated"][self._store.offsets[1:] - 1]
+        return self._store.terminated
 
     @property
     def _steps(self) -> Steps:
@@ -240,14 +239,19 @@ class Episodes:
             seed: Makes those orders repeatable.
         """
         plan = self.plan(sequence_length, batch_size, burn_in)
-        windows = Windows(self, plan.sequence_length, plan.burn_in, lookahead)
+        windows = Windows(self._store, plan.sequence_length, plan.burn_in, lookahead)
         return make_dataset(windows, plan.batch_size, shuffle, seed)
 
     def summary(self) -> str:
         """The table of counts, spaces and notes that `print` shows."""
-        return summarize(self)
+        return summarize(self._store, self.notes)
 
     __str__ = summary
 
     def __repr__(self) -> str:
         return f"<Episodes: {counted(len(self), 'episode')}, {counted(self.num_steps, 'step')}>"
+
+
+def store_of(episodes: Episodes) -> Store:
+    """The arrays behind `episodes`, whose layout is no promise to users."""
+    return episodes._store  # noqa: SLF001

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Padded
 from tfrnnpolicy.data.log import Column, take_rows
-from tfrnnpolicy.spaces import trees
 from tfrnnpolicy.spaces.spec import MASK_KEY, MAX_DEPTH
-from tfrnnpolicy.spaces.trees import Padded
 
 # Whole numbers that span more values than this are taken for quantities, not for categories.
 MAX_CATEGORIES = 4096

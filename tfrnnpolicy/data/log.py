@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy.spaces.trees import Padded
+from tfrnnpolicy._internal.trees import Padded
 
 # One value for each step: an array `[N, ...]`, a list of N members of a space, or a dict, tuple or `Padded`
 # of columns.

@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.log import counted
 
 # Episodes stay whole up to the first length, and up to the second if that pads little.

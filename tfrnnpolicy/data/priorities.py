@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy._internal import trees
 
 _BLOCK = 64
 

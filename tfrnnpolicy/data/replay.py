@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy.data import steps as stepping
-from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy.data.batch import SEEN, Arrays, Steps, gather_with_history
 from tfrnnpolicy.data.priorities import Priorities
-from tfrnnpolicy.data.steps import Batch, Steps
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy.data.store import Store
 
 _WINDOW = np.dtype([("first", "i8"), ("previous", "i8"), ("burn_in", "i4")])
 
@@ -86,10 +85,10 @@ class Replay:
             self.priorities.set(self._filling[full], self.priorities.highest)
         self._last[ended], self._age[ended] = -1, 0
 
-    def add_episodes(self, episodes: Episodes) -> None:
+    def add_episodes(self, store: Store) -> None:
         """Stores logged episodes. Their windows start from a fresh state."""
-        store, final_rows = episodes._store, np.cumsum(episodes._store.has_final) - 1
-        needed = episodes.num_steps + int((store.has_final & ~episodes.terminated).sum())
+        final_rows = np.cumsum(store.has_final) - 1
+        needed = int(store.offsets[-1]) + int((store.has_final & ~store.terminated).sum())
         if needed > self.capacity:
             raise ValueError(
                 f"`prefill` needs room for {needed:,} steps, and `replay_capacity` is {self.capacity:,}. "
@@ -115,7 +114,7 @@ class Replay:
             rows[stale] = self.priorities.sample(int(stale.sum()), rng)
         return rows
 
-    def batch(self, rows: np.ndarray, fresh_state: np.ndarray | None = None) -> Batch:
+    def batch(self, rows: np.ndarray, fresh_state: np.ndarray | None = None) -> Arrays:
         """The windows numbered `rows`, `[B, T, ...]`; given `fresh_state`, `[S]`, with their `state`."""
         windows = self.windows[rows]
         index = np.empty((self.burn_in + self.sequence_length + self.lookahead, len(rows)), np.int32)
@@ -129,7 +128,7 @@ class Replay:
         mask = (index < self.capacity) & (offset < self.sequence_length + self.lookahead)
         final = (previous >= 0) & self.steps["truncated"].take(previous, mode="clip")
         learned = (offset >= 0) & (offset < self.sequence_length) & ~final
-        batch = stepping.gather_with_history(self.steps, index, previous, mask, learned)
+        batch = gather_with_history(self.steps, index, previous, mask, learned)
         if fresh_state is not None:
             batch["state"] = np.stack([self.states.get(row, fresh_state) for row in rows.tolist()])
         return batch
@@ -164,7 +163,7 @@ class Replay:
         self.states = dict(zip(arrays["state_rows"].tolist(), arrays["states"]))
 
     def _seen(self) -> list[str]:
-        return [name for name in self.steps if name in stepping.SEEN]
+        return [name for name in self.steps if name in SEEN]
 
     def _write(self, steps: Steps, previous: np.ndarray) -> np.ndarray:
         serials = self.written + np.arange(len(previous))

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.log import marked
-from tfrnnpolicy.data.steps import Steps
-from tfrnnpolicy.spaces import trees
 from tfrnnpolicy.spaces.spec import action_spec, describe, difference, leaves, observation_spec
 
 
@@ -34,9 +34,23 @@ class Store:
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
 
+    @property
+    def lengths(self) -> np.ndarray:
+        """Steps in each episode, `[E]`."""
+        return np.diff(self.offsets)
+
+    @property
+    def terminated(self) -> np.ndarray:
+        """Whether each episode reached a terminal state, `[E]`."""
+        return self.steps["terminated"][self.offsets[1:] - 1]
+
+    def returns(self) -> np.ndarray:
+        """The undiscounted sum of each episode's rewards, `[E]`."""
+        return np.add.reduceat(self.steps["rewards"], self.offsets[:-1], dtype=np.float64)
+
     def select(self, episodes: np.ndarray) -> Store:
         """The given episodes, in that order. A run of neighbours shares this store's memory."""
-        all_lengths = np.diff(self.offsets)
+        all_lengths = self.lengths
         lengths, gaps = all_lengths[episodes], np.diff(episodes)
         offsets = offsets_of(lengths)
         rows: Any
@@ -69,7 +83,7 @@ def join(stores: Sequence[Store], names: Sequence[str]) -> Store:
         return first
     return Store(
         steps=trees.concatenate([store.steps for store in stores]),
-        offsets=offsets_of(np.concatenate([np.diff(store.offsets) for store in stores])),
+        offsets=offsets_of(np.concatenate([store.lengths for store in stores])),
         has_final=np.concatenate([store.has_final for store in stores]),
         finals=trees.concatenate([store.finals for store in stores]),
         observation_space=first.observation_space,

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from tfrnnpolicy import checks
-from tfrnnpolicy.data import steps
-from tfrnnpolicy.data.store import offsets_of
-from tfrnnpolicy.spaces import trees
-
-if TYPE_CHECKING:
-    from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy._internal import checks, trees
+from tfrnnpolicy.data.batch import Arrays, gather_with_history
+from tfrnnpolicy.data.store import Store, offsets_of
 
 
 class Windows:
@@ -24,20 +18,18 @@ class Windows:
     that slot has reward 0 and no flags, and its `actions` only repeat the last step's.
     """
 
-    def __init__(
-        self, episodes: Episodes, sequence_length: int, burn_in: int = 0, lookahead: int = 0
-    ) -> None:
+    def __init__(self, store: Store, sequence_length: int, burn_in: int = 0, lookahead: int = 0) -> None:
         self.sequence_length = checks.whole("sequence_length", sequence_length, "time steps")
         self.burn_in = checks.whole("burn_in", burn_in, "time steps", minimum=0)
         self.lookahead = checks.whole("lookahead", lookahead, "time steps", minimum=0)
-        self._store = episodes._store
-        self._first_window = offsets_of(-(-episodes.lengths // self.sequence_length))
+        self._store = store
+        self._first_window = offsets_of(-(-store.lengths // self.sequence_length))
         self._final_row = np.cumsum(self._store.has_final) - 1
 
     def __len__(self) -> int:
         return int(self._first_window[-1])
 
-    def batch(self, rows: np.ndarray) -> steps.Batch:
+    def batch(self, rows: np.ndarray) -> Arrays:
         """The windows numbered `rows`, of any shape, as arrays `[*rows.shape, T, ...]`. -1 is all padding."""
         rows = np.asarray(rows)
         if rows.dtype.kind not in "iu" or ((rows < -1) | (rows >= len(self))).any():
@@ -54,13 +46,13 @@ class Windows:
         mask = step < np.where(rows[..., None] < 0, 0, real_end)
         loss_mask = (step >= loss_start) & (step < loss_end)
         previous = np.where(step > start, step - 1, -1)
-        batch = steps.gather_with_history(store.steps, np.minimum(step, end - 1), previous, mask, loss_mask)
+        batch = gather_with_history(store.steps, np.minimum(step, end - 1), previous, mask, loss_mask)
         if self.lookahead:
             final = np.nonzero(mask & (step == end))
             self._put_finals(batch, final, np.broadcast_to(episode, step.shape)[final])
         return batch
 
-    def _put_finals(self, batch: steps.Batch, slots: tuple[np.ndarray, ...], episodes: np.ndarray) -> None:
+    def _put_finals(self, batch: Arrays, slots: tuple[np.ndarray, ...], episodes: np.ndarray) -> None:
         rank = len(slots)
 
         def put(array: np.ndarray, values: np.ndarray) -> np.ndarray:

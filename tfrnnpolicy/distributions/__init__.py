@@ -2,7 +2,7 @@
 
 from tfrnnpolicy.distributions.base import ActionDistribution
 from tfrnnpolicy.distributions.categorical import Categorical
-from tfrnnpolicy.distributions.joint import Joint
+from tfrnnpolicy.distributions.joint import Joint, parts_of
 from tfrnnpolicy.distributions.normal import DiagonalNormal, SquashedNormal
 
-__all__ = ["ActionDistribution", "Categorical", "DiagonalNormal", "Joint", "SquashedNormal"]
+__all__ = ["ActionDistribution", "Categorical", "DiagonalNormal", "Joint", "SquashedNormal", "parts_of"]

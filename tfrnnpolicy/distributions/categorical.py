@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_probability.python.internal.parameter_properties import ParameterProperties
+import tensorflow_probability as tfp
 
-from tfrnnpolicy import tensors
-from tfrnnpolicy.distributions.base import ActionDistribution, check_event_ndims, check_shape
-from tfrnnpolicy.tensors import Tensor
+from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy.distributions.base import ActionDistribution, check_event_ndims, check_shape, parameter, read
 
 # Logits are clipped to this, so that differences between them stay finite.
 _HUGE = 1e37
@@ -31,8 +31,8 @@ class Categorical(ActionDistribution):
         self, logits: Any, mask: Any = None, start: Any = 0, event_ndims: int = 0, name: str = "Categorical"
     ):
         parameters = dict(locals())
-        self._logits = tf.cast(tf.convert_to_tensor(logits, dtype_hint=tf.float32), tf.float32)
-        self._mask = None if mask is None else tf.cast(mask, tf.bool)
+        self._logits = parameter(logits)
+        self._mask = mask if mask is None or isinstance(mask, tf.Variable) else tf.cast(mask, tf.bool)
         self._start = tf.cast(start, tf.int32)
         self._event_ndims = check_event_ndims(event_ndims, "logits", self._logits, 1)
         if self._mask is not None and not self._mask.shape.is_compatible_with(self._logits.shape):
@@ -43,8 +43,12 @@ class Categorical(ActionDistribution):
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
-        per_choice = ParameterProperties(event_ndims=lambda self: self._event_ndims + 1)
-        return {"logits": per_choice, "mask": per_choice, "start": ParameterProperties(event_ndims=None)}
+        per_choice = tfp.util.ParameterProperties(event_ndims=lambda self: self.event_ndims + 1)
+        return {
+            "logits": per_choice,
+            "mask": per_choice,
+            "start": tfp.util.ParameterProperties(event_ndims=None),
+        }
 
     @property
     def logits(self) -> Tensor:
@@ -65,55 +69,69 @@ class Categorical(ActionDistribution):
 
     def probs_parameter(self) -> Tensor:
         """The probability of each choice, `[*batch, *event, n]`."""
-        return self._or(tf.exp(self._log_probs()), 0.0)
+        return self._or(tf.exp(self.log_probs()), 0.0)
 
     def logits_parameter(self) -> Tensor:
         """The log-probability of each choice, `[*batch, *event, n]`; -inf where forbidden."""
-        return self._or(self._log_probs(), -np.inf)
+        return self._or(self.log_probs(), -np.inf)
+
+    def even_probs(self) -> Tensor:
+        """Equal probabilities for the allowed choices, `[*batch, *event, n]`."""
+        allowed = tf.cast(self.allowed(), tf.float32)
+        return allowed / tf.reduce_sum(allowed, -1, keepdims=True)
+
+    def epsilon_greedy(self, epsilon: Tensor) -> Categorical:
+        """The mode, or with probability `epsilon` any allowed choice. `epsilon` is one for each row, `[B]`."""
+        epsilon = tf.reshape(epsilon, [-1] + [1] * (len(self._logits.shape) - 1))
+        best = tf.cast(self.chosen(self._mode()), tf.float32)
+        probs = (1 - epsilon) * best + epsilon * self.even_probs()
+        return Categorical(tf.math.log(tf.maximum(probs, 1e-30)), probs > 0, self._start, self._event_ndims)
 
     def _numbers(self) -> Tensor:
         return tf.range(tensors.shape(self._logits)[-1])
 
-    def _allowed(self) -> Tensor:
+    def allowed(self) -> Tensor:
+        """Booleans like `logits`, with at least one true choice."""
         if self._mask is None:
             return tf.ones_like(self._logits, tf.bool)
-        nothing = tf.reduce_max(tf.cast(self._mask, tf.float32), -1, keepdims=True) < 1
-        return self._mask | (nothing & (self._numbers() < 1))
+        mask = read(self._mask, tf.bool)
+        nothing = tf.reduce_max(tf.cast(mask, tf.float32), -1, keepdims=True) < 1
+        return mask | (nothing & (self._numbers() < 1))
 
     def _or(self, values: Tensor, forbidden: float) -> Tensor:
-        return values if self._mask is None else tf.where(self._allowed(), values, forbidden)
+        return values if self._mask is None else tf.where(self.allowed(), values, forbidden)
 
-    def _log_probs(self) -> Tensor:
-        """Finite everywhere: 0 where forbidden."""
-        logits = self._or(tf.clip_by_value(self._logits, -_HUGE, _HUGE), -2 * _HUGE)
+    def log_probs(self) -> Tensor:
+        """Like `logits_parameter`, but finite everywhere: 0 where forbidden."""
+        logits = self._or(tf.clip_by_value(read(self._logits), -_HUGE, _HUGE), -2 * _HUGE)
         # Not log_softmax, which LiteRT and ONNX Runtime evaluate less precisely or over other axes.
         shifted = logits - tf.stop_gradient(tf.reduce_max(logits, -1, keepdims=True))
         return self._or(shifted - tf.math.log(tf.reduce_sum(tf.exp(shifted), -1, keepdims=True)), 0.0)
 
-    def _chosen(self, value: Tensor) -> Tensor:
+    def chosen(self, value: Tensor) -> Tensor:
         """One-hot booleans, `[..., n]`; all false for a value outside the space."""
         index = value - tf.cast(self._start, value.dtype)
         return tf.equal(tf.expand_dims(index, -1), tf.cast(self._numbers(), value.dtype))
 
-    def _layout(self) -> tuple[list[Any], list[Any]]:
+    def layout(self) -> tuple[list[Any], list[Any]]:
         sizes = tensors.shape(self._logits)[:-1]
         return sizes[: len(sizes) - self._event_ndims], sizes[len(sizes) - self._event_ndims :]
 
-    def _score(self, value: Tensor) -> Tensor:
-        chosen = self._chosen(value) & self._allowed()
-        picked = tf.reduce_sum(tf.where(chosen, self._log_probs(), 0.0), -1)
+    def score(self, value: Tensor) -> Tensor:
+        chosen = self.chosen(value) & self.allowed()
+        picked = tf.reduce_sum(tf.where(chosen, self.log_probs(), 0.0), -1)
         possible = tf.reduce_sum(tf.cast(chosen, tf.float32), -1) > 0
-        return self._sum_event(tf.where(possible, picked, -np.inf))
+        return self.sum_event(tf.where(possible, picked, -np.inf))
 
-    def _from_noise(self, noise: Tensor) -> Tensor:
+    def from_noise(self, noise: Tensor) -> Tensor:
         probs = self.probs_parameter()
-        reached = (tf.cumsum(probs, -1) > tf.expand_dims(self._as_event(noise), -1)) & (probs > 0)
+        reached = (tf.cumsum(probs, -1) > tf.expand_dims(self.as_event(noise), -1)) & (probs > 0)
         # The first choice reached; if rounding leaves none, the likeliest. Never one of probability 0.
         rank = tf.cast(tensors.shape(probs)[-1] + 1 - self._numbers(), tf.float32)
         return self._best(tf.where(reached, rank, probs))
 
     def _mode(self) -> Tensor:
-        return self._best(self._logits)
+        return self._best(read(self._logits))
 
     def _best(self, scores: Tensor) -> Tensor:
         """The allowed choice with the highest score, even if the scores are NaN or -inf."""
@@ -122,12 +140,10 @@ class Categorical(ActionDistribution):
         return tf.argmax(scores, -1, tf.int32) + self._start
 
     def _entropy(self) -> Tensor:
-        return self._sum_event(-tf.reduce_sum(self.probs_parameter() * self._log_probs(), -1))
+        return self.sum_event(-tf.reduce_sum(self.probs_parameter() * self.log_probs(), -1))
 
-    def _kl(self, other: Categorical) -> Tensor:
-        ours, theirs = (tensors.shape(one._logits) for one in (self, other))
+    def kl_to(self, other: Categorical) -> Tensor:
+        ours, theirs = (tensors.shape(one.logits) for one in (self, other))
         check_shape("The second distribution's `logits`", theirs, ours, "those of the first")
-        terms = self.probs_parameter() * (self._log_probs() - other._log_probs())
-        return self._sum_event(
-            tf.reduce_sum(tf.where(self._allowed() & ~other._allowed(), np.inf, terms), -1)
-        )
+        terms = self.probs_parameter() * (self.log_probs() - other.log_probs())
+        return self.sum_event(tf.reduce_sum(tf.where(self.allowed() & ~other.allowed(), np.inf, terms), -1))

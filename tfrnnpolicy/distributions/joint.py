@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import tensorflow as tf
-from tensorflow_probability.python.internal.parameter_properties import BatchedComponentProperties
+import tensorflow_probability as tfp
 
+from tfrnnpolicy._internal import framework
+from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.distributions.base import ActionDistribution
-from tfrnnpolicy.tensors import Tensor
 
 
 class Joint(ActionDistribution):
@@ -20,7 +21,7 @@ class Joint(ActionDistribution):
 
     def __init__(self, parts: Any, name: str = "Joint"):
         parameters = dict(locals())
-        self._parts = self._no_dependency(parts)
+        self._parts = framework.untracked(self, parts)
         shapes = [part.batch_shape for part in tf.nest.flatten(parts)]
         if not shapes or not all(shape.is_compatible_with(shapes[0]) for shape in shapes):
             raise ValueError(f"`parts`: expected distributions of one batch shape, got the shapes {shapes}.")
@@ -28,7 +29,9 @@ class Joint(ActionDistribution):
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
-        return {"parts": BatchedComponentProperties(event_ndims=lambda self: self._each(lambda _: 0))}
+        return {
+            "parts": tfp.util.BatchedComponentProperties(event_ndims=lambda self: self._each(lambda _: 0))
+        }
 
     @property
     def parts(self) -> Any:
@@ -40,8 +43,8 @@ class Joint(ActionDistribution):
     def _total(self, function: Any, *values: Any) -> Tensor:
         return sum(tf.nest.flatten(self._each(function, *values)))
 
-    def _layout(self) -> tuple[list[Any], list[Any]]:
-        return tf.nest.flatten(self._parts)[0]._layout()[0], []
+    def layout(self) -> tuple[list[Any], list[Any]]:
+        return tf.nest.flatten(self._parts)[0].layout()[0], []
 
     def _event_shape(self) -> Any:
         return self._each(lambda part: part.event_shape)
@@ -49,13 +52,13 @@ class Joint(ActionDistribution):
     def _event_shape_tensor(self) -> Any:
         return self._each(lambda part: part.event_shape_tensor())
 
-    def _noise_size(self) -> int:
-        return self._total(lambda part: part._noise_size())
+    def noise_size(self) -> int:
+        return self._total(lambda part: part.noise_size())
 
-    def _checked(self, value: Any) -> Any:
+    def checked(self, value: Any) -> Any:
         def check(parts: Any, value: Any) -> Any:
             if isinstance(parts, ActionDistribution):
-                return parts._checked(value)
+                return parts.checked(value)
             if isinstance(parts, dict) and isinstance(value, dict) and set(parts) == set(value):
                 return {key: check(part, value[key]) for key, part in parts.items()}
             if isinstance(parts, tuple) and isinstance(value, tuple | list) and len(parts) == len(value):
@@ -66,23 +69,23 @@ class Joint(ActionDistribution):
 
         return check(self._parts, value)
 
-    def _score(self, value: Any) -> Tensor:
-        return self._total(lambda part, value: part._score(value), value)
+    def score(self, value: Any) -> Tensor:
+        return self._total(lambda part, value: part.score(value), value)
 
-    def _from_noise(self, noise: Tensor) -> Any:
-        shares = iter(tf.split(noise, [part._noise_size() for part in tf.nest.flatten(self._parts)], -1))
-        return self._each(lambda part: part._from_noise(next(shares)))
+    def from_noise(self, noise: Tensor) -> Any:
+        shares = iter(tf.split(noise, [part.noise_size() for part in tf.nest.flatten(self._parts)], -1))
+        return self._each(lambda part: part.from_noise(next(shares)))
 
     def _mode(self) -> Any:
-        return self._each(lambda part: part._mode())
+        return self._each(lambda part: part.mode())
 
     def _entropy(self) -> Tensor:
-        return self._total(lambda part: part._entropy())
+        return self._total(lambda part: part.entropy())
 
-    def _kl(self, other: Joint) -> Tensor:
+    def kl_to(self, other: Joint) -> Tensor:
         return self._total(lambda ours, theirs: ours.kl_divergence(theirs), other.parts)
 
 
-def parts_of(distribution: ActionDistribution) -> list[Any]:
-    """The distribution of each leaf of the action, in the order of `tf.nest.flatten`."""
+def parts_of(distribution: ActionDistribution) -> list[ActionDistribution]:
+    """The distribution of each array of the action, in the order of `tf.nest.flatten(action)`."""
     return tf.nest.flatten(distribution.parts) if isinstance(distribution, Joint) else [distribution]

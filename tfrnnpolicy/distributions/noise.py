@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tfrnnpolicy.tensors import Tensor
+from tfrnnpolicy._internal.tensors import Tensor
 
 _LOW_BITS = 0xFFFFFFFF
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_probability.python.internal.parameter_properties import ParameterProperties
+import tensorflow_probability as tfp
 
-from tfrnnpolicy import tensors
-from tfrnnpolicy.distributions.base import ActionDistribution, check_event_ndims
-from tfrnnpolicy.tensors import Tensor
+from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy.distributions.base import ActionDistribution, check_event_ndims, parameter, read
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 # An action within this share of the half-range from a bound is on it: float32 cannot invert tanh there.
@@ -33,69 +33,68 @@ class DiagonalNormal(ActionDistribution):
         self._set_up(dict(locals()))
 
     def _set_up(self, parameters: dict[str, Any]) -> None:
-        self._loc = tf.cast(parameters["loc"], tf.float32)
-        self._scale = tf.cast(parameters["scale"], tf.float32)
-        self._event_ndims = check_event_ndims(parameters["event_ndims"], "loc", self._loc)
-        if not self._scale.shape.is_compatible_with(self._loc.shape):
-            self._scale = tf.broadcast_to(self._scale, tensors.shape(self._loc))
+        self._given_loc = parameter(parameters["loc"])
+        self._given_scale = parameter(parameters["scale"])
+        self._event_ndims = check_event_ndims(parameters["event_ndims"], "loc", self._given_loc)
+        tf.broadcast_static_shape(self._given_scale.shape, self._given_loc.shape)  # raises if it cannot be
         super().__init__(tf.float32, parameters, smooth=True, name=parameters["name"])
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
         return dict.fromkeys(
-            ("loc", "scale"), ParameterProperties(event_ndims=lambda self: self._event_ndims)
+            ("loc", "scale"), tfp.util.ParameterProperties(event_ndims=lambda self: self._event_ndims)
         )
 
     @property
     def loc(self) -> Tensor:
-        return self._loc
+        return read(self._given_loc)
 
     @property
     def scale(self) -> Tensor:
-        return self._scale
+        scale = read(self._given_scale)
+        if scale.shape.is_compatible_with(self._given_loc.shape):
+            return scale
+        return tf.broadcast_to(scale, tensors.shape(self._given_loc))
 
     @property
     def event_ndims(self) -> int:
         return self._event_ndims
 
-    def _layout(self) -> tuple[list[Any], list[Any]]:
-        sizes = tensors.shape(self._loc)
+    def layout(self) -> tuple[list[Any], list[Any]]:
+        sizes = tensors.shape(self._given_loc)
         return sizes[: len(sizes) - self._event_ndims], sizes[len(sizes) - self._event_ndims :]
 
     def _latent(self, noise: Tensor) -> Tensor:
-        return self._loc + self._scale * tf.math.ndtri(self._as_event(noise))
+        return self.loc + self.scale * tf.math.ndtri(self.as_event(noise))
 
     def _log_density(self, latent: Tensor) -> Tensor:
-        return (
-            -0.5 * tf.square((latent - self._loc) / self._scale) - tf.math.log(self._scale) - _HALF_LOG_TWO_PI
-        )
+        return -0.5 * tf.square((latent - self.loc) / self.scale) - tf.math.log(self.scale) - _HALF_LOG_TWO_PI
 
-    def _score(self, value: Tensor) -> Tensor:
-        return self._sum_event(self._log_density(value))
+    def score(self, value: Tensor) -> Tensor:
+        return self.sum_event(self._log_density(value))
 
-    def _from_noise(self, noise: Tensor) -> Tensor:
+    def from_noise(self, noise: Tensor) -> Tensor:
         return self._latent(noise)
 
-    def _smooth_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """A sample and its log-density, both differentiable everywhere, as SAC needs them."""
+    def smooth_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         latent = self._latent(noise)
-        return latent, self._sum_event(self._log_density(latent))
+        return latent, self.sum_event(self._log_density(latent))
 
     def _mode(self) -> Tensor:
-        return self._loc
+        return self.loc
 
     def _mean(self) -> Tensor:
-        return self._loc
+        return self.loc
 
     def _stddev(self) -> Tensor:
-        return self._scale
+        return self.scale
 
     def _entropy(self) -> Tensor:
-        return self._sum_event(tf.math.log(self._scale) + (0.5 + _HALF_LOG_TWO_PI))
+        return self.sum_event(tf.math.log(self.scale) + (0.5 + _HALF_LOG_TWO_PI))
 
-    def _kl(self, other: DiagonalNormal) -> Tensor:
-        ratio, gap = self._scale / other._scale, (self._loc - other._loc) / other._scale
-        return self._sum_event(0.5 * (tf.square(ratio) + tf.square(gap) - 1) - tf.math.log(ratio))
+    def kl_to(self, other: DiagonalNormal) -> Tensor:
+        ratio, gap = self.scale / other.scale, (self.loc - other.loc) / other.scale
+        return self.sum_event(0.5 * (tf.square(ratio) + tf.square(gap) - 1) - tf.math.log(ratio))
 
 
 class SquashedNormal(DiagonalNormal):
@@ -111,6 +110,8 @@ class SquashedNormal(DiagonalNormal):
         low: The lower bounds, broadcast to `[*event]`; may be -inf.
         high: The upper bounds; may be inf.
         event_ndims: The number of event axes.
+        name: Its name in graphs.
+        squash: Booleans, broadcast to `[*event]`. Where false, an entry is clipped even between two bounds.
     """
 
     def __init__(
@@ -121,14 +122,17 @@ class SquashedNormal(DiagonalNormal):
         high: Any = 1.0,
         event_ndims: int = 1,
         name: str = "SquashedNormal",
+        squash: Any = True,
     ):
         parameters = dict(locals())
-        self._low, self._high = tf.cast(low, tf.float32), tf.cast(high, tf.float32)
+        self._low = tf.cast(low, tf.float32)
+        self._high = tf.cast(high, tf.float32)
+        self._squash = tf.cast(squash, tf.bool)
         self._set_up(parameters)
 
     @classmethod
     def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
-        bounds = dict.fromkeys(("low", "high"), ParameterProperties(event_ndims=None))
+        bounds = dict.fromkeys(("low", "high", "squash"), tfp.util.ParameterProperties(event_ndims=None))
         return super()._parameter_properties(dtype) | bounds
 
     @property
@@ -139,13 +143,17 @@ class SquashedNormal(DiagonalNormal):
     def high(self) -> Tensor:
         return self._high
 
+    @property
+    def squash(self) -> Tensor:
+        return self._squash
+
     def _box(self) -> tuple[Tensor, Tensor, Tensor]:
         """Which entries tanh applies to, and finite bounds: -1 and 1 for the others."""
         # Bounds near the float32 maximum are a common way to write "unbounded".
-        squashed = (self._low > -1e30) & (self._high < 1e30) & (self._low < self._high)
+        squashed = self._squash & (self._low > -1e30) & (self._high < 1e30) & (self._low < self._high)
         return squashed, tf.where(squashed, self._low, -1.0), tf.where(squashed, self._high, 1.0)
 
-    def _squash(self, latent: Tensor) -> Tensor:
+    def _into_bounds(self, latent: Tensor) -> Tensor:
         squashed, low, high = self._box()
         inside = tf.where(squashed, (low + high) / 2 + (high - low) / 2 * tf.tanh(latent), latent)
         return tf.minimum(tf.maximum(inside, self._low), self._high)
@@ -153,7 +161,7 @@ class SquashedNormal(DiagonalNormal):
     def _snap(self, latent: Tensor) -> Tensor:
         squashed, low, high = self._box()
         return tf.where(
-            squashed & (tf.abs(latent) >= _BEYOND), tf.where(latent < 0, low, high), self._squash(latent)
+            squashed & (tf.abs(latent) >= _BEYOND), tf.where(latent < 0, low, high), self._into_bounds(latent)
         )
 
     def _log_slope(self, latent: Tensor) -> Tensor:
@@ -162,7 +170,7 @@ class SquashedNormal(DiagonalNormal):
         log_sech_squared = 2 * (math.log(2) - latent - tf.nn.softplus(-2 * latent))
         return tf.where(squashed, log_sech_squared + tf.math.log((high - low) / 2), 0.0)
 
-    def _score(self, value: Tensor) -> Tensor:
+    def score(self, value: Tensor) -> Tensor:
         squashed, low, high = self._box()
         half = (high - low) / 2
         margin = tf.where(squashed, _EDGE * half, 0.0)
@@ -172,18 +180,18 @@ class SquashedNormal(DiagonalNormal):
         latent = tf.where(squashed, (above - below) / 2, value)
         inside = self._log_density(latent) - tf.where(squashed, above + below - tf.math.log(half), 0.0)
         edge = tf.where(squashed, tf.where(at_low, -_BEYOND, _BEYOND), value)
-        tail = _log_cdf(tf.where(at_low, 1.0, -1.0) * (edge - self._loc) / self._scale)
-        return self._sum_event(tf.where(at_low & at_high, 0.0, tf.where(at_low | at_high, tail, inside)))
+        tail = _log_cdf(tf.where(at_low, 1.0, -1.0) * (edge - self.loc) / self.scale)
+        return self.sum_event(tf.where(at_low & at_high, 0.0, tf.where(at_low | at_high, tail, inside)))
 
-    def _from_noise(self, noise: Tensor) -> Tensor:
+    def from_noise(self, noise: Tensor) -> Tensor:
         return self._snap(self._latent(noise))
 
-    def _smooth_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def smooth_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         latent = self._latent(noise)
-        return self._squash(latent), self._sum_event(self._log_density(latent) - self._log_slope(latent))
+        return self._into_bounds(latent), self.sum_event(self._log_density(latent) - self._log_slope(latent))
 
     def _mode(self) -> Tensor:
-        return self._snap(self._loc)
+        return self._snap(self.loc)
 
     def _mean(self) -> Tensor:
         raise NotImplementedError("A squashed normal's mean has no closed form. Use `mode`, or sample.")
@@ -191,20 +199,20 @@ class SquashedNormal(DiagonalNormal):
     def _stddev(self) -> Tensor:
         raise NotImplementedError("A squashed normal's deviation has no closed form. Use `scale`, or sample.")
 
-    def _kl(self, other: Any) -> Tensor:
-        for bounds in ((self._low, other.low), (self._high, other.high)):
+    def kl_to(self, other: Any) -> Tensor:
+        for bounds in ((self._low, other.low), (self._high, other.high), (self._squash, other.squash)):
             ours, theirs = map(tf.get_static_value, bounds)
             if ours is not None and theirs is not None and np.any(ours != theirs):
                 raise ValueError(f"KL needs two squashed normals with equal bounds, got {ours} and {theirs}.")
-        return super()._kl(other)
+        return super().kl_to(other)
 
     def _entropy(self) -> Tensor:
-        axes = (-1,) + (1,) * len(self._loc.shape)
+        axes = (-1,) + (1,) * len(self.loc.shape)
         nodes, weights = (
             array.astype("float32").reshape(axes) for array in (_NODES, _WEIGHTS / _WEIGHTS.sum())
         )
-        slope = tf.reduce_sum(weights * self._log_slope(self._loc + self._scale * nodes), 0)
-        return super()._entropy() + self._sum_event(slope)
+        slope = tf.reduce_sum(weights * self._log_slope(self.loc + self.scale * nodes), 0)
+        return super()._entropy() + self.sum_event(slope)
 
 
 # log(erfc(x) / t) + x**2 as a polynomial in t = 1 / (1 + x / 2), fitted when the module loads.

@@ -1,111 +1,145 @@
-"""Running statistics, and the observation normaliser that lives inside a policy."""
+"""The statistics that a policy keeps of its inputs and actions, so that their units do not matter."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.versions import FORMAT_VERSION, SinceVersion2
+from tfrnnpolicy.encoders.action_scale import ActionScale
+from tfrnnpolicy.encoders.base import Style
+from tfrnnpolicy.encoders.images import picture_axes
+from tfrnnpolicy.encoders.statistics import Moments, Summary, Total
+from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import Leaf, Spec, leaves
-from tfrnnpolicy.tensors import Tensor
 
-# Sums an array over the workers of a cluster.
-Total = Callable[[np.ndarray], np.ndarray]
+# Dense NumPy fields, and booleans over their leading axes that are true on the steps to count.
+RealSteps = tuple[Mapping[str, Tree], np.ndarray]
 
-_CLIP = 10.0
-_ROWS_AT_ONCE = 1 << 16
-
-
-class Moments(keras.layers.Layer):
-    """The mean and variance of everything passed to `update` so far."""
-
-    def __init__(self, shape: tuple[int, ...] = ()):
-        super().__init__(autocast=False)
-        self.count = self.add_weight(shape=(), initializer="zeros", dtype="float64", trainable=False)
-        self.mean = self.add_weight(shape=shape, initializer="zeros", trainable=False)
-        self.variance = self.add_weight(shape=shape, initializer="ones", trainable=False)
-        self.built = True
-
-    def update(self, values: np.ndarray, total: Total = np.asarray) -> None:
-        """Takes in `values`, `[N, *shape]`."""
-        # TensorFlow's own variables, since Keras' wrappers cost more than the sums do.
-        variables = [weight.value for weight in (self.count, self.mean, self.variance)]
-        count, mean, variance = (np.asarray(variable.numpy(), "float64") for variable in variables)
-        # Sums about the old mean add up across workers and chunks, and stay accurate in float64.
-        sums = np.zeros((3, *mean.shape))
-        for start in range(0, len(values), _ROWS_AT_ONCE):
-            offsets = values[start : start + _ROWS_AT_ONCE].astype("float64") - mean
-            sums += [np.full(mean.shape, len(offsets)), offsets.sum(0), np.square(offsets).sum(0)]
-        added, first, second = total(sums)
-        if not added.any():
-            return
-        shift = first / (count + added)
-        variance = (count * variance + second) / (count + added) - shift**2
-        updated = (count + added.flat[0], mean + shift, np.clip(variance, 0, np.finfo("float32").max))
-        for variable, value in zip(variables, updated):
-            variable.assign(np.asarray(value, variable.dtype.as_numpy_dtype), read_value=False)
-
-    def standardize(self, values: Tensor) -> Tensor:
-        return tf.clip_by_value((values - self.mean) * tf.math.rsqrt(self.variance + 1e-8), -_CLIP, _CLIP)
+# Standardised values beyond this size grow only with their logarithm.
+_LIMIT = 10.0
+# Bounds that lie further apart than this seldom say how large the values are.
+_TELLING_RANGE = 1000.0
 
 
-def channel_axis(leaf: Leaf) -> int | None:
-    """For a Box of rank 3, which is taken for an image, its axis of channels: the last, or else the first."""
-    if leaf.discrete or len(leaf.shape) != 3:
-        return None
-    return 0 if leaf.shape[0] <= 4 < leaf.shape[2] else 2
+class Rules(SinceVersion2):
+    """The format version under whose rules a policy scales things."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.version = self.add_state(FORMAT_VERSION, in_version_1=1)
+
+    @property
+    def are_first(self) -> Tensor:
+        return tf.convert_to_tensor(self.version) < 2
 
 
 class Normalizer(keras.layers.Layer):
-    """Standardises each Box of the observation, and the previous reward. Images are treated per channel."""
+    """Standardises each Box of the observation, and the previous reward. Images are treated per channel.
 
-    def __init__(self, interface: Interface, enabled: bool):
+    Attributes:
+        action_scale: The units of continuous actions.
+    """
+
+    def __init__(self, interface: Interface, style: Style, enabled: bool):
         super().__init__(name="normalizer")
-        self.interface, self.enabled = interface, enabled
-        boxes = [leaf for leaf in leaves(interface.observation) if enabled and not leaf.discrete]
-        boxes += [REWARD] * interface.previous_reward
-        self.leaf_names = [leaf.name for leaf in boxes]
-        self.moments = [Moments(_statistics_shape(leaf)) for leaf in boxes]
+        self.interface = interface
+        self.enabled = enabled
+        self.boxes = [leaf for leaf in leaves(interface.observation) if enabled and not leaf.discrete]
+        if interface.previous_reward:
+            self.boxes.append(REWARD)
+        self.moments = [_moments_from_bounds(leaf, style) for leaf in self.boxes]
+        self.rules = Rules()
+        self.action_scale = ActionScale(interface.action)
         self.built = True
 
     @property
     def is_fresh(self) -> bool:
-        """Whether it has seen nothing yet."""
+        """Whether it has seen no observation yet."""
         return not any(moments.count.numpy() for moments in self.moments)
 
-    def scale(self, spec: Spec, value: Any) -> Any:
+    def scale(self, spec: Spec, value: Tree) -> Tree:
         """A dense value with its Boxes standardised."""
+        return dense.map_leaves(self._scale_leaf, spec, value)
 
-        def scale_leaf(leaf: Leaf, array: Tensor) -> Tensor:
-            moments = self._of(leaf)
-            if moments is not None:
-                return moments.standardize(array)
-            return array / 255 if leaf.dtype == np.uint8 else array
-
-        return trees.map_leaves(scale_leaf, spec, value)
-
-    def update(self, steps: Mapping[str, Any], real: np.ndarray, total: Total = np.asarray) -> None:
+    def update(self, steps: Mapping[str, Tree], real: np.ndarray, total: Total = np.asarray) -> None:
         """Takes in the NumPy `observations` and `rewards` of `steps`, where `real` is true."""
-        found = [*trees.real_leaves(self.interface.observation, steps["observations"], real)]
-        for leaf, array, counted in [*found, (REWARD, steps["rewards"], real)]:
-            moments = self._of(leaf)
-            if moments is None:
+        for index, values in self._values(steps, real):
+            self.moments[index].update(values, total)
+
+    def adapt(self, data: Iterable[RealSteps], *, observations: bool, actions: bool) -> None:
+        """Replaces the statistics of the observations, those of the actions, or both, by those of `data`."""
+        boxes = self.action_scale.boxes if actions and not self.rules.are_first else []
+        if not (boxes or (observations and self.moments)):
+            return
+        seen = [Summary.empty(tuple(moments.mean.shape)) for moments in self.moments]
+        taken = {leaf: Summary.empty(leaf.shape) for leaf in boxes}
+        for steps, real in data:
+            for index, values in self._values(steps, real) if observations else ():
+                seen[index] = seen[index].including(values)
+            if "actions" not in steps:
                 continue
-            values = array.reshape(-1, *leaf.shape) if counted.all() else array[counted]
-            axis = channel_axis(leaf)
-            if axis is not None:
-                values = np.moveaxis(values, axis + 1, -1).reshape(-1, *moments.mean.shape)
-            moments.update(values, total)
+            for leaf, array, _ in dense.real_leaves(self.interface.action, steps["actions"], real):
+                if leaf in taken:
+                    taken[leaf] = taken[leaf].including(_real_rows(leaf, array, real))
+        for moments, summary in zip(self.moments, seen):
+            if summary.count:
+                moments.write(summary)
+        for leaf, summary in taken.items():
+            if summary.count:
+                self.action_scale.fit_to(leaf, summary)
 
-    def _of(self, leaf: Leaf) -> Moments | None:
-        return self.moments[self.leaf_names.index(leaf.name)] if leaf.name in self.leaf_names else None
+    def _values(self, steps: Mapping[str, Tree], real: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """The number of each Box that has statistics, with its real values, `[N, ...]`."""
+        found = list(dense.real_leaves(self.interface.observation, steps["observations"], real))
+        if steps.get("rewards") is not None:
+            found.append((REWARD, steps["rewards"], real))
+        for leaf, array, counted in found:
+            if (index := self._index(leaf)) is not None:
+                yield index, _real_rows(leaf, array, counted)
+
+    def _index(self, leaf: Leaf) -> int | None:
+        return next((i for i, box in enumerate(self.boxes) if box.path == leaf.path), None)
+
+    def _scale_leaf(self, leaf: Leaf, values: Tensor) -> Tensor:
+        index = self._index(leaf)
+        if index is None:
+            return values / 255 if leaf.dtype == np.uint8 else values
+        first_rules = self.rules.are_first
+        own = self.moments[index]
+        mean, variance = tf.convert_to_tensor(own.mean), tf.convert_to_tensor(own.variance)
+        namesake = self.moments[[box.name for box in self.boxes].index(leaf.name)]
+        if namesake is not own and namesake.mean.shape == own.mean.shape:
+            # Version 1 took the keys "a/b" and "a": {"b"} for one.
+            mean = tf.where(first_rules, namesake.mean, mean)
+            variance = tf.where(first_rules, namesake.variance, variance)
+        variance += tf.where(first_rules, 1e-8, 0.0)
+        # Nothing was learned about a feature that never varied, so its first change must not be heard.
+        varies = variance > 0
+        gain = tf.where(varies, tf.math.rsqrt(tf.where(varies, variance, 1.0)), 0.0)
+        standardized = (values - mean) * gain
+        clipped = tf.clip_by_value(standardized, -_LIMIT, _LIMIT)
+        if leaf.dtype == np.uint8:
+            return clipped
+        excess = tf.math.log(tf.clip_by_value(tf.abs(standardized), _LIMIT, 1e30) / _LIMIT)
+        return clipped * (1 + tf.where(first_rules, 0.0, 1 / _LIMIT) * excess)
 
 
-def _statistics_shape(leaf: Leaf) -> tuple[int, ...]:
-    axis = channel_axis(leaf)
-    return leaf.shape if axis is None else tuple(n if i == axis else 1 for i, n in enumerate(leaf.shape))
+def _moments_from_bounds(leaf: Leaf, style: Style) -> Moments:
+    """Until it has seen data, a Box with telling bounds is mapped to [-1, 1], and any other is left alone."""
+    pooled = picture_axes(leaf, style.convolve_frames) or ()
+    low = leaf.low.astype("float64").min(pooled, keepdims=True)
+    high = leaf.high.astype("float64").max(pooled, keepdims=True)
+    telling = (low < high) & (high <= low + _TELLING_RANGE) & np.isfinite(low)
+    low, high = np.where(telling, low, -1), np.where(telling, high, 1)
+    return Moments((low + high) / 2, np.square((high - low) / 2))
+
+
+def _real_rows(leaf: Leaf, array: np.ndarray, real: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, *leaf.shape) if real.all() else array[real]

@@ -1,13 +1,15 @@
-"""Small tasks that need memory, registered with Gymnasium under `tfrnnpolicy/` on import."""
+"""Batches of envs, and small tasks that need memory, which are registered under `tfrnnpolicy/` on import."""
 
 import gymnasium as gym
 
-from tfrnnpolicy.envs.dispatch import Dispatch
-from tfrnnpolicy.envs.hidden import HideObservations
-from tfrnnpolicy.envs.recall import RecallCue
-from tfrnnpolicy.envs.tmaze import TMaze
+from tfrnnpolicy.envs.batch import EnvBatch, Timestep
+from tfrnnpolicy.envs.opening import open_envs
+from tfrnnpolicy.envs.tasks.dispatch import Dispatch
+from tfrnnpolicy.envs.tasks.hidden import HideObservations
+from tfrnnpolicy.envs.tasks.recall import RecallCue
+from tfrnnpolicy.envs.tasks.tmaze import TMaze
 
-__all__ = ["Dispatch", "HideObservations", "RecallCue", "TMaze"]
+__all__ = ["Dispatch", "EnvBatch", "HideObservations", "RecallCue", "TMaze", "Timestep", "open_envs"]
 
 
 def _register() -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfrnnpolicy import files
+from tfrnnpolicy._internal import files
 from tfrnnpolicy.export.signature import Signature
 from tfrnnpolicy.spaces.interface import Interface
 

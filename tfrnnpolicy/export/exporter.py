@@ -12,14 +12,14 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfrnnpolicy import checks, files
+from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.export import description, runtime
 from tfrnnpolicy.export.graph import freeze
 from tfrnnpolicy.export.publish import published
 from tfrnnpolicy.export.signature import Signature
 from tfrnnpolicy.export.step import signature_of
 from tfrnnpolicy.export.verify import example, verify
-from tfrnnpolicy.network import Network
+from tfrnnpolicy.network.network import Network
 
 
 def export_network(net: Network, path: files.PathLike, format: str, version: int | None) -> str:
@@ -34,7 +34,7 @@ def export_network(net: Network, path: files.PathLike, format: str, version: int
             module.write(freeze(net, signatures), signatures, draft)
         if format == "tf_saved_model":
             (draft / "request.json").write_text(_request(net, signatures[0]), "utf-8")
-        interface = net.blueprint.interface.without_critic()
+        interface = net.interface.without_critic()
         description.write(draft / module.FILE, format, interface, net.state_size, signatures)
         verify(net, runtime.load(draft))
     return str(target)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from tfrnnpolicy._internal import framework
 from tfrnnpolicy.export.signature import Port, Signature
 from tfrnnpolicy.export.step import served_step
-from tfrnnpolicy.network import Network
+from tfrnnpolicy.network.network import Network
 
 GraphDef = Any
 
@@ -43,7 +43,7 @@ def freeze(net: Network, signatures: Sequence[Signature]) -> GraphDef:
         return outputs
 
     traced = tf.function(steps, autograph=False).get_concrete_function(*map(tensor_spec, ports.values()))
-    frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    frozen = framework.frozen(traced)
     graph = frozen.graph.as_graph_def()
     names = [output_node(signature, port) for signature in signatures for port in signature.outputs.ports]
     for name, tensor in zip(names, frozen.outputs):

@@ -11,7 +11,7 @@ from types import ModuleType
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks
 from tfrnnpolicy.export import saved_model
 from tfrnnpolicy.export.graph import GraphDef
 from tfrnnpolicy.export.signature import GREEDY, Call, Signature

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks
 from tfrnnpolicy.export.graph import GraphDef, output_node
 from tfrnnpolicy.export.signature import GREEDY, Call, Signature
 

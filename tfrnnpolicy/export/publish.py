@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfrnnpolicy import files
+from tfrnnpolicy._internal import files
 from tfrnnpolicy.export import description
 
 _AT_FDCWD, _EXCHANGE = -100, 2

@@ -9,18 +9,14 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from tfrnnpolicy import files
-from tfrnnpolicy.compiled import direct_call
+from tfrnnpolicy._internal import files
 from tfrnnpolicy.export import description as descriptions
 from tfrnnpolicy.export import litert, onnx, saved_model
-from tfrnnpolicy.export.graph import tensor_spec
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Signature, signature
 from tfrnnpolicy.export.step import served_step, signature_of
-from tfrnnpolicy.network import Network
+from tfrnnpolicy.network.acting import Acting
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.trees import Tree
 
 # Each has FILE, SIGNATURES, write(graph, signatures, folder) and read(model, signature).
 FORMATS: dict[str, ModuleType] = {"tf_saved_model": saved_model, "litert": litert, "onnx": onnx}
@@ -74,15 +70,10 @@ class Runner:
         arrays = [np.asarray(array, port.dtype) for array, port in zip(takes.flatten(inputs), takes.ports)]
         return gives.unflatten(call(arrays))
 
-    def step(self, inputs: Mapping[str, Any]) -> tuple[Tree, np.ndarray]:
-        """The dense action `[B, ...]` and the next state, for inputs as in `run`."""
-        outputs = self.run(inputs)
-        return outputs["action"], outputs["next_state"]
-
 
 def load(path: files.PathLike) -> Runner:
     """Opens an export: its folder, its model file, or a folder of versions, of which the highest is taken."""
-    folder = _folder(Path(path))
+    folder = _folder(files.local_path(path))
     description = descriptions.read(folder)
     try:
         module = FORMATS[description["format"]]
@@ -99,20 +90,20 @@ def load(path: files.PathLike) -> Runner:
     return Runner(description["format"], interface, found, functools.partial(module.read, model), description)
 
 
-def live(net: Network) -> Runner:
+def live(acting: Acting) -> Runner:
     """Serves a network as its export would, but always with its present weights."""
+    net = acting.net
+    step = functools.partial(served_step, net)
 
     def prepare(found: Signature) -> Call:
-        def step(*arrays: Any) -> list[Any]:
-            return found.outputs.flatten(served_step(net, found.inputs.unflatten(arrays)))
+        def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+            outputs = acting.for_any_shape(served_step, step)(found.inputs.unflatten(arrays))
+            return [tensor.numpy() for tensor in found.outputs.flatten(outputs)]
 
-        specs = map(tensor_spec, found.inputs.ports)
-        concrete = tf.function(step, autograph=False).get_concrete_function(*specs)
-        call = direct_call(concrete, (0,) * len(concrete.outputs))
-        return lambda arrays: [tensor.numpy() for tensor in call(arrays)]
+        return call
 
     signatures = [signature_of(net, name) for name in (GREEDY, SAMPLE)]
-    return Runner("live", net.blueprint.interface.without_critic(), signatures, prepare, {})
+    return Runner("live", net.interface.without_critic(), signatures, prepare, {})
 
 
 def _folder(path: Path) -> Path:

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf import config_pb2, saved_model_pb2
 
+from tfrnnpolicy._internal import framework
 from tfrnnpolicy.export.graph import GraphDef, output_node
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Port, Signature
 
@@ -18,7 +18,7 @@ SIGNATURES = (GREEDY, SAMPLE)
 
 def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> None:
     """Writes the message itself: `tf.saved_model.save` would respell the names of nested inputs."""
-    model = saved_model_pb2.SavedModel(saved_model_schema_version=1)
+    model = framework.saved_model_message()(saved_model_schema_version=1)
     meta = model.meta_graphs.add(graph_def=graph)
     meta.meta_info_def.tags.append(tf.saved_model.SERVING)
     meta.meta_info_def.tensorflow_version = tf.__version__
@@ -37,15 +37,12 @@ def read(model: bytes, signature: Signature) -> Call:
     """Runs the graph in a session, as TensorFlow Serving does, but on the calling thread."""
     with tf.Graph().as_default() as graph:
         tf.graph_util.import_graph_def(
-            saved_model_pb2.SavedModel.FromString(model).meta_graphs[0].graph_def, name=""
+            framework.saved_model_message().FromString(model).meta_graphs[0].graph_def, name=""
         )
-    config = config_pb2.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
-    options = config_pb2.CallableOptions(
-        feed=[f"{port.node}:0" for port in signature.inputs.ports],
-        fetch=[f"{output_node(signature, port)}:0" for port in signature.outputs.ports],
-    )
-    # The public `make_callable` parses its feeds anew on every call, which triples the time of a step.
-    call = tf.compat.v1.Session(graph=graph, config=config)._make_callable_from_options(options)
+    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1, device_count={"GPU": 0})
+    feeds = [f"{port.node}:0" for port in signature.inputs.ports]
+    fetches = [f"{output_node(signature, port)}:0" for port in signature.outputs.ports]
+    call = framework.session_call(tf.compat.v1.Session(graph=graph, config=config), feeds, fetches)
     return lambda arrays: call(*arrays)
 
 

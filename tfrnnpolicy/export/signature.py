@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import Group, Items, Spec
-from tfrnnpolicy.spaces.trees import Padded, Tree
 
 GREEDY, SAMPLE = "serving_default", "sample"
 

@@ -10,23 +10,24 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy import acting, network, tensors
+from tfrnnpolicy._internal import tensors, trees
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export.signature import Signature, signature
-from tfrnnpolicy.network import Choose, Network
-from tfrnnpolicy.spaces import dense, masks, trees
+from tfrnnpolicy.network import acting, network
+from tfrnnpolicy.network.network import Choose, Network
+from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import Group, Items, Spec
-from tfrnnpolicy.spaces.trees import Tree
-from tfrnnpolicy.tensors import Tensor
 
 
 def runs_critic(net: Network) -> bool:
     """Whether `value` can be had from what a client sends."""
-    return not net.blueprint.interface.critic_keys
+    return not net.interface.critic_keys
 
 
 def signature_of(net: Network, name: str) -> Signature:
-    return signature(name, net.blueprint.interface.without_critic(), net.state_size, value=runs_critic(net))
+    return signature(name, net.interface.without_critic(), net.state_size, value=runs_critic(net))
 
 
 def chooser(inputs: Mapping[str, Any]) -> Choose:
@@ -38,7 +39,7 @@ def served_step(net: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
     A row that is not `valid` keeps its state, or starts afresh if it was reset or the state itself was bad.
     """
-    interface, first = net.blueprint.interface, inputs["is_first"]
+    interface, first = net.interface, inputs["is_first"]
     continues = ~first & _finite(inputs["state"])
     state = tensors.where(continues, inputs["state"], net.initial_state(tensors.shape(first)[0]))
     valid = _all([first | continues, *_input_checks(interface, inputs)])

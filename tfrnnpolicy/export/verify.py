@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.export.runtime import Runner
 from tfrnnpolicy.export.signature import SAMPLE
 from tfrnnpolicy.export.step import chooser, runs_critic
-from tfrnnpolicy.network import Network
-from tfrnnpolicy.spaces import masks, trees
-from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import Group, Items, Spec
-from tfrnnpolicy.spaces.trees import Padded, Tree
+from tfrnnpolicy.network.network import Network
+from tfrnnpolicy.spaces.probes import random_inputs
 
 # The rows and the list width of each step that is tried.
 _STEPS = ((4, 3), (4, 5), (4, 2), (1, 4))
@@ -34,7 +32,7 @@ def verify(net: Network, runner: Runner) -> None:
     for name in runner.signatures:
         state, tried = net.initial_state(_STEPS[0][0]).numpy(), False
         for rows, width in _STEPS:
-            inputs = _probe(runner.interface, random, rows, width)
+            inputs = random_inputs(runner.interface, random, rows, width)
             if rows == 1:
                 # A user's encoder may be undefined on random input, but not on its padding observation.
                 inputs |= example(net)
@@ -69,7 +67,7 @@ def _difference(net: Network, inputs: dict[str, Any], outputs: dict[str, Any]) -
     def choose(distribution: ActionDistribution, inputs: Mapping[str, Any]) -> Any:
         # The export's own action is scored: next to a bound, its last bit moves `log_prob` by a lot.
         theirs = trees.map_tree(lambda array: tf.constant(array[:, None]), outputs["action"])
-        scores.append(distribution._score(theirs)[:, 0])
+        scores.append(distribution.score(theirs)[:, 0])
         return chooser(inputs)(distribution, inputs)
 
     with tf.device("CPU"):  # a GPU may multiply at a lower precision
@@ -96,42 +94,6 @@ def _difference(net: Network, inputs: dict[str, Any], outputs: dict[str, Any]) -
             if not gap <= (0 if discrete else tolerance * size):
                 return f"`{name}` differs from the live policy's by {gap:.3g}", False
     return None, bool(rows.any())
-
-
-def _probe(interface: Interface, random: np.random.Generator, rows: int, width: int) -> dict[str, Any]:
-    least = int(interface.pointer is not None)
-    inputs = {
-        "observations": _draw(interface.observation, random, (rows,), width, least),
-        "is_first": np.arange(rows) == random.integers(rows),
-        "previous_action": _draw(interface.action, random, (rows,), width, least),
-        "previous_reward": random.normal(size=rows).astype("float32"),
-    }
-    if interface.masked:
-        sizes = masks.choices(interface.action) if interface.pointer is None else (width,)
-        inputs["action_mask"] = random.random((rows, sum(sizes))) < 0.6
-        inputs["action_mask"][:, np.cumsum(sizes) - sizes] = True
-    return interface.select(inputs)
-
-
-def _draw(spec: Spec, random: np.random.Generator, leading: tuple[int, ...], width: int, least: int) -> Tree:
-    """A random dense value whose lists hold from `least` to `width` items, and NaN past their ends."""
-    if isinstance(spec, Group):
-        return spec.pack(
-            {key: _draw(part, random, leading, width, least) for key, part in spec.children.items()}
-        )
-    if isinstance(spec, Items):
-        lengths = random.integers(least, width + 1, leading, "int32")
-        lengths.flat[0], lengths.flat[-1] = least, width
-        values = _draw(spec.element, random, (*leading, width), width, least)
-        for array in trees.flatten(values):
-            if array.dtype.kind == "f":
-                array[np.arange(width) >= lengths[..., None]] = np.nan
-        return Padded(values, lengths)
-    shape = (*leading, *spec.shape)
-    if spec.dtype.kind != "f":
-        return random.integers(spec.low.astype(int), spec.high.astype(int) + 1, shape).astype(spec.dtype)
-    low = np.clip(-2, spec.low, np.maximum(spec.high - 4, spec.low))
-    return random.uniform(low, np.minimum(low + 4, spec.high), shape).astype("float32")
 
 
 def _failure(runner: Runner, problem: str) -> ValueError:

@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-from collections.abc import Callable, Collection, Iterator
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy import checks, files, network
+from tfrnnpolicy._internal import checks, files, trees
 from tfrnnpolicy.data.assemble import Settings, assemble
+from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.log import Log
-from tfrnnpolicy.export import runtime
-from tfrnnpolicy.policy import Policy
+from tfrnnpolicy.envs.checked import Finished
+from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
-from tfrnnpolicy.spaces import trees
-from tfrnnpolicy.stepping.backends import EnvLike, open_envs
-from tfrnnpolicy.stepping.envs import Envs
+from tfrnnpolicy.spaces.spec import MASK_KEY
 
 _MAX_ENVS = 20
+# An env without a time limit is suspected of never ending once an episode is this long.
+_SUSPICIOUS_LENGTH = 5_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """The undiscounted return and the length in steps of each episode, `[episodes]`."""
+    """Each episode's undiscounted return, its length in steps, and the `info_keys` of its end; `[episodes]`."""
 
     returns: np.ndarray
     lengths: np.ndarray
+    info: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def mean_return(self) -> float:
@@ -44,11 +48,16 @@ class Evaluation:
     def mean_length(self) -> float:
         return float(self.lengths.mean())
 
+    @property
+    def mean_info(self) -> dict[str, float]:
+        """Each key's mean over the episodes that gave it."""
+        return {key: known_mean(values) for key, values in self.info.items()}
+
     def __str__(self) -> str:
         return (
             f"return {self.mean_return:.4g} +/- {self.std_return:.3g} over {len(self.returns)} episodes "
             f"of {self.mean_length:.4g} steps on average"
-        )
+        ) + "".join(f", {key} {mean:.4g}" for key, mean in self.mean_info.items())
 
 
 def evaluate(
@@ -60,6 +69,9 @@ def evaluate(
     greedy: bool = True,
     num_envs: int | None = None,
     max_episode_steps: int = 1_000_000,
+    info_keys: Sequence[str] = (),
+    forget_every: int | None = None,
+    verbose: int | str = "auto",
 ) -> Evaluation:
     """Scores a policy. Each env plays a fixed quota, since "the first to finish" would favour short episodes.
 
@@ -71,16 +83,22 @@ def evaluate(
         greedy: Whether to take the likeliest action instead of sampling.
         num_envs: How many envs to make from an id or a function; by default up to 20.
         max_episode_steps: An episode that lasts longer is taken for one that never ends, and is an error.
+        info_keys: Keys of `info` whose numbers are kept at the end of each episode.
+        forget_every: If given, the memory is wiped whenever an episode's steps are a multiple of this.
+        verbose: 1 for a progress bar, 0 for none. "auto" shows one in a terminal.
     """
-    with _Play(policy, env, episodes, seed, greedy, num_envs) as play:
-        for _ in play.steps(max_episode_steps):
-            pass
-    counts = np.zeros(play.envs.num_envs, int)
-    counted = []
-    for episode in sorted(play.envs.finished, key=lambda episode: episode.env):
-        counts[episode.env] += 1
-        counted += [episode] * bool(counts[episode.env] <= play.quotas[episode.env])
-    return Evaluation(np.array([e.total_reward for e in counted]), np.array([e.length for e in counted]))
+    if forget_every is not None:
+        forget_every = checks.whole("forget_every", forget_every, "time steps")
+    with _playing(policy, env, episodes, seed, greedy, num_envs, info_keys) as play:
+        envs = play.collector.envs
+        for _ in play.steps(max_episode_steps, checks.verbosity(verbose)):
+            if forget_every is not None:
+                envs.inputs["is_first"] = envs.lengths % forget_every == 0
+    counted = play.counted_episodes()
+    info = {key: np.array([episode.info[key] for episode in counted]) for key in envs.info_keys}
+    warn_of_absent_keys(info)
+    returns = np.array([episode.total_reward for episode in counted])
+    return Evaluation(returns, np.array([episode.length for episode in counted]), info)
 
 
 def record(
@@ -95,15 +113,22 @@ def record(
 ) -> Episodes:
     """Plays as `evaluate` does, and returns the episodes with their masks and final observations."""
     records = []
-    with _Play(policy, env, episodes, seed, greedy, num_envs) as play:
+    with _playing(policy, env, episodes, seed, greedy, num_envs) as play:
+        envs = play.collector.envs
         for step, counted in play.steps(max_episode_steps):
+            del step["state"]
             ended = step["terminated"] | step["truncated"]
-            following = play.envs.final_inputs(ended) if ended.any() else play.envs.inputs
+            following = envs.final_inputs(ended) if ended.any() else envs.inputs
             records.append({**step, "mask": counted, "following": following})
     stacked = trees.stack(records, axis=1)
     steps = trees.take(stacked, stacked["mask"])
     last = np.flatnonzero(steps["terminated"] | steps["truncated"])
-    finals, backend = trees.take(steps["following"], last), play.envs.backend
+    finals = trees.take(steps["following"], last)
+    interface = envs.interface
+    if interface.mask_in_observation and interface.mask_key != MASK_KEY:
+        # To a log, that key is an observation like any other.
+        for part in (steps, finals):
+            part["observations"][interface.mask_key] = part["action_mask"]
     log = Log(
         **{name: steps[name] for name in ("observations", "actions", "rewards", "terminated", "truncated")},
         action_mask=steps.get("action_mask"),
@@ -111,8 +136,83 @@ def record(
         final_observations=finals["observations"],
         final_action_mask=finals.get("action_mask"),
     )
-    seen = _without(backend.observation_space, play.envs.interface.ignore_keys)
-    return Episodes(*assemble([log], Settings(seen, backend.action_space, None, "env")))
+    seen = _without(envs.batch.observation_space, interface.ignore_keys)
+    return Episodes(*assemble([log], Settings(seen, envs.batch.action_space, None, "env")))
+
+
+def known_mean(values: Sequence[float] | np.ndarray) -> float:
+    """The mean of the values that are not NaN, or else NaN."""
+    known = [value for value in values if not np.isnan(value)]
+    return float(np.mean(known)) if known else np.nan
+
+
+def warn_of_absent_keys(info: Mapping[str, Sequence[float] | np.ndarray]) -> None:
+    for key, values in info.items():
+        if len(values) and np.isnan(values).all():
+            warnings.warn(
+                f"`info_keys` names {key!r}, which no episode had in the `info` of its last step. Check the "
+                "spelling, and that the env reports it when an episode ends.",
+                stacklevel=3,
+            )
+
+
+class _Play:
+    """A collector whose envs each have a quota of episodes."""
+
+    def __init__(self, collector: Collector, episodes: int):
+        count = collector.envs.num_envs
+        self.collector = collector
+        self.quotas = (episodes + np.arange(count)[::-1]) // count
+
+    def steps(self, limit: int, verbose: int = 0) -> Iterator[tuple[Steps, np.ndarray]]:
+        """Yields each step's record, and which of its rows count towards a quota."""
+        envs, left, total = self.collector.envs, self.quotas.copy(), int(self.quotas.sum())
+        bar = keras.utils.Progbar(total, verbose=verbose, unit_name="episode") if verbose else None
+        suspicious = None if envs.batch.time_limit else _SUSPICIOUS_LENGTH
+        for step in self.collector.steps():
+            counted = step["mask"] & (left > 0)
+            yield step, counted
+            left -= counted & (step["terminated"] | step["truncated"])
+            if bar is not None:
+                bar.update(total - int(left.sum()))
+            if not left.any():
+                return
+            ages = envs.lengths * (left > 0)
+            if ages.max() >= limit:
+                raise RuntimeError(
+                    f"An episode in env {ages.argmax()} has not ended after `max_episode_steps`={limit} "
+                    "steps. Wrap the env in `gymnasium.wrappers.TimeLimit`, or raise the limit."
+                )
+            if ages.max() == suspicious:
+                suspicious = None
+                warnings.warn(
+                    f"An episode has not ended after {ages.max():,} steps, and the env names no time limit. If "
+                    "it never ends, wrap it in `gymnasium.wrappers.TimeLimit`; otherwise this goes on until "
+                    f"`max_episode_steps`={limit:,}.",
+                    stacklevel=3,
+                )
+
+    def counted_episodes(self) -> list[Finished]:
+        """Each env's first episodes, up to its quota."""
+        by_env: list[list[Finished]] = [[] for _ in self.quotas]
+        for episode in self.collector.envs.finished:
+            by_env[episode.env].append(episode)
+        return [episode for played, quota in zip(by_env, self.quotas) for episode in played[:quota]]
+
+
+@contextlib.contextmanager
+def _playing(
+    policy: Policy | files.PathLike,
+    env: EnvLike,
+    episodes: int,
+    seed: int | None,
+    greedy: bool,
+    num_envs: int | None,
+    info_keys: Sequence[str] = (),
+) -> Iterator[_Play]:
+    episodes = checks.whole("episodes", episodes, "episodes")
+    with opened(env, num_envs, min(episodes, _MAX_ENVS)) as batch:
+        yield _Play(Collector(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys), episodes)
 
 
 def _without(space: Any, paths: Collection[str]) -> Any:
@@ -130,56 +230,3 @@ def _without(space: Any, paths: Collection[str]) -> Any:
     if isinstance(space, spaces.Sequence):
         return spaces.Sequence(_without(space.feature_space, paths), stack=space.stack)
     return space
-
-
-class _Play(contextlib.AbstractContextManager["_Play"]):
-    def __init__(
-        self, policy: Any, env: EnvLike, episodes: int, seed: int | None, greedy: bool, num_envs: Any
-    ):
-        episodes, seed = checks.whole("episodes", episodes, "episodes"), checks.seed(seed)
-        live = isinstance(policy, Policy)
-        if not (live or isinstance(policy, str | os.PathLike)):
-            raise TypeError(f"`policy`: expected a Policy or the path of an export, got {policy!r:.80}.")
-        exported = None if live else runtime.load(policy)
-        with contextlib.ExitStack() as cleanup:
-            backend = cleanup.enter_context(
-                contextlib.closing(open_envs(env, num_envs, min(episodes, _MAX_ENVS)))
-            )
-            self.envs = Envs(backend, exported.interface if exported else policy._interface, seed)
-            self._cleanup = cleanup.pop_all()
-        self.quotas = (episodes + np.arange(backend.num_envs)[::-1]) // backend.num_envs
-        rng = np.random.default_rng(seed)
-        if exported:
-            self._step = _export_step(exported, self.envs, None if greedy else rng)
-        else:
-            step = policy._acting.compiled(network.greedy if greedy else network.sample, "auto")
-            self._step = Collector(policy, self.envs, step, rng).step
-
-    def steps(self, limit: int) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
-        """Yields each step's record, and which of its rows count towards a quota."""
-        left, age = self.quotas.copy(), np.zeros_like(self.quotas)
-        while left.any():
-            step = self._step()
-            counted, ended = step["mask"] & (left > 0), step["terminated"] | step["truncated"]
-            yield step, counted
-            left, age = left - (counted & ended), (age + counted) * ~ended
-            if age.max() >= limit:
-                raise RuntimeError(
-                    f"An episode in env {age.argmax()} has not ended after `max_episode_steps`={limit} "
-                    "steps. Wrap the env in `gymnasium.wrappers.TimeLimit`, or raise the limit."
-                )
-
-    def __exit__(self, *_: object) -> None:
-        self._cleanup.close()
-
-
-def _export_step(exported: Any, envs: Envs, rng: np.random.Generator | None) -> Callable[[], dict[str, Any]]:
-    state = np.zeros((envs.num_envs, exported.state_size), np.float32)
-
-    def step() -> dict[str, Any]:
-        nonlocal state
-        seeds = {} if rng is None else {"seed": rng.integers(2**31, size=(envs.num_envs, 2), dtype=np.int32)}
-        actions, state = exported.step({**envs.inputs, **seeds, "state": state})
-        return envs.step(actions)
-
-    return step

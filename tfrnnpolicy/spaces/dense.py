@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.spaces.spec import MAX_ITEMS, Group, Items, Leaf, Spec, describe
-from tfrnnpolicy.spaces.trees import Padded, Tree
 
 # Stands for a discrete entry that was not a whole number: harmless on padding, refused on a real step.
 NOT_WHOLE = np.iinfo(np.int32).min
+# The least number of values from which to judge whether float32 can hold their variation.
+PRECISION_SAMPLE = 32
 
 
 def from_samples(spec: Spec, samples: Sequence[Any]) -> Tree:
@@ -90,9 +93,30 @@ def to_samples(spec: Spec, tree: Tree) -> list[Any]:
     return [tuple(to_samples(spec.element, items)) for items in lists]
 
 
+def map_leaves(function: Callable[..., Any], spec: Spec, tree: Tree) -> Tree:
+    """Applies `function(leaf, array)` to each leaf's array, and keeps list lengths as they are."""
+    if isinstance(spec, Items):
+        return Padded(map_leaves(function, spec.element, tree.values), tree.lengths)
+    if isinstance(spec, Group):
+        return spec.pack({key: map_leaves(function, part, tree[key]) for key, part in spec.children.items()})
+    return function(spec, tree)
+
+
+def real_leaves(spec: Spec, tree: Tree, real: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray, np.ndarray]]:
+    """Yields each leaf, its array and which of its leading positions are real: `real`, and within a list."""
+    if isinstance(spec, Items):
+        slots = np.arange(trees.flatten(tree.values)[0].shape[real.ndim])
+        yield from real_leaves(spec.element, tree.values, real[..., None] & (slots < tree.lengths[..., None]))
+    elif isinstance(spec, Group):
+        for key, child in spec.children.items():
+            yield from real_leaves(child, tree[key], real)
+    else:
+        yield spec, tree, real
+
+
 def to_space_dtypes(spec: Spec, tree: Tree) -> Tree:
     """A dense value in the dtypes that the space declares, as a vector env takes it."""
-    return trees.map_leaves(lambda leaf, array: np.asarray(array, leaf.space.dtype), spec, tree)
+    return map_leaves(lambda leaf, array: np.asarray(array, leaf.space.dtype), spec, tree)
 
 
 def default_sample(spec: Spec) -> Tree:
@@ -116,7 +140,7 @@ def check_values(
         where: Turns the leading indices of a bad step into words, such as "env 3, step 17".
         bounds: Whether Box entries must lie within their bounds too, as actions must.
     """
-    for leaf, array, counted in trees.real_leaves(spec, tree, real):
+    for leaf, array, counted in real_leaves(spec, tree, real):
         good = np.asarray((array >= leaf.low) & (array <= leaf.high) if leaf.discrete else np.isfinite(array))
         if bounds:
             good = np.asarray(good & (array >= leaf.low) & (array <= leaf.high))
@@ -185,9 +209,31 @@ def _leaf(leaf: Leaf, value: Any, rank: int) -> np.ndarray:
         return array
     with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(leaf.dtype)
-        if leaf.dtype == np.float32 or (cast == array).all():
+        if leaf.dtype == np.float32:
+            _warn_if_rounded(leaf, array, cast)
+            return cast
+        if (cast == array).all():
             return cast
         return np.where(cast == array, cast, NOT_WHOLE) if leaf.discrete else array.astype(np.float32)
+
+
+def _warn_if_rounded(leaf: Leaf, array: np.ndarray, cast: np.ndarray) -> None:
+    """Names an entry whose variation is lost in float32, such as a time stamp."""
+    count = array.size // max(leaf.size, 1)
+    if count < PRECISION_SAMPLE or not leaf.name.startswith("observation"):
+        return
+    stride = count // PRECISION_SAMPLE
+    exact, rounded = (values.reshape(count, leaf.size)[::stride] for values in (array, cast))
+    error = np.abs(exact - rounded).max(0)
+    spread = np.ptp(exact.astype(np.float64), axis=0)
+    # Variation within float64's own rounding is no signal.
+    lost = (spread > 1e-13 * np.abs(rounded[0])) & (error > 0.05 * spread) & np.isfinite(error)
+    if lost.any():
+        warnings.warn(
+            f"Entry {lost.argmax()} of `{leaf.name}` varies by too little for its size: policies compute in "
+            "float32, which rounds much of that away. Subtract its offset, in the env or the log.",
+            stacklevel=2,
+        )
 
 
 def _rows(spec: Spec, value: Any) -> Sequence[Any]:

@@ -4,20 +4,32 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy.spaces import dense, masks, trees
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Padded, Tree
+from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces import spec as specs
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, Spec
-from tfrnnpolicy.spaces.trees import Padded, Tree
 
-REWARD = Leaf("previous_reward", "Box()", False, (), np.dtype("float32"), np.array(-np.inf), np.array(np.inf))
+REWARD = Leaf(
+    "previous_reward",
+    "Box()",
+    False,
+    (),
+    np.dtype("float32"),
+    np.array(-np.inf),
+    np.array(np.inf),
+    ("reward",),
+)
 FLAG = Leaf("is_first", "a boolean", True, (), np.dtype("int32"), np.array(0), np.array(1))
+_MASK_NAMES = re.compile("mask|legal|valid|avail|allow|feasible", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,12 +48,19 @@ class Interface:
     pointer: str | None = None
     ignore_keys: tuple[str, ...] = ()
     critic_keys: tuple[str, ...] = ()
+    mask_key: str = MASK_KEY
 
     def __post_init__(self) -> None:
         for name, keys in (("ignore_keys", self.ignore_keys), ("critic_keys", self.critic_keys)):
             for key in keys:
                 _check_key(name, self.observation_space, key)
-        if not specs.leaves(self.actor_observation) and not specs.holds_mask(self.observation_space):
+        holds_mask = specs.holds_mask(self.observation_space, self.mask_key)
+        if self.mask_key != MASK_KEY and not holds_mask:
+            raise ValueError(
+                f"`mask_key` is {self.mask_key!r}: expected a key of the observation, which is "
+                f"{self.observation_space}."
+            )
+        if not specs.leaves(self.actor_observation) and not holds_mask:
             raise ValueError(f"Nothing of `observation_space` ({self.observation_space}) is left to act on.")
         for node in (*specs.walk(self.observation), *specs.walk(self.action)):
             if isinstance(node, Leaf) and not node.size:
@@ -53,26 +72,27 @@ class Interface:
                 f"Actions are masked, but `action_space` is {self.action_space}: only discrete actions can "
                 "be masked. Pass `masked_actions=False` to leave the mask unused."
             )
-        if not self.masked and specs.holds_mask(self.observation_space) and MASK_KEY not in self.ignore_keys:
+        if not self.masked and holds_mask and self.mask_key not in self.ignore_keys:
             raise ValueError(
-                f"`masked_actions` is false, but observations hold {MASK_KEY!r}. To leave the mask unused, "
-                f"pass `ignore_keys=[{MASK_KEY!r}]`."
+                f"`masked_actions` is false, but observations hold {self.mask_key!r}. To leave the mask "
+                f"unused, pass `ignore_keys=[{self.mask_key!r}]`."
             )
         if self.pointer is not None:
             self._check_pointer()
         elif self.mask_in_observation:
-            shape = self.observation_space[MASK_KEY].shape  # type: ignore[index]
+            shape = self.observation_space[self.mask_key].shape  # type: ignore[index]
             if shape is not None and len(shape) == 1:
                 masks.check_width(self.action, shape, 0)
 
     @functools.cached_property
     def observation(self) -> Spec:
-        return specs.observation_spec(self.observation_space, self.ignore_keys)
+        return specs.observation_spec(self.observation_space, self.ignore_keys, self.mask_key)
 
     @functools.cached_property
     def actor_observation(self) -> Spec:
         """The observation without the keys that the critic alone sees."""
-        return specs.observation_spec(self.observation_space, (*self.ignore_keys, *self.critic_keys))
+        hidden = (*self.ignore_keys, *self.critic_keys)
+        return specs.observation_spec(self.observation_space, hidden, self.mask_key)
 
     @functools.cached_property
     def action(self) -> Spec:
@@ -84,12 +104,33 @@ class Interface:
 
     @property
     def mask_in_observation(self) -> bool:
-        return self.masked and specs.holds_mask(self.observation_space) and MASK_KEY not in self.ignore_keys
+        holds_mask = specs.holds_mask(self.observation_space, self.mask_key)
+        return self.masked and holds_mask and self.mask_key not in self.ignore_keys
 
     @property
-    def noise_size(self) -> int:
-        """How many uniform numbers one action is sampled from."""
-        return sum(leaf.size for leaf in specs.leaves(self.action))
+    def input_names(self) -> list[str]:
+        """The keys of its inputs."""
+        optional = {
+            "action_mask": self.masked,
+            "previous_action": self.previous_action,
+            "previous_reward": self.previous_reward,
+        }
+        return [*filter(optional.get, optional), "observations", "is_first"]
+
+    @property
+    def key_order(self) -> list[str]:
+        """The names of the observation's arrays and the action's, in the order in which weights serve them."""
+        return [leaf.name for spec in (self.observation, self.action) for leaf in specs.leaves(spec)]
+
+    def likely_mask_keys(self) -> list[str]:
+        """Keys of an unmasked policy's observation that are named and shaped like an action mask."""
+        if self.masked or not isinstance(self.observation, Group) or not self.mask_size:
+            return []
+        return [
+            key
+            for key, part in self.observation.children.items()
+            if isinstance(part, Leaf) and part.size == self.mask_size and _MASK_NAMES.search(str(key))
+        ]
 
     def without_critic(self) -> Interface:
         """The interface for acting alone, where critic-only keys need not be given."""
@@ -104,9 +145,8 @@ class Interface:
 
     def select(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The entries of `inputs` that this policy uses. One that is missing or None is an error."""
-        used = {"action_mask": self.masked, "previous_action": self.previous_action}
-        used |= {"previous_reward": self.previous_reward, "observations": True, "is_first": True}
-        for name in filter(used.get, used):
+        names = self.input_names
+        for name in names:
             if inputs.get(name) is None:
                 remedy = (
                     "Pass the mask that came with each observation"
@@ -114,7 +154,7 @@ class Interface:
                     else "Pass it; any value will do where `is_first` is true"
                 )
                 raise ValueError(f"This policy uses `{name}`, and none was given. {remedy}.")
-        return {name: inputs[name] for name in used if used[name]}
+        return {name: inputs[name] for name in names}
 
     def to_dense(self, inputs: Mapping[str, Any], rank: int, seq_lens: list[np.ndarray] | None = None) -> Any:
         """Converts inputs with `rank` leading axes to NumPy. `is_first` may be None, for false."""
@@ -133,7 +173,7 @@ class Interface:
         """`to_dense` for any array library: `xp` is the module that suits the converters."""
         given = dict(inputs)
         if given.get("action_mask") is None and self.mask_in_observation:
-            given["action_mask"] = pluck(given["observations"], MASK_KEY, rank)
+            given["action_mask"] = pluck(given["observations"], self.mask_key, rank)
         elif given.get("action_mask") is not None and not self.masked:
             raise ValueError(
                 "`action_mask` was given to a policy that takes none. Build it with `masked_actions=True`."
@@ -192,7 +232,8 @@ class Interface:
             *self.ignore_keys,
             *(key for key, part in parts.items() if space_to_json(part)["type"] == "Ignored"),
         ]
-        problem = specs.difference(self.observation, specs.observation_spec(observation_space, ignored))
+        observed = specs.observation_spec(observation_space, ignored, self.mask_key)
+        problem = specs.difference(self.observation, observed)
         if self.pointer is None or not isinstance(action_space, spaces.Discrete):
             problem = problem or specs.difference(self.action, theirs, bounds=acts)
         if not problem and self.masked and _discrete_names(self.action) != _discrete_names(theirs):
@@ -222,6 +263,8 @@ class Interface:
 
     def to_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if self.mask_key == MASK_KEY:
+            del fields["mask_key"]  # so that earlier releases can read it
         return fields | {name: space_to_json(fields[name]) for name in ("observation_space", "action_space")}
 
     @classmethod
@@ -235,7 +278,7 @@ class Interface:
         real, where = np.ones(1, bool), lambda _: "the padding step"
         dense.check_values(self.observation, values["observations"], real, where, bounds=True)
         if self.mask_in_observation:
-            values["action_mask"] = masks.dense_mask(self.action, [observation.get(MASK_KEY)], 1)
+            values["action_mask"] = masks.dense_mask(self.action, [observation.get(self.mask_key)], 1)
             masks.check_choices(self.action, values["action_mask"], real, where)
         values = trees.map_tree(lambda array: array[0, ...], values)
         return {**values, "observations": _without_blanks(self.observation, values["observations"])}

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy.spaces import trees
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.dense import default_sample
 from tfrnnpolicy.spaces.spec import Group, Leaf, Spec, describe, leaves
-from tfrnnpolicy.spaces.trees import Tree
 
 
 @functools.lru_cache(maxsize=256)
@@ -31,7 +32,7 @@ def first_allowed(action: Spec, mask: np.ndarray) -> Tree:
         indices = np.stack([next(runs).argmax(-1) for _ in range(leaf.size)], -1)
         return indices.reshape(len(mask), *leaf.shape) + leaf.low
 
-    return trees.map_leaves(pick, action, default_sample(action))
+    return dense.map_leaves(pick, action, default_sample(action))
 
 
 def check_width(action: Spec, shape: Sequence[int | None], rank: int, *, any_width: bool = False) -> None:
@@ -119,7 +120,7 @@ def check_allowed(
 ) -> None:
     """Refuses a real step whose action, a member of its space, is forbidden by its own mask."""
     offset = 0
-    for leaf, array, _ in trees.real_leaves(action, actions, real):
+    for leaf, array, _ in dense.real_leaves(action, actions, real):
         if not leaf.discrete:
             continue
         columns = (

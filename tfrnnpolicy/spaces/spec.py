@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from gymnasium import spaces
 MASK_KEY = "action_mask"
 MAX_DEPTH = 16
 MAX_ITEMS = 100_000
+# The most values that an entry of an integer Box action may take; each gets a logit.
+MAX_WHOLE_ACTIONS = 4096
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,6 +27,12 @@ class Leaf:
     dtype: np.dtype[Any]  # of the dense form: int32 if discrete, uint8 for a uint8 Box, else float32
     low: np.ndarray
     high: np.ndarray
+    path: tuple[Hashable, ...] = ()  # its keys, which tell "a/b" from "a": {"b"} as the name does not
+
+    @property
+    def bounded(self) -> np.ndarray:
+        """Which entries lie between two bounds. Bounds near float32's limit are a way to write "none"."""
+        return (self.low > -1e30) & (self.high < 1e30) & (self.low < self.high)
 
     @property
     def size(self) -> int:
@@ -61,55 +69,58 @@ class Group:
 Spec = Leaf | Items | Group
 
 
-def observation_spec(space: spaces.Space[Any], ignore: Collection[str] = ()) -> Spec:
+def observation_spec(
+    space: spaces.Space[Any], ignore: Collection[str] = (), mask_key: str = MASK_KEY
+) -> Spec:
     """The spec of an observation, less its ignored keys (paths like "a/b") and its action mask.
 
     A mask in the observation is split off, so that masks travel one way wherever they came from.
     """
-    return _spec(space, "observation", {f"observation/{key}" for key in (*ignore, MASK_KEY)}, 0)
+    return _spec(
+        space, "observation", {f"observation/{key}" for key in (*ignore, mask_key)}, ("observation",)
+    )
 
 
 def action_spec(space: spaces.Space[Any]) -> Spec:
-    """The spec of an action: any nest of Discrete, MultiDiscrete, MultiBinary and float Box."""
-    spec = _spec(space, "action", (), 0)
+    """The spec of an action: any nest of Discrete, MultiDiscrete, MultiBinary and Box. Integer Boxes are discrete."""
+    spec = _spec(space, "action", (), ("action",))
     for node in walk(spec):
         if isinstance(node, Items):
             raise ValueError(
                 f"`{node.name}` is a Sequence, which cannot be an action. To pick one item of an observed "
                 "list, use a Discrete action and `pointer=`."
             )
-        if isinstance(node, Leaf) and not node.discrete and node.space.dtype.kind != "f":
-            raise ValueError(
-                f"`{node.name}` is a Box of {node.space.dtype}: expected floats. For whole numbers use "
-                "MultiDiscrete, and for a vector env pass its `single_action_space`."
-            )
     if not leaves(spec):
         raise ValueError(f"`action_space` is empty ({space}): expected at least one part.")
     return spec
 
 
-def holds_mask(space: spaces.Space[Any]) -> bool:
+def holds_mask(space: spaces.Space[Any], mask_key: str = MASK_KEY) -> bool:
     """Whether observations of `space` carry the action mask."""
-    return isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+    return isinstance(space, spaces.Dict) and mask_key in space.spaces
 
 
-def _spec(space: Any, name: str, skip: Collection[str], depth: int) -> Spec:
-    if depth > MAX_DEPTH:
+def _spec(space: Any, name: str, skip: Collection[str], path: tuple[Hashable, ...]) -> Spec:
+    if len(path) > MAX_DEPTH + 1:
         raise ValueError(f"`{name}` is nested more than {MAX_DEPTH} levels deep. Flatten the space.")
     if isinstance(space, spaces.Dict | spaces.Tuple):
         is_dict = isinstance(space, spaces.Dict)
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         children = {
-            key: _spec(part, f"{name}/{key}", skip, depth + 1)
+            key: _spec(part, f"{name}/{key}", skip, (*path, key))
             for key, part in parts
             if not (is_dict and f"{name}/{key}" in skip)
         }
         return Group(name, children, is_dict)
     if isinstance(space, spaces.Sequence):
-        element = _spec(space.feature_space, name, skip, depth + 1)
+        element = _spec(space.feature_space, name, skip, (*path, ...))
         return Items(name, element, bool(space.stack))
+    return dataclasses.replace(_leaf(space, name, is_action=path[0] == "action"), path=path)
+
+
+def _leaf(space: Any, name: str, *, is_action: bool) -> Leaf:
     if isinstance(space, spaces.Box):
-        return _box(space, name)
+        return _whole_box(space, name) if is_action and space.dtype.kind != "f" else _box(space, name)
     if isinstance(space, spaces.Discrete):
         return _discrete(space, name, space.start, space.n)
     if isinstance(space, spaces.MultiDiscrete):
@@ -136,6 +147,16 @@ def _box(space: spaces.Box, name: str) -> Leaf:
         )
     dtype = np.dtype(np.uint8 if space.dtype == np.uint8 else np.float32)
     return Leaf(name, space, False, tuple(space.shape), dtype, low, high)
+
+
+def _whole_box(space: spaces.Box, name: str) -> Leaf:
+    counts = space.high.astype("float64") - space.low + 1
+    if counts.max(initial=0) > MAX_WHOLE_ACTIONS:
+        raise ValueError(
+            f"`{name}` is {space}: expected at most {MAX_WHOLE_ACTIONS:,} whole values in each entry. Narrow "
+            "its bounds, or give the env a float Box and round in `gymnasium.wrappers.TransformAction`."
+        )
+    return _discrete(space, name, space.low, counts)
 
 
 def _discrete(space: Any, name: str, start: Any, count: Any) -> Leaf:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.log import Log
 from tfrnnpolicy.data.readers import imitation
 from tfrnnpolicy.data.readers.source import Request, decoding

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy.data.log import Log, count_rows, counted, marked, naming
 from tfrnnpolicy.data.readers.names import plain
 from tfrnnpolicy.data.readers.source import Request, decoding
-from tfrnnpolicy.spaces import trees
 from tfrnnpolicy.spaces.spec import MAX_DEPTH
 
 _FIELDS = {

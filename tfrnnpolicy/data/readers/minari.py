@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy.data.inference import supported_part
 from tfrnnpolicy.data.log import Log, count_rows, marked, naming
 from tfrnnpolicy.data.readers import hdf5, parquet
 from tfrnnpolicy.data.readers.source import Request, decoding
 from tfrnnpolicy.data.store import offsets_of
-from tfrnnpolicy.spaces import trees
 from tfrnnpolicy.spaces.serialize import space_from_json
 from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Leaf, Spec, action_spec, holds_mask, observation_spec
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks
 
 # A column's name, a list of names whose values go side by side, or a dict of selections.
 Selection = Any

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.readers.source import Request, decoding
 
 PREFIX = "BCJN"  # The start of an LZ4 frame, in base64.

@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy import checks
+from tfrnnpolicy._internal import checks, trees
+from tfrnnpolicy._internal.trees import Padded
 from tfrnnpolicy.data.log import Column, Log, Where
 from tfrnnpolicy.data.readers import cells
 from tfrnnpolicy.data.readers.source import Request, decoding
 from tfrnnpolicy.data.readers.table import Table, read_table
 from tfrnnpolicy.data.store import offsets_of
-from tfrnnpolicy.spaces import trees
-from tfrnnpolicy.spaces.trees import Padded
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy import files
+from tfrnnpolicy._internal import files, trees
 from tfrnnpolicy.data.log import Log
 from tfrnnpolicy.data.readers.source import Request, decoding
 from tfrnnpolicy.data.readers.table import ArrayTable
 from tfrnnpolicy.data.store import Store
-from tfrnnpolicy.spaces import dense, trees
+from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.spaces.spec import Spec, action_spec, observation_spec
 

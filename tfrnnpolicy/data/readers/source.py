@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import dataclasses
 import re
@@ -10,7 +9,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
+import charset_normalizer
+
 DEFAULT_MAX_BYTES = 8 * 2**30
+# What logs are saved in. Spreadsheets on Windows write the last.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 class NotALogError(ValueError):
@@ -57,19 +60,13 @@ def decoding(what: str) -> Iterator[None]:
 
 
 def open_text(path: Path) -> TextIO:
-    """Opens text in the encoding that its first bytes show, with its line ends untouched."""
+    """Opens text with its line ends untouched."""
     with open(path, "rb") as stream:
         head = stream.read(1 << 16)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        try:
-            codecs.getincrementaldecoder("utf-8")().decode(head)
-            encoding = "utf-8-sig"
-        except UnicodeDecodeError:
-            encoding = "cp1252"  # What spreadsheets on Windows write.
+        if stream.read(1):
+            head = head.rstrip(bytes(range(128, 256)))  # the cut may fall inside a character
+    found = charset_normalizer.from_bytes(head, threshold=1, cp_isolation=_ENCODINGS).best()
+    encoding = "utf-8-sig" if found is None or found.encoding == "utf_8" else found.encoding
     # A byte that fits no character is harmless in a comment, and is reported with its row in a number.
     return open(path, encoding=encoding, errors="replace", newline="")
 

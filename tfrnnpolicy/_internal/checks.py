@@ -1,0 +1,71 @@
+"""Checks of arguments and optional dependencies, so that every error is worded alike."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import numbers
+import random
+import sys
+from collections.abc import Collection
+from types import ModuleType
+from typing import Any
+
+
+def whole(name: str, value: Any, unit: str, minimum: int = 1) -> int:
+    """Returns `value` as an int, if it is a whole number of at least `minimum`."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
+        raise ValueError(
+            f"`{name}` counts {unit}: expected a whole number of at least {minimum}, got {value!r}."
+        )
+    return int(value)
+
+
+def within(name: str, value: Any, low: float, high: float = math.inf) -> float:
+    """Returns `value` as a float, if it is a finite number from `low` to `high`, both included."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and low <= value <= high):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"`{name}`: expected a number {bounds}, got {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    """Returns `value`, if it is among `choices`."""
+    if value not in list(choices):
+        raise ValueError(f"`{name}`: expected one of {', '.join(map(repr, choices))}, got {value!r}.")
+    return value
+
+
+def names(name: str, value: Any) -> tuple[str, ...]:
+    """Returns a list of keys, or a single one, as a tuple."""
+    listed = (value,) if isinstance(value, str) else value
+    if not (isinstance(listed, Collection) and all(isinstance(key, str) for key in listed)):
+        raise TypeError(f"`{name}`: expected a list of keys, got {value!r:.80}.")
+    return tuple(listed)
+
+
+def verbosity(verbose: Any) -> int:
+    """Returns 0, 1 or 2. "auto" is 1 where a person is watching a terminal, and else 0."""
+    return one_of("verbose", int(sys.stdout.isatty()) if verbose == "auto" else verbose, [0, 1, 2])
+
+
+def require(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional dependency, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs `{module.partition('.')[0]}`, which the `{extra}` extra installs: "
+            f'run `pip install ".[{extra}]"` in the tfrnnpolicy checkout.'
+        ) from error
+
+
+def seed(value: Any) -> int:
+    """Returns `value`, or for None a draw that `keras.utils.set_random_seed` makes repeatable."""
+    if value is None:
+        return random.randrange(2**31)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**63:
+        raise ValueError(f"`seed`: expected a whole number from 0 to 2**63 - 1, or None, got {value!r}.")
+    return int(value)

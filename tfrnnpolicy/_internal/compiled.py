@@ -1,0 +1,158 @@
+"""Calling a traced function with as little overhead as TensorFlow allows."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Literal
+
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy._internal import devices, framework, trees
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Tree
+
+Mode = Literal["auto", "xla", "graph", "eager"]
+Argument = dict[str, Tree]
+Trace = Callable[[list[Tensor]], Tree]
+
+_STAGED_BYTES = 1 << 16
+_CONVOLUTIONS = ("Conv", "DepthwiseConv")
+
+
+class Compiled:
+    """A function of one dict of dense values, traced once for each set of shapes. It records no gradients.
+
+    Most of the cost of a small `tf.function` call is Python that matches arguments to traces. This class does
+    that matching on keys and shapes alone, and hands the runtime its inputs directly.
+
+    Args:
+        function: Maps a dict of tensors to a tree of tensors.
+        mode: "auto" is XLA, unless XLA refuses an op, or would run convolutions on a CPU, where it is slow.
+        device: Where to run, as `devices.of` gives it.
+        signature: Maps the argument to a matching tree of `tf.TensorSpec`s, where one trace should serve
+            many shapes. By default every shape is fixed.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[Argument], Tree],
+        mode: Mode = "auto",
+        device: str | None = None,
+        signature: Callable[[Argument], Tree] | None = None,
+    ):
+        self.function = function
+        self.mode = mode
+        self.device = device
+        self.signature = signature
+        self.traces: dict[Hashable, Trace] = {}
+
+    def __call__(self, argument: Argument) -> Tree:
+        if self.device is None:
+            return self._run(argument)
+        with tf.device(self.device):
+            return self._run(argument)
+
+    def _run(self, argument: Argument) -> Tree:
+        if self.mode == "eager" or tf.config.functions_run_eagerly():
+            return self.function(trees.map_tree(tf.convert_to_tensor, argument))
+        arrays: list[Tensor] = []
+        marks: list[Hashable] = []
+        _flatten(argument, arrays, marks, with_shapes=self.signature is None)
+        key = tuple(marks)
+        if known := self.traces.get(key):
+            return known(arrays)
+        refusal = None
+        try:
+            trace = self.trace(argument)
+            result = trace(list(arrays))
+        except tf.errors.OpError as error:
+            # XLA refuses while it compiles, and so before anything has changed.
+            if self.mode != "auto":
+                raise
+            refusal = error.message
+        if refusal is not None:
+            warnings.warn(f"Running without XLA, which is slower: {refusal[:300]}", stacklevel=3)
+            self.mode = "graph"
+            return self._run(argument)
+        self.traces[key] = trace
+        return result
+
+    def trace(self, argument: Argument) -> Trace:
+        """The function for arguments like this one, from their flat arrays."""
+        concrete, layout = self.concrete(argument)
+        if self.mode == "auto" and self.is_slow_in_xla(concrete):
+            self.mode = "graph"
+            concrete, layout = self.concrete(argument)
+        call = _packed(framework.flat_call(concrete), layout)
+        # Only XLA is sure never to return one of its inputs, which the next call would overwrite. Another
+        # device keeps the copy that it first made of a tensor, and would never see the next call's inputs.
+        may_stage = self.mode != "graph" and self.signature is None and devices.is_host(self.device)
+        return _Staged(call, trees.flatten(argument)) if may_stage and framework.has_direct_calls() else call
+
+    def concrete(self, argument: Argument) -> tuple[tf.types.experimental.ConcreteFunction, Tree]:
+        """The traced function of the argument's flat arrays, and a tree like its result."""
+        fixed = trees.map_tree(lambda array: tf.TensorSpec(array.shape, array.dtype), argument)
+        specs = self.signature(argument) if self.signature else fixed
+        layouts: list[Tree] = []
+
+        def flat_function(*arrays: Tensor) -> list[Tensor]:
+            result = self.function(trees.unflatten(specs, arrays))
+            layouts.append(trees.map_tree(lambda _: 0, result))
+            return trees.flatten(result)
+
+        traced = tf.function(flat_function, autograph=False, jit_compile=self.mode != "graph")
+        return traced.get_concrete_function(*trees.flatten(specs)), layouts[-1]
+
+    def is_slow_in_xla(self, concrete: tf.types.experimental.ConcreteFunction) -> bool:
+        """On a CPU, XLA's convolutions are several times slower than TensorFlow's, and far more so in a loop."""
+        return devices.is_host(self.device) and _convolves(concrete)
+
+
+def _flatten(tree: Tree, arrays: list[Tensor], marks: list[Hashable], *, with_shapes: bool) -> None:
+    """`trees.flatten`, which also notes all that a trace depends on: keys, their order, dtypes and shapes."""
+    for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if type(part) is np.ndarray:
+            arrays.append(part)
+            marks += (key, part.dtype, with_shapes and part.shape)
+        elif isinstance(part, (dict, tuple)):
+            marks += (key, type(part), len(part))
+            _flatten(part, arrays, marks, with_shapes=with_shapes)
+        elif part is None:
+            marks += (key, None)
+        else:
+            arrays.append(part)
+            marks += (key, type(part), part.dtype, with_shapes and tuple(part.shape))
+
+
+def _packed(call: framework.FlatCall, layout: Tree) -> Trace:
+    if type(layout) is tuple and all(part == 0 for part in layout):
+        return lambda arrays: tuple(call(arrays))
+    return lambda arrays: trees.unflatten(layout, call(arrays))
+
+
+def _convolves(concrete: tf.types.experimental.ConcreteFunction) -> bool:
+    """Whether the graph, or a loop or a branch inside it, holds a convolution."""
+    graph = concrete.graph.as_graph_def()
+    bodies = [graph.node, *(function.node_def for function in graph.library.function)]
+    return any(node.op.startswith(_CONVOLUTIONS) for body in bodies for node in body)
+
+
+class _Staged(threading.local):
+    """Passes small NumPy inputs through tensors that share their memory. Making a tensor is slow."""
+
+    def __init__(self, call: Trace, arrays: list[Tensor]):
+        self.call = call
+        self.slots = [
+            (index, *framework.shared_memory(array))
+            for index, array in enumerate(arrays)
+            if type(array) is np.ndarray and 0 < array.nbytes <= _STAGED_BYTES
+        ]
+
+    def __call__(self, arrays: list[Tensor]) -> Tree:
+        for index, buffer, tensor in self.slots:
+            buffer[...] = arrays[index]
+            arrays[index] = tensor
+        return self.call(arrays)

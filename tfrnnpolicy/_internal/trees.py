@@ -1,0 +1,106 @@
+"""Operations on dense values: nests of dicts, tuples and `Padded` lists around arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Tree = Any
+
+
+class Padded(NamedTuple):
+    """Lists of different lengths, held densely.
+
+    Attributes:
+        values: `[..., width, *element_shape]`, or a nest of them. Slots past a list's length are ignored.
+        lengths: `[...]` integers, the number of real items in each list.
+    """
+
+    values: Any
+    lengths: Any
+
+
+def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Applies `function` to the matching arrays of the trees. `None` stays `None`."""
+    if isinstance(tree, dict):
+        return {key: map_tree(function, part, *(o[key] for o in others)) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        parts = [map_tree(function, *group) for group in zip(tree, *others)]
+        return Padded(*parts) if isinstance(tree, Padded) else tuple(parts)
+    return None if tree is None else function(tree, *others)
+
+
+def flatten(tree: Tree) -> list[Any]:
+    """The arrays of a tree, in the order in which `map_tree` visits them."""
+    arrays: list[Any] = []
+    for part in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else [tree]:
+        if isinstance(part, (dict, tuple)):
+            arrays += flatten(part)
+        elif part is not None:
+            arrays.append(part)
+    return arrays
+
+
+def unflatten(like: Tree, arrays: Sequence[Any]) -> Tree:
+    """The inverse of `flatten`."""
+    remaining = iter(arrays)
+    return map_tree(lambda _: next(remaining), like)
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    """Indexes the leading axes of every array."""
+    return map_tree(lambda array: array[index], tree)
+
+
+def grow(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """`array`, padded with zeros at the end of each axis up to `shape`."""
+    if array.shape == tuple(shape):
+        return array
+    grown = np.zeros(shape, array.dtype)
+    grown[tuple(map(slice, array.shape))] = array
+    return grown
+
+
+def stack(trees: Sequence[Tree], axis: int = 0) -> Tree:
+    """Stacks trees along a new axis, widening lists to the widest."""
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        shapes = {array.shape for array in arrays}
+        if len(shapes) > 1:
+            arrays = tuple(grow(array, np.max(list(shapes), axis=0)) for array in arrays)
+        joined = np.array(arrays)
+        return np.ascontiguousarray(np.moveaxis(joined, 0, axis)) if axis else joined
+
+    return map_tree(join, *trees)
+
+
+def concatenate(trees: Sequence[Tree]) -> Tree:
+    """Joins trees along their first axis, widening lists to the widest."""
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        widest = [max(sizes) for sizes in zip(*(array.shape[1:] for array in arrays))]
+        return np.concatenate([grow(array, (len(array), *widest)) for array in arrays])
+
+    return map_tree(join, *trees)
+
+
+def bucket(size: int) -> int:
+    """The width that holds `size` items: a power of two, so that few shapes need compiling."""
+    return max(4, 1 << max(size - 1, 0).bit_length())
+
+
+def rebucket(tree: Tree, rank: int) -> Tree:
+    """Sets each list's width to the bucket of its longest member. `rank` counts the leading axes."""
+    if isinstance(tree, Padded):
+        width = bucket(int(tree.lengths.max(initial=0)))
+
+        def resize(array: np.ndarray) -> np.ndarray:
+            kept = array[(slice(None),) * rank + (slice(width),)]
+            return grow(kept, (*array.shape[:rank], width, *array.shape[rank + 1 :]))
+
+        return Padded(rebucket(map_tree(resize, tree.values), rank + 1), tree.lengths)
+    if isinstance(tree, dict):
+        return {key: rebucket(part, rank) for key, part in tree.items()}
+    return tuple(rebucket(part, rank) for part in tree) if isinstance(tree, tuple) else tree

@@ -1,0 +1,1 @@
+"""One file for each algorithm, with only its own ideas, in names that a user could use."""

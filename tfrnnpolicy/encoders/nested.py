@@ -1,0 +1,95 @@
+"""The encoder for any space, and those of dicts, tuples and lists, which hold others."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import keras
+import tensorflow as tf
+
+from tfrnnpolicy._internal import tensors, trees
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Padded, Tree
+from tfrnnpolicy.encoders.arrays import ChoiceEncoder, VectorEncoder
+from tfrnnpolicy.encoders.base import Encoder, Style
+from tfrnnpolicy.encoders.images import ImageEncoder, picture_axes
+from tfrnnpolicy.encoders.user import UserEncoder
+from tfrnnpolicy.spaces.spec import Group, Items, Spec, leaves
+
+# Users' layers, by the name of the node that each encodes.
+Custom = Mapping[str, keras.layers.Layer]
+
+
+def encoder_for(spec: Spec, style: Style, custom: Custom) -> Encoder:
+    """The encoder of a space."""
+    encoder: Encoder
+    if spec.name in custom:
+        encoder = UserEncoder(custom[spec.name], spec.name)
+    elif isinstance(spec, Group):
+        encoder = GroupEncoder(spec, style, custom)
+    elif isinstance(spec, Items):
+        encoder = SetEncoder(spec, style, custom)
+    elif spec.discrete:
+        encoder = ChoiceEncoder(spec, style)
+    elif axes := picture_axes(spec, style.convolve_frames):
+        encoder = ImageEncoder(spec, axes, style)
+    else:
+        encoder = VectorEncoder(spec)
+    encoder.built = True
+    return encoder
+
+
+class GroupEncoder(Encoder):
+    """The features of each part, side by side in the order of their keys."""
+
+    def __init__(self, group: Group, style: Style, custom: Custom):
+        super().__init__()
+        self.part_keys = sorted(key for key, child in group.children.items() if leaves(child))
+        self.parts = [encoder_for(group.children[key], style, custom) for key in self.part_keys]
+
+    def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
+        return tf.concat(
+            [part.encode(raw[key], scaled[key], real) for key, part in zip(self.part_keys, self.parts)], -1
+        )
+
+
+class ItemEncoder(keras.layers.Layer):
+    """Encodes each item of a list by itself."""
+
+    def __init__(self, items: Items, style: Style, custom: Custom):
+        super().__init__()
+        self.element = encoder_for(items.element, style, {k: v for k, v in custom.items() if k != items.name})
+        self.hidden = style.dense()
+        self.built = True
+
+    def encode(self, raw: Padded, scaled: Padded, real: Tensor) -> tuple[Tensor, Tensor]:
+        """Features `[N, width, units]`, and which slots hold an item, `[N, width]`."""
+        leading = tensors.shape(trees.flatten(raw.values)[0])[:2]
+        present = tf.range(leading[1]) < tf.expand_dims(raw.lengths, -1)
+        real_items = None if real is None else tf.reshape(present & tf.expand_dims(real, -1), [-1])
+        raw_items, scaled_items = trees.map_tree(tensors.merge_axes, (raw.values, scaled.values))
+        features = self.element.encode(raw_items, scaled_items, real_items)
+        return tensors.split_axis(self.hidden(features), leading), present
+
+
+class SetEncoder(Encoder):
+    """Pools a list whatever its order: the mean, the maximum or an attention-weighted mean, and the count."""
+
+    def __init__(self, items: Items, style: Style, custom: Custom):
+        super().__init__()
+        self.items = ItemEncoder(items, style, custom)
+        self.attention = keras.layers.Dense(style.units) if style.set_pooling == "attention" else None
+
+    def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
+        features, present = self.items.encode(raw, scaled, real)
+        count = tf.expand_dims(tf.cast(raw.lengths, tf.float32), -1)
+        mean = tf.reduce_sum(tensors.where(present, features, 0), 1) / tf.maximum(count, 1)
+        if self.attention is None:
+            salient = tf.reduce_max(tensors.where(present, features, -1e30), 1)
+        else:
+            # Each feature has its own weights over the items.
+            scores = tensors.split_axis(self.attention(tensors.merge_axes(features)), tensors.shape(present))
+            scores = tensors.where(present, scores, -1e30)
+            weights = tf.exp(scores - tf.stop_gradient(tf.reduce_max(scores, 1, keepdims=True)))
+            salient = tf.reduce_sum(weights * features, 1) / tf.reduce_sum(weights, 1)
+        return tf.concat([mean, tf.where(count > 0, salient, 0.0), tf.math.log(1 + count)], -1)

@@ -1,0 +1,69 @@
+"""A user's own Keras layer as an encoder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from tfrnnpolicy._internal import tensors, trees
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.encoders.base import Encoder
+
+
+def activity_losses(layer: keras.layers.Layer) -> list[Tensor]:
+    """What `add_loss` and activity regularisers added in a layer's last call."""
+    regularized = sum(weight.regularizer is not None for weight in layer.trainable_weights)
+    losses = layer.losses
+    return losses[: len(losses) - regularized]
+
+
+class UserEncoder(Encoder):
+    """A user's layer. It sees raw steps, never in training mode: dropout would part acting from training.
+
+    Attributes:
+        has_activity_losses: Whether the layer adds losses that depend on its inputs. Known once it has run.
+        example: Gives the input of that first run.
+    """
+
+    def __init__(self, layer: keras.layers.Layer, key: str):
+        super().__init__()
+        self.layer = layer
+        self.key = key
+        self.has_activity_losses = False
+        self.example: Callable[[], Tree] = dict
+        self._has_run = False
+        self._last_graph: Callable[[], tf.Graph | None] = lambda: None
+
+    def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
+        if real is None or not self.has_activity_losses:
+            features = self._features(raw)
+            if not self._has_run:
+                self._has_run = True
+                self.example = lambda: raw
+                self.has_activity_losses = bool(activity_losses(self.layer))
+            return features
+        # Such a loss may reduce its rows in any way, so padding stays out only if the layer never sees it.
+        graph = tf.compat.v1.get_default_graph()
+        self._last_graph = lambda: graph
+        count = tensors.shape(real)[0]
+        rows = tf.where(real | (~tf.reduce_any(real) & (tf.range(count) == 0)))
+        features = self._features(trees.map_tree(lambda tensor: tf.gather(tensor, rows[:, 0]), raw))
+        return tf.tensor_scatter_nd_update(tf.zeros([count, features.shape[1]]), rows, features)
+
+    def ran_in_this_graph(self) -> bool:
+        """Whether the layer's last call, and so its losses, belong to what is being computed now."""
+        return self._last_graph() is tf.compat.v1.get_default_graph()
+
+    def _features(self, raw: Tree) -> Tensor:
+        features = self.layer(raw, training=False)
+        shape = features.shape if tf.is_tensor(features) else tf.TensorShape([])
+        steps = trees.flatten(raw)[0].shape[:1]
+        if not (shape.rank and shape[:1].is_compatible_with(steps) and shape[1:].is_fully_defined()):
+            raise ValueError(
+                f"`encoder` {self.layer.name!r} returned {features!r:.200}: expected one tensor "
+                "[N, features], with a row for each step and a fixed width. Pool over a list's items."
+            )
+        return tf.reshape(tf.cast(features, tf.float32), [-1, features.shape[1:].num_elements()])

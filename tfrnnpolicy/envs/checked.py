@@ -1,0 +1,176 @@
+"""Envs as a policy sees them: checked inputs, one record for each step, and the episodes that have ended."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.data.batch import Steps
+from tfrnnpolicy.envs.batch import EnvBatch, Timestep
+from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch
+from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces.interface import REWARD, Interface
+from tfrnnpolicy.spaces.spec import MASK_KEY, action_spec
+
+_REWARD = dataclasses.replace(REWARD, name="reward")
+
+
+class Finished(NamedTuple):
+    """An episode that has ended."""
+
+    env: int
+    total_reward: float
+    length: int
+    info: Mapping[str, float]
+
+
+class CheckedEnvs:
+    """Steps an `EnvBatch` for a policy with the given interface. Nothing bad that an env gives gets past it.
+
+    Attributes:
+        inputs: What to act on next, dense NumPy `[N, ...]`: all inputs of the interface, `previous_action`
+            and `previous_reward` even if unused, and `mask`, false for an env that will ignore its action.
+        lengths: `[N]`, the steps of each env's episode so far.
+        finished: The episodes that have ended, in order. Callers may clear it.
+    """
+
+    def __init__(
+        self, batch: EnvBatch, interface: Interface, seed: int | None, info_keys: Sequence[str] = ()
+    ):
+        interface.check_fits(batch.observation_space, batch.action_space, "`env`")
+        self.batch = batch
+        self.interface = interface
+        self.info_keys = info_keys
+        self.num_envs = batch.num_envs
+        self.finished: list[Finished] = []
+        self._is_ours = isinstance(batch, GymnasiumBatch)
+        self.restart(seed)
+
+    def restart(self, seed: int | None) -> None:
+        """Starts new episodes everywhere. Those under way are dropped, and count for nothing."""
+        self.batch.prepare(self.interface, self.info_keys)
+        self._returns = np.zeros(self.num_envs)
+        self.lengths = np.zeros(self.num_envs, np.int64)
+        self._steps = 0
+        first = self.batch.reset(seed)
+        if self.interface.masked and first.action_mask is None:
+            raise ValueError(
+                f"The policy's actions are masked, but `env` gives no mask: expected "
+                f"`observation[{MASK_KEY!r}]`, `info[{MASK_KEY!r}]` or `env.action_masks()`."
+            )
+        default = dense.default_sample(action_spec(self.batch.action_space))
+        self._show(
+            self._conformed(first), trees.stack([default] * self.num_envs), np.zeros(self.num_envs, "f")
+        )
+
+    def step(self, actions: Tree) -> Steps:
+        """Takes dense actions `[N, ...]`. Returns the inputs acted on, with the actions and what followed."""
+        real = self.inputs["mask"]
+        self.batch.send(actions if self._is_ours else trees.map_tree(np.array, actions))
+        step = self._conformed(self.batch.receive())
+        self._steps += 1
+        # A wrapper may pay for a step that only resets.
+        paid = np.where(real, step.rewards, 0.0) if self.batch.can_idle else step.rewards
+        # The full check costs as much as an env's step, so plainly good rewards skip it.
+        if not paid.dot(paid) < 1e70:
+            dense.check_values(_REWARD, dense.dense(_REWARD, paid, 1), real, self._where)
+        rewards = paid.astype(np.float32)
+        self._returns += paid
+        self.lengths += real
+        truncated = step.truncated
+        if step.final_observations is not None:
+            # An episode that terminates at its time limit has no future to bootstrap from.
+            truncated = truncated & ~step.terminated
+            self._finish(step)
+        record = dict(
+            self.inputs, actions=actions, rewards=rewards, terminated=step.terminated, truncated=truncated
+        )
+        self._show(step, actions, rewards)
+        return record
+
+    def final_inputs(self, wanted: np.ndarray) -> Steps:
+        """Like `inputs`, but real only in the rows `wanted`, which hold the last step's final observations."""
+        step = self._latest
+        rows = np.maximum(np.cumsum(step.terminated | step.truncated) - 1, 0)
+        final = {"observations": trees.take(step.final_observations, rows)}
+        dense.check_values(self.interface.observation, final["observations"], wanted, self._where)
+        if self.interface.masked:
+            known = step.final_action_mask
+            final["action_mask"] = np.ones_like(step.action_mask) if known is None else known[rows]
+        return {**self.inputs, **final, "mask": wanted, "is_first": np.zeros(self.num_envs, bool)}
+
+    def _finish(self, step: Timestep) -> None:
+        infos = step.final_info or {}
+        for number, env in enumerate(np.flatnonzero(step.terminated | step.truncated).tolist()):
+            info = {key: float(infos[key][number]) if key in infos else np.nan for key in self.info_keys}
+            self.finished.append(Finished(env, float(self._returns[env]), int(self.lengths[env]), info))
+            self._returns[env] = 0
+            self.lengths[env] = 0
+
+    def _show(self, step: Timestep, previous_action: Tree, previous_reward: np.ndarray) -> None:
+        self._latest = step
+        self.inputs = {
+            "observations": step.observations,
+            "is_first": step.is_first,
+            "mask": step.mask,
+            "previous_action": previous_action,
+            "previous_reward": previous_reward,
+        }
+        if self.interface.masked:
+            self.inputs["action_mask"] = step.action_mask
+        dense.check_values(self.interface.observation, step.observations, step.mask, self._where)
+        self.interface.check_choices(self.inputs, step.mask, self._where)
+
+    def _conformed(self, step: Timestep) -> Timestep:
+        """What a user's own batch gave, in our dtypes and in arrays that it cannot change."""
+        if self._is_ours:
+            return step
+        interface = self.interface
+
+        def observations(value: Tree) -> Tree:
+            return (
+                None
+                if value is None
+                else trees.map_tree(np.array, dense.dense(interface.observation, value, 1))
+            )
+
+        def allowed(value: Tree) -> np.ndarray | None:
+            any_width = interface.pointer is not None
+            return (
+                None
+                if value is None
+                else np.array(masks.dense_mask(interface.action, value, 1, any_width=any_width))
+            )
+
+        def per_env(name: str, dtype: type) -> np.ndarray:
+            values = np.array(getattr(step, name), dtype)
+            if values.shape != (self.num_envs,):
+                raise ValueError(f"`Timestep.{name}` has shape {values.shape}: expected ({self.num_envs},).")
+            return values
+
+        flags = {name: per_env(name, bool) for name in ("is_first", "mask", "terminated", "truncated")}
+        finals = observations(step.final_observations)
+        ended = int((flags["terminated"] | flags["truncated"]).sum())
+        given = 0 if finals is None else len(trees.flatten(finals)[0])
+        if given != ended:
+            raise ValueError(
+                f"`Timestep.final_observations` has {given} rows: expected one for each of the {ended} "
+                "episodes that ended."
+            )
+        return Timestep(
+            observations(step.observations),
+            rewards=per_env("rewards", np.float64),
+            action_mask=allowed(step.action_mask),
+            final_observations=finals if ended else None,
+            final_action_mask=allowed(step.final_action_mask),
+            final_info=step.final_info,
+            **flags,
+        )
+
+    def _where(self, index: int) -> str:
+        return f"env {index}, step {self._steps}"

@@ -1,0 +1,81 @@
+"""From whatever a user gives as an env to an `EnvBatch`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from tfrnnpolicy._internal import checks
+from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.serial import SerialBatch
+from tfrnnpolicy.envs.vector import VectorBatch
+
+EnvLike = str | Callable[[], gym.Env[Any, Any]] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | EnvBatch
+
+# Packages that register envs when imported, by the start of their ids.
+_PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
+
+
+@contextlib.contextmanager
+def opened(env: EnvLike, num_envs: int | None = None, default: int = 1) -> Iterator[EnvBatch]:
+    """`open_envs` for the length of a block. A caller's own `EnvBatch` stays open."""
+    batch = open_envs(env, num_envs, default)
+    with contextlib.nullcontext() if batch is env else contextlib.closing(batch):
+        yield batch
+
+
+def open_envs(env: EnvLike, num_envs: int | None = None, default: int = 1) -> EnvBatch:
+    """Any kind of env as an `EnvBatch`. Closing it closes only the envs that were made here.
+
+    Args:
+        env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`.
+        num_envs: How many to make from an id or a function.
+        default: How many if `num_envs` is None.
+    """
+    count = checks.whole("num_envs", default if num_envs is None else num_envs, "envs")
+    if isinstance(env, EnvBatch | VectorEnv | gym.Env):
+        batch = _around(env)
+        if num_envs not in (None, batch.num_envs):
+            raise ValueError(
+                f"`num_envs` is {num_envs}, but `env` is already {batch.num_envs} env(s). "
+                "Pass its id or a function that makes it, or leave `num_envs` out."
+            )
+        return batch
+    if not (isinstance(env, str) or callable(env)):
+        raise TypeError(
+            f"`env`: expected a Gymnasium id, a function that makes an env, an env or a vector env, "
+            f"got {env!r:.80}."
+        )
+    with contextlib.ExitStack() as cleanup:
+        made = [cleanup.enter_context(contextlib.closing(make_env(env))) for _ in range(count)]
+        if len({id(one.unwrapped) for one in made}) < count:
+            raise ValueError(
+                "The function given as `env` returned the same env twice: it must make a new one."
+            )
+        cleanup.pop_all()
+    return SerialBatch(made, owned=True)
+
+
+def make_env(env: str | Callable[[], Any], **options: Any) -> gym.Env[Any, Any]:
+    """Makes one env from its id, with `options`, or from a function."""
+    if not isinstance(env, str):
+        made = env()
+        if not isinstance(made, gym.Env):
+            raise TypeError(
+                f"The function given as `env` returned {made!r:.80}: expected one `gymnasium.Env`."
+            )
+        return made
+    for prefix, package in _PROVIDERS.items():
+        if env.startswith(prefix) and env not in gym.registry:
+            checks.require(package, "tasks", f"The env {env}")
+    return gym.make(env, **options)
+
+
+def _around(env: EnvBatch | VectorEnv[Any, Any, Any] | gym.Env[Any, Any]) -> EnvBatch:
+    if isinstance(env, EnvBatch):
+        return env
+    return VectorBatch(env) if isinstance(env, VectorEnv) else SerialBatch([env], owned=False)

@@ -1,0 +1,7 @@
+"""Heads, which turn a policy's features into a distribution over actions."""
+
+from tfrnnpolicy.heads.base import Features, Head, HeadSpec
+from tfrnnpolicy.heads.independent import Independent
+from tfrnnpolicy.heads.pointer import Pointer
+
+__all__ = ["Features", "Head", "HeadSpec", "Independent", "Pointer"]

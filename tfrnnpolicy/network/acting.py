@@ -1,0 +1,147 @@
+"""The compiled forms of a network's single step, through which everything acts."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy._internal import checks, devices, framework, tensors, trees
+from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Padded, Tree
+from tfrnnpolicy.distributions import ActionDistribution
+from tfrnnpolicy.distributions.noise import row_noise
+from tfrnnpolicy.network import network
+from tfrnnpolicy.network.network import Choose, Decision, Network
+from tfrnnpolicy.spaces import dense
+
+# A step of more multiplications than this takes a CPU longer than the trip to an accelerator does.
+_MOST_WORK_ON_HOST = 20_000_000
+
+
+def sample_by_seed(distribution: ActionDistribution, inputs: Mapping[str, Tensor]) -> Tree:
+    """Samples with `inputs["seed"]`, int32 `[B, 2]`."""
+    return network.sample(distribution, {"noise": row_noise(inputs["seed"], distribution.noise_size())})
+
+
+class Acting:
+    """Keeps a network's traced steps, so that no caller pays for tracing twice."""
+
+    def __init__(self, net: Network):
+        self.net = net
+        self.device = devices.of(net)
+        self.steps: dict[Hashable, Compiled] = {}
+        self._derives_constants = [layer for layer in net.user_layers() if hasattr(layer, "finalize_state")]
+        self._constants = self.constants()
+        self._host_weights: list[tf.Variable] = []
+
+    def for_rollouts(self, choose: Choose, mode: Mode, rows: int) -> Compiled:
+        """`Network.step` for `rows` envs, from inputs to a tuple like `Decision`. Ask again after an update.
+
+        Where the weights are on an accelerator, a small step runs on the host instead, on a copy of them.
+        """
+        if mode == "auto" and not framework.keras_allows_xla(self.net):
+            mode = "graph"
+        step = functools.partial(self.net.step, choose=choose)
+        if devices.is_host(self.device) or self._work(rows) > _MOST_WORK_ON_HOST:
+            return self._kept((choose, mode), lambda: Compiled(step, mode, self.device))
+        self._copy_weights_to_host()
+        return self._kept((choose, mode, "host"), lambda: Compiled(self._on_host(step), mode, devices.HOST))
+
+    def for_any_shape(self, name: Hashable, step: Callable[[Argument], Tree]) -> Compiled:
+        """A step as one graph that serves every batch size and list width. XLA would compile for each."""
+        return self._kept(name, lambda: Compiled(step, "graph", self.device, self._free_shapes))
+
+    def decide(self, inputs: dict[str, Tree], *, greedy: bool, seed: Any) -> Decision:
+        """One step on checked inputs. Eagerly it gives NumPy, with the action in the space's own dtypes."""
+        choose = network.greedy if greedy else sample_by_seed
+        if not greedy:
+            inputs["seed"] = _row_seeds(seed, inputs["is_first"])
+        if not tf.executing_eagerly():
+            return self.net.step(inputs, choose)
+        step = self.for_any_shape(choose, functools.partial(self.net.step, choose=choose))
+        *results, state = step(inputs)
+        action, log_prob, value = trees.map_tree(lambda tensor: tensor.numpy(), tuple(results))
+        return Decision(dense.to_space_dtypes(self.net.interface.action, action), log_prob, value, state)
+
+    def constants(self) -> list[bytes]:
+        """What users' layers have derived from their weights, such as a `Normalization`'s mean.
+
+        A trace holds these as they were, so it is out of date once they change.
+        """
+        attributes = (value for layer in self._derives_constants for value in vars(layer).values())
+        return [value.numpy().tobytes() for value in attributes if isinstance(value, tf.Tensor)]
+
+    def _kept(self, key: Hashable, make: Callable[[], Compiled]) -> Compiled:
+        if self._derives_constants and (constants := self.constants()) != self._constants:
+            self._constants = constants
+            self.steps.clear()
+        if key not in self.steps:
+            self.steps[key] = make()
+        return self.steps[key]
+
+    def _work(self, rows: int) -> float:
+        """About how many multiplications a step takes. A convolution uses each weight many times."""
+        if any(len(weight.shape) > 3 for weight in self.net.weights):
+            return np.inf
+        return rows * self.net.count_params()
+
+    def _copy_weights_to_host(self) -> None:
+        with tf.device(devices.HOST):
+            if not self._host_weights:
+                self._host_weights = [tf.Variable(weight.numpy()) for weight in self.net.weights]
+            for copy, weight in zip(self._host_weights, self.net.weights):
+                copy.assign(weight.numpy(), read_value=False)
+
+    def _on_host(self, step: Callable[[Argument], Tree]) -> Callable[[Argument], Tree]:
+        def step_on_host(inputs: Argument) -> Tree:
+            with keras.StatelessScope(list(zip(self.net.weights, self._host_weights))):
+                return step(inputs)
+
+        return step_on_host
+
+    def _free_shapes(self, inputs: Argument) -> Tree:
+        specs = {name: _free(value, 1) for name, value in inputs.items()}
+        if self.net.interface.pointer is not None and "action_mask" in specs:
+            specs["action_mask"] = tf.TensorSpec([None, None], tf.bool)
+        return specs
+
+
+def _free(tree: Tree, rank: int) -> Tree:
+    """Specs in which the `rank` leading axes and the width of every list are free."""
+    if isinstance(tree, Padded):
+        return Padded(_free(tree.values, rank + 1), _free(tree.lengths, rank))
+    if isinstance(tree, dict):
+        return {key: _free(part, rank) for key, part in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(_free(part, rank) for part in tree)
+    return tf.TensorSpec([None] * rank + list(tree.shape[rank:]), tree.dtype)
+
+
+def _row_seeds(seed: Any, like: Tensor) -> Tensor:
+    """Int32 `[B, 2]`, from one seed, from a seed for each row, or at random."""
+    eager = tf.executing_eagerly()
+    if seed is None and not eager:
+        return tf.random.uniform([tensors.shape(like)[0], 2], 0, 2**31 - 1, tf.int32)
+    if not tf.is_tensor(seed):
+        seed = np.asarray(checks.seed(seed) % (2**31 - 1) if np.ndim(seed) == 0 else seed)
+    shape = tf.TensorShape(seed.shape)
+    per_row = bool(shape.rank)
+    if not tf.as_dtype(seed.dtype).is_integer or (
+        per_row and not shape.is_compatible_with([like.shape[0], 2])
+    ):
+        raise ValueError(
+            f"`seed`: expected an int or integers of shape [{like.shape[0]}, 2], got {seed!r:.80}."
+        )
+    if eager:
+        rows = np.arange(len(like))
+        seeds = np.asarray(seed) if per_row else np.stack([np.full_like(rows, seed), rows], 1)
+        return seeds.astype(np.int32)
+    seed = tf.cast(seed, tf.int32)
+    rows = tf.range(tensors.shape(like)[0])
+    return seed if per_row else tf.stack([tf.zeros_like(rows) + seed, rows], 1)

@@ -1,0 +1,43 @@
+"""The table that `Policy.summary` prints."""
+
+from __future__ import annotations
+
+import keras
+
+from tfrnnpolicy.encoders.images import picture_axes
+from tfrnnpolicy.network.network import Network
+from tfrnnpolicy.spaces.spec import describe, leaves
+
+
+def summarize(net: Network, title: str) -> str:
+    """The inputs, the state and each part's trainable weights."""
+    interface = net.interface
+    others = [name for name in interface.input_names if name not in ("observations", "is_first")]
+    rows = [("observation", describe(interface.observation))]
+    rows += [("CNN over", picture) for picture in _pictures(net)]
+    rows += [
+        ("other inputs", ", ".join(others) or "none"),
+        ("action", describe(interface.action)),
+        ("state", f"{net.state_size:,} floats a row"),
+    ]
+    parts: dict[str, list[keras.layers.Layer | None]] = {}
+    for tower in filter(None, (net.actor, net.critic)):
+        core = getattr(tower.core, "cell", tower.core)
+        parts[f"{tower.name} encoder"] = [tower.encoder, tower.item_encoder, *tower.hidden]
+        parts[f"{tower.name} {type(core).__name__ if core else 'memory'}"] = [core]
+    parts |= {"action head": [net.action_head], "value head": [net.value_head], "total": [net]}
+    for name, layers in parts.items():
+        weights = [weight for layer in filter(None, layers) for weight in layer.trainable_weights]
+        rows.append((name, f"{sum(weight.numpy().size for weight in weights):,} weights"))
+    width = max(len(name) for name, _ in rows)
+    return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows)])
+
+
+def _pictures(net: Network) -> list[str]:
+    found = []
+    for leaf in leaves(net.interface.observation):
+        axes = picture_axes(leaf, net.architecture.style.convolve_frames)
+        if axes and not net.has_own_encoder(leaf):
+            height, width = (leaf.shape[axis] for axis in axes)
+            found.append(f"{leaf.name}: {height} x {width}, {leaf.size // (height * width)} channel(s)")
+    return found

@@ -1,0 +1,1 @@
+"""The public model, its variants, and one env's stateful caller."""

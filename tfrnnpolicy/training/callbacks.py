@@ -1,0 +1,119 @@
+"""Keras callbacks for learners."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+
+from tfrnnpolicy._internal import checks, files
+from tfrnnpolicy.envs.checked import CheckedEnvs
+from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.rollout.evaluation import evaluate
+from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.sources.base import State
+
+
+class EvaluateInEnv(keras.callbacks.Callback):
+    """Plays episodes after each epoch, logs their mean as `eval_return`, and keeps the best policy.
+
+    List it before callbacks that monitor `eval_return`.
+
+    Args:
+        env: A Gymnasium id, a function that makes an env, an env or a vector env. If it is the very env that is
+            trained on, the training episodes under way are dropped at each evaluation.
+        episodes: Episodes in each evaluation.
+        restore_best: Whether the policy gets its best weights back when training ends.
+        filepath: If given, each new best policy is saved to this `.keras` file.
+        stop_at: If given, training stops once the mean return reaches it.
+        seed: Every evaluation plays the same episodes, so that epochs are compared fairly.
+        greedy: Whether to take the likeliest action instead of sampling.
+        info_keys: Keys of `info` whose mean at the end of the episodes is logged, after `eval_`.
+
+    Attributes:
+        best_return: The best mean return so far.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike,
+        episodes: int = 20,
+        *,
+        restore_best: bool = True,
+        filepath: files.PathLike | None = None,
+        stop_at: float | None = None,
+        seed: int = 0,
+        greedy: bool = True,
+        info_keys: Sequence[str] = (),
+    ):
+        super().__init__()
+        self.greedy = greedy
+        self.best_return = -math.inf
+        self._env = env
+        self._episodes = checks.whole("episodes", episodes, "episodes")
+        self._seed = checks.seed(seed) if seed is not None else None
+        self._info_keys = checks.names("info_keys", info_keys)
+        self._restore_best = restore_best
+        self._filepath = filepath
+        self._stop_at = None if stop_at is None else checks.within("stop_at", stop_at, -math.inf)
+        self._best_weights: list[np.ndarray] | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Refuses now what would fail after the first epoch."""
+        if self._filepath is not None:
+            if not os.fspath(self._filepath).endswith(".keras"):
+                raise ValueError(f"`filepath` must end in .keras, got {os.fspath(self._filepath)!r}.")
+            files.check_writable("filepath", self._filepath)
+            self.model.policy.get_config()
+        with opened(self._env) as envs:
+            CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        policy = self.model.policy
+        found = evaluate(
+            policy,
+            self._env,
+            self._episodes,
+            seed=self._seed,
+            greedy=self.greedy,
+            info_keys=self._info_keys,
+            verbose=0,
+        )
+        if logs is not None:
+            logs["eval_return"] = found.mean_return
+            logs |= {f"eval_{key}": mean for key, mean in found.mean_info.items()}
+        # A checkpoint without our state still has the earlier scores, and a better file must be kept.
+        self.best_return = max([self.best_return, *self._earlier_returns()])
+        if found.mean_return >= self.best_return:
+            self.best_return = found.mean_return
+            self._best_weights = policy.get_weights()
+            if self._filepath is not None:
+                policy.save(self._filepath)
+        if self._stop_at is not None and found.mean_return >= self._stop_at:
+            self.model.stop_training = True
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if not self._restore_best:
+            return
+        if self._best_weights is not None:
+            self.model.policy.set_weights(self._best_weights)
+        elif (
+            self._filepath is not None
+            and files.local_path(self._filepath).exists()
+            and self._earlier_returns()
+        ):
+            self.model.policy.load_weights(self._filepath)
+
+    def get_state(self) -> State:
+        """What a checkpoint keeps of it. Any callback can have this pair of methods."""
+        return {"best_return": self.best_return, "best_weights": self._best_weights}
+
+    def set_state(self, state: State) -> None:
+        self.best_return = state["best_return"]
+        self._best_weights = state["best_weights"]
+
+    def _earlier_returns(self) -> list[float]:
+        return [score for score in self.model.history.history.get("eval_return", []) if not math.isnan(score)]

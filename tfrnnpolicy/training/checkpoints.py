@@ -1,0 +1,256 @@
+"""What a checkpoint holds of a run, and when it may be resumed."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import math
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfrnnpolicy._internal import files, framework, versions
+from tfrnnpolicy._internal.cluster import Cluster
+from tfrnnpolicy._internal.storable import all_or_nothing
+from tfrnnpolicy.policy.options import plain_config
+from tfrnnpolicy.spaces.serialize import space_from_json
+from tfrnnpolicy.training import checkpoint_file, optimizers
+from tfrnnpolicy.training.checkpoint_file import FILE_NAME
+from tfrnnpolicy.training.means import RunningMeans
+from tfrnnpolicy.training.sources.base import Source, State
+
+# Entries of a layer's config that do not change what its weights mean.
+_INCIDENTAL = ("name", "seed", "trainable")
+
+
+class ResumeError(ValueError):
+    """A checkpoint cannot be resumed.
+
+    Attributes:
+        cause: Why, as a clause.
+        weights_fit: Whether only the data differ, so that its weights could still be trained on.
+    """
+
+    def __init__(self, path: Path, cause: str, *, weights_fit: bool = False):
+        remedy = "To start afresh, use another `checkpoint_dir`."
+        if weights_fit:
+            remedy += f" To train on from its weights, also call `learner.load_checkpoint({str(path.parent)!r})` first."
+        super().__init__(f"Cannot resume from {path}: {cause}. {remedy}")
+        self.cause = cause
+        self.weights_fit = weights_fit
+
+
+@dataclasses.dataclass
+class Position:
+    """How far a call to `fit` has come.
+
+    Attributes:
+        epoch: The one under way, or else the next.
+        means: The logs of that epoch so far.
+        stopped: Whether a callback has ended the call.
+        resumed: Whether it comes from a checkpoint.
+        superseded: Whether the checkpoint is of a later call, so that nothing is left to do here.
+        callbacks: The state of each callback that has any.
+        metrics: The values of the compiled metrics' variables.
+    """
+
+    epoch: int = 0
+    means: RunningMeans = dataclasses.field(default_factory=RunningMeans)
+    history: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    stopped: bool = False
+    resumed: bool = False
+    superseded: bool = False
+    callbacks: dict[str, State] = dataclasses.field(default_factory=dict)
+    metrics: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+
+class Checkpoints:
+    """The checkpoint of one folder, for a learner's present call to `fit`.
+
+    Calls are counted, so that a script with several can be rerun: those already finished return at once.
+    """
+
+    def __init__(self, learner: keras.Model, cluster: Cluster, folder: files.PathLike, call: int):
+        self.learner = learner
+        self.cluster = cluster
+        self.path = files.local_path(folder) / FILE_NAME
+        self.call = call
+        self._histories: dict[str, Any] = {}
+        self._given_rates = [float(rate.numpy()) for rate in optimizers.rate_variables(learner.optimizer)]
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes the chief the folder's one writer for the length of a block."""
+        files.check_writable("checkpoint_dir", self.path)
+        if not self.cluster.is_chief:
+            yield
+            return
+        with files.sole_writer(self.path.parent):
+            for leftover in self.path.parent.glob(f".{FILE_NAME}.*.partial"):
+                shutil.rmtree(leftover, ignore_errors=True)
+            yield
+
+    def snapshot(self, source: Source, position: Position) -> State | None:
+        """All that `write` needs, as it is now; None except on the chief."""
+        if not self.cluster.is_chief:
+            return None
+        history = {name: list(map(float, values)) for name, values in position.history.items()}
+        return {
+            "model": self._classes(),
+            "policy": self._policy,
+            "data": self._data,
+            "call": self.call,
+            "epoch": position.epoch,
+            "stopped": position.stopped,
+            "histories": {**self._histories, str(self.call): history},
+            "sums": dict(position.means.sums),
+            "steps": position.means.steps,
+            "learning_rates": self._given_rates,
+            "weights": [weight.numpy() for weight in self.learner.weights],
+            "optimizer": [variable.numpy() for variable in self.learner.optimizer.variables],
+            "metrics": position.metrics,
+            "callbacks": position.callbacks,
+            "source": source.get_state(),
+        }
+
+    def write(self, snapshot: State | None) -> None:
+        if snapshot is not None:
+            checkpoint_file.write(self.path, snapshot)
+
+    def restore(self, source: Source) -> Position:
+        """Loads the checkpoint, if there is one. If it cannot be used, nothing changes."""
+        self._policy = _describe_policy(self.learner.policy)
+        self._data = source.identity()
+        position = Position()
+        if self.path.exists():
+            with self._explaining():
+                position = self._resume(checkpoint_file.read(self.path), source)
+        if not self.cluster.agrees(position.epoch, int(self.learner.optimizer.iterations.numpy())):
+            raise ValueError(f"Workers see different checkpoints in {self.path.parent}. Use a shared folder.")
+        return position
+
+    def load_weights(self) -> None:
+        """Loads the weights, statistics and counters alone."""
+        if not self.path.exists():
+            raise FileNotFoundError(
+                f"There is no checkpoint at {self.path}. Pass a `checkpoint_dir` of `fit`."
+            )
+        self._policy = _describe_policy(self.learner.policy)
+        with self._explaining(), all_or_nothing(self.learner):
+            stored = checkpoint_file.read(self.path)
+            self._check_model(stored)
+            self._assign_weights(stored)
+
+    def _resume(self, stored: dict[str, Any], source: Source) -> Position:
+        self._check_model(stored)
+        self._histories = stored["histories"]
+        if stored["call"] < self.call:
+            return Position()  # an earlier call's; the live learner is at least as far
+        history = self._histories.get(str(self.call), {})
+        optimizer = self.learner.optimizer
+        with all_or_nothing(self.learner, optimizer.variables):
+            self._assign_weights(stored)
+            if stored["call"] > self.call:
+                # That call may have compiled another optimiser, and will load that and the rest itself.
+                return Position(history=history, resumed=True, superseded=True)
+            self._check_class(stored, "optimizer")
+            if changes := _changes(stored["data"], self._data):
+                raise ResumeError(self.path, f"it is of other data: {changes}", weights_fit=True)
+            _assign("optimizer", optimizer.variables, stored["optimizer"])
+            # A callback may have lowered the stored rate, which then stands unless the script's own is new.
+            if stored["learning_rates"] != self._given_rates:
+                for rate, given in zip(optimizers.rate_variables(optimizer), self._given_rates):
+                    rate.assign(given)
+            source.set_state(stored["source"])
+        return Position(
+            stored["epoch"],
+            RunningMeans(stored["sums"], stored["steps"]),
+            history,
+            stopped=stored["stopped"],
+            resumed=True,
+            callbacks=stored["callbacks"],
+            metrics=stored["metrics"],
+        )
+
+    def _assign_weights(self, stored: dict[str, Any]) -> None:
+        if stored["format_version"] > 1:
+            _assign("weights", self.learner.weights, stored["weights"])
+        else:
+            _assign("weights", versions.version_1_weights(self.learner), stored["weights"])
+            versions.behave_as_version_1(self.learner)
+
+    def _check_model(self, stored: dict[str, Any]) -> None:
+        self._check_class(stored, "learner")
+        self._check_class(stored, "core")
+        if changes := _changes(stored["policy"], self._policy):
+            raise ValueError(f"it is of another architecture, or of other spaces: {changes}")
+
+    def _check_class(self, stored: dict[str, Any], part: str) -> None:
+        theirs, ours = stored["model"][part], self._classes()[part]
+        if theirs != ours:
+            raise ValueError(f"it is of another model: its {part} is {theirs}, and ours {ours}")
+
+    def _classes(self) -> dict[str, str]:
+        parts = {
+            "learner": self.learner,
+            "core": self.learner.policy.core,
+            "optimizer": self.learner.optimizer,
+        }
+        return {name: type(part).__name__ for name, part in parts.items()}
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ResumeError:
+            raise
+        except checkpoint_file.UNREADABLE as error:
+            raise ResumeError(self.path, str(error)) from error
+
+
+def _describe_policy(policy: keras.Model) -> dict[str, str]:
+    """Each option that decides what the policy's weights mean, as JSON."""
+    config = plain_config(policy.network, policy.padding_observation)
+    for name, given in zip(("core", "encoder", "action_head"), policy.network.given()):
+        layers = given.items() if isinstance(given, Mapping) else [("", given)]
+        config[name] = {str(key): _describe_layer(layer) for key, layer in layers if layer is not None}
+    return {name: json.dumps(value, sort_keys=True) for name, value in config.items()}
+
+
+def _describe_layer(layer: keras.layers.Layer) -> list[Any]:
+    def options(part: keras.layers.Layer) -> dict[str, Any]:
+        try:
+            config = part.get_config()
+        except NotImplementedError:
+            return {}
+        return {k: v for k, v in config.items() if isinstance(v, int | float | str) and k not in _INCIDENTAL}
+
+    return [[type(part).__name__, options(part)] for part in framework.sublayers(layer)]
+
+
+def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    def shown(name: str, text: str) -> str:
+        return f"{space_from_json(json.loads(text)) if name.endswith('_space') else text!s:.200}"
+
+    return "; ".join(
+        f"its {name} is {shown(name, before[name])}, and ours {shown(name, now[name])}"
+        for name in before
+        if name in now and before[name] != now[name]
+    )
+
+
+def _assign(group: str, variables: list[keras.Variable], arrays: list[np.ndarray]) -> None:
+    found = [array.shape for array in arrays]
+    ours = [tuple(variable.shape) for variable in variables]
+    if found != ours:
+        raise ValueError(
+            f"it is of another architecture: it holds {len(found)} arrays of {sum(map(math.prod, found)):,} "
+            f"numbers for the {group}, and this learner {len(ours)} of {sum(map(math.prod, ours)):,}"
+        )
+    for variable, array in zip(variables, arrays):
+        variable.assign(array)

@@ -1,0 +1,200 @@
+"""Keras' callbacks around our own loop: what each needs to be told, and what a checkpoint keeps of it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import csv
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+from keras import callbacks as stock
+
+from tfrnnpolicy._internal import files, framework
+from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.sources.base import State
+
+Callback = keras.callbacks.Callback
+
+_WRITERS = (stock.ModelCheckpoint, stock.CSVLogger, stock.TensorBoard)
+# The attributes in which Keras' callbacks keep what they have seen.
+_STOCK_STATE = {
+    stock.EarlyStopping: ("best", "wait", "best_epoch", "stopped_epoch", "best_weights"),
+    stock.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
+    stock.ModelCheckpoint: ("best",),
+}
+
+
+class Hooks:
+    """The callbacks of one call to `fit`. Only the chief has those that write files.
+
+    Attributes:
+        all: Keras' list of them, for the hooks that need nothing special.
+    """
+
+    def __init__(
+        self,
+        learner: keras.Model,
+        given: Callback | Sequence[Callback] | None,
+        *,
+        is_chief: bool,
+        verbose: int,
+        epochs: int,
+        steps: int | None,
+    ):
+        callbacks = keras.tree.flatten(given or [])
+        for callback in callbacks:
+            _check(callback)
+            _set_direction(callback)
+        kept = [callback for callback in callbacks if is_chief or not isinstance(callback, _WRITERS)]
+        if verbose and not any(isinstance(callback, stock.ProgbarLogger) for callback in kept):
+            kept.append(_ProgressBar())
+        self.all = stock.CallbackList(kept, True, False, learner, verbose=verbose, epochs=epochs, steps=steps)
+        framework.run_in_turn(self.all)
+
+    def begin(self, states: Mapping[str, State] | None, history: Mapping[str, list[float]]) -> None:
+        """`on_train_begin`. On a resume, `states` are those of `get_states`, perhaps of other callbacks."""
+        if states is None:
+            self.all.on_train_begin()
+            return
+        for key, callback in self._keyed():
+            if isinstance(callback, stock.CSVLogger):
+                _go_on_writing(callback, states.get(key, {}).get("size"))
+                continue
+            callback.on_train_begin({})
+            if key in states and hasattr(callback, "set_state"):
+                callback.set_state(states[key])
+            elif key in states:
+                vars(callback).update(states[key])
+            elif isinstance(callback, stock.ModelCheckpoint):
+                _remember_best(callback, history)
+
+    def get_states(self) -> dict[str, State]:
+        found = {key: _state_of(callback) for key, callback in self._keyed()}
+        return {key: state for key, state in found.items() if state is not None}
+
+    def end_round(self, step: int, logs: Logs) -> None:
+        # NaN stands for "no episode yet", which `TerminateOnNaN` would take for divergence.
+        self.all.on_train_batch_end(
+            step, {name: value for name, value in logs.items() if not math.isnan(value)}
+        )
+
+    def end_epoch(self, epoch: int, logs: Logs) -> None:
+        """`on_epoch_end`, which may add to `logs`."""
+        for callback in self.all.callbacks:
+            if isinstance(callback, stock.TensorBoard) and "env_steps" in logs:
+                with _due_by_epoch(callback, epoch):
+                    callback.on_epoch_end(int(logs["env_steps"]), logs)
+            elif not _has_nothing_to_judge(callback, logs):
+                callback.on_epoch_end(epoch, logs)
+
+    def _keyed(self) -> Iterator[tuple[str, Callback]]:
+        seen: collections.Counter[str] = collections.Counter()
+        for callback in self.all.callbacks:
+            kind = f"{type(callback).__name__} {getattr(callback, 'monitor', '')}".strip()
+            seen[kind] += 1
+            yield f"{kind} {seen[kind]}", callback
+
+
+class _ProgressBar(stock.ProgbarLogger):
+    """Shows the epoch's own means, where Keras' bar would average them again.
+
+    While it is redrawn it shows only the headline numbers, since a bar wider than the terminal cannot be.
+    """
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        super().on_train_batch_end(batch, self._shown(logs or {}))
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        super().on_epoch_end(epoch, self._shown(logs or {}))
+
+    def _shown(self, logs: Logs) -> Logs:
+        logs = {name: value for name, value in logs.items() if not math.isnan(value)}
+        if self.verbose == 1:
+            names = ["episode_return"] if "env_steps" in logs else ["loss", "val_loss"]
+            if "env_steps" in logs and "episode_return" not in logs and "eval_return" not in logs:
+                names = ["reward_per_step"]
+            logs = {name: logs[name] for name in (*names, "eval_return") if name in logs}
+        if self.progbar is None:
+            self.progbar = keras.utils.Progbar(self.target, verbose=self.verbose, unit_name="step")
+        self.progbar.stateful_metrics = set(logs)
+        framework.forget_other_values(self.progbar, logs)
+        return logs
+
+
+def _check(callback: Callback) -> None:
+    """Refuses now what would fail after the first epoch."""
+    if not isinstance(callback, Callback):
+        raise TypeError(f"`callbacks`: expected Keras callbacks, got {callback!r:.80}.")
+    if isinstance(callback, stock.CSVLogger):
+        files.check_writable("CSVLogger(filename)", callback.filename)
+    if isinstance(callback, stock.ModelCheckpoint):
+        path = os.fspath(callback.filepath)
+        if not callback.save_weights_only and not path.endswith(".keras"):
+            raise ValueError(f"`ModelCheckpoint(filepath)` must end in .keras, got {path!r}.")
+        files.check_writable("ModelCheckpoint(filepath)", path)
+
+
+def _set_direction(callback: Callback) -> None:
+    """Tells `EarlyStopping` and its kin which way a log should go. Keras knows only its own metrics."""
+    monitor = getattr(callback, "monitor", None)
+    if isinstance(monitor, str) and getattr(callback, "mode", None) == "auto":
+        if monitor.endswith(("_return", "reward_per_step", "explained_variance")):
+            callback.mode = "max"
+        elif monitor.endswith(("loss", "td_error")):
+            callback.mode = "min"
+
+
+def _has_nothing_to_judge(callback: Callback, logs: Logs) -> bool:
+    """Whether it would compare a return that is not known yet, or a loss before any update."""
+    judges = isinstance(callback, tuple(_STOCK_STATE)) and getattr(callback, "save_best_only", True)
+    return judges and "env_steps" in logs and math.isnan(logs.get(callback.monitor, 0.0))
+
+
+def _state_of(callback: Callback) -> State | None:
+    if hasattr(callback, "get_state"):
+        return callback.get_state()
+    if isinstance(callback, stock.CSVLogger):
+        return {"size": os.path.getsize(callback.filename)} if os.path.exists(callback.filename) else None
+    for kind, names in _STOCK_STATE.items():
+        if isinstance(callback, kind):
+            return {name: getattr(callback, name) for name in names}
+    return None
+
+
+def _remember_best(callback: stock.ModelCheckpoint, history: Mapping[str, list[float]]) -> None:
+    """For a checkpoint that holds no state of this callback, as none of format version 1 does."""
+    scores = [score for score in history.get(callback.monitor, []) if not math.isnan(score)]
+    if scores and callback.mode in ("min", "max") and os.path.exists(callback.filepath):
+        callback.best = min(scores) if callback.mode == "min" else max(scores)
+
+
+def _go_on_writing(logger: stock.CSVLogger, size: int | None) -> None:
+    """Keeps the rows of the finished epochs, and drops any of an epoch that will be done again."""
+    header: list[str] = []
+    if os.path.exists(logger.filename):
+        if size is not None and size < os.path.getsize(logger.filename):
+            os.truncate(logger.filename, size)
+        with open(logger.filename, newline="") as stream:
+            header = next(csv.reader(stream, delimiter=logger.sep), [])
+    append = logger.append
+    logger.append = True
+    logger.on_train_begin({})
+    logger.append = append
+    logger.keys = header[1:] or None
+
+
+@contextlib.contextmanager
+def _due_by_epoch(board: stock.TensorBoard, epoch: int) -> Iterator[None]:
+    """Keeps TensorBoard's frequencies in epochs while it is given env steps as its axis."""
+    frequencies: dict[str, Any] = {
+        name: getattr(board, name) for name in ("histogram_freq", "embeddings_freq")
+    }
+    vars(board).update({name: int(bool(every) and epoch % every == 0) for name, every in frequencies.items()})
+    try:
+        yield
+    finally:
+        vars(board).update(frequencies)

@@ -1,0 +1,360 @@
+"""A learner as a Keras model: its settings, its steps, its optimiser and its config."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy._internal import checks, framework
+from tfrnnpolicy._internal.cluster import Cluster
+from tfrnnpolicy._internal.compiled import Mode
+from tfrnnpolicy._internal.storable import Storable
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy.data.batch import Arrays, Batch, Steps
+from tfrnnpolicy.network.network import Unrolled
+from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.policy.supervised import prediction, target
+from tfrnnpolicy.training import optimizers
+from tfrnnpolicy.training.engine import Engine
+from tfrnnpolicy.training.layer_losses import layer_losses
+from tfrnnpolicy.training.objective import Losses, Objective
+from tfrnnpolicy.training.optimizers import Gradients
+from tfrnnpolicy.training.settings import Number, Setting, SettingValues
+from tfrnnpolicy.training.updates import PRIORITIES, TensorLogs
+
+SCHEDULES = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1.0 - done,
+    "cosine": lambda done: 0.5 + 0.5 * math.cos(math.pi * done),
+}
+
+
+class _LearningRate(Setting):
+    """Reads and sets the optimiser's base rate."""
+
+    def __get__(self, learner: Any, owner: type | None = None) -> Any:
+        given = super().__get__(learner, owner)
+        if learner is None or not learner.compiled or tf.is_tensor(given):
+            return given
+        present = optimizers.learning_rate(learner.optimizer)
+        return given if np.float32(given) == present else present
+
+    def __set__(self, learner: Any, value: Number) -> None:
+        rates = optimizers.rate_variables(learner.optimizer) if learner.compiled else None
+        if rates == []:
+            raise AttributeError(
+                "The optimiser's rate follows a Keras schedule of its own. To change it, `compile` a new one."
+            )
+        super().__set__(learner, value)
+        for rate in rates or ():
+            rate.assign(super().__get__(learner))
+
+
+class LearnerModel(Storable):
+    """The part of `Learner` that says how one batch becomes one update."""
+
+    learning_rate = _LearningRate.number(0)
+    learning_rate_schedule = Setting.choice(SCHEDULES)
+    max_gradient_norm = Setting.number(1e-12, optional=True)
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        learning_rate: Number = 3e-3,
+        learning_rate_schedule: str = "cosine",
+        max_gradient_norm: Number | None = 1.0,
+        name: str | None = None,
+    ):
+        super().__init__(name)
+        if not isinstance(policy, Policy):
+            raise TypeError(
+                f"`policy`: expected a tfrnnpolicy Policy, such as an LSTMPolicy, got {policy!r:.80}."
+            )
+        if policy.distribute_strategy is not self.distribute_strategy:
+            raise ValueError("Make the policy and its learner under the same `strategy.scope()`.")
+        self.policy = policy
+        self._cluster = Cluster(self.distribute_strategy)
+        self._settings = SettingValues(lambda: int(self.optimizer.iterations.numpy()) if self.compiled else 0)
+        self.learning_rate = learning_rate
+        self.learning_rate_schedule = learning_rate_schedule
+        self.max_gradient_norm = max_gradient_norm
+        self._seed = self._counter(checks.seed(None))
+        self._env_steps = self._counter(0)
+        self._compile(None, "auto", None)
+        self.built = True
+
+    # What an algorithm may define.
+
+    def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
+        """The terms to minimise and to log. It is traced, so branch on tensors with `tf.where` or `tf.cond`.
+
+        Args:
+            batch: Gated tensors `[B, T, ...]`.
+            outputs: The policy's outputs on it, after any burn-in.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define `compute_losses(batch, outputs)`.")
+
+    def prepare_batch(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
+        """Adds fields of its own to NumPy sequences `[W, T, ...]`, before the updates that draw on them."""
+        return arrays
+
+    def observe(self, steps: Steps, real: np.ndarray) -> None:
+        """Sees NumPy steps before it first learns from them, to keep statistics. `real` marks those to count."""
+
+    def after_update(self, logs: TensorLogs) -> None:
+        """Runs in the graph after each update that was applied, with its logs over all replicas."""
+
+    def should_stop(self, logs: TensorLogs) -> Tensor:
+        """Whether to skip the remaining updates on these data, as PPO does once its KL is too large."""
+        return False
+
+    def learning_rate_factor(self, progress: float) -> float:
+        """What multiplies the learning rate once this share of a call to `fit` is done."""
+        if self._settings.is_scheduled("learning_rate"):
+            return 1.0
+        return SCHEDULES[self.learning_rate_schedule](progress)
+
+    # Keras' steps.
+
+    def train_step(self, batch: Batch) -> TensorLogs:
+        """Makes one update, and returns its logs as scalars. It is traced, like `compute_losses`."""
+        gradients, logs = self.compute_gradients(batch)
+        return logs | self.apply_gradients(gradients)
+
+    def test_step(self, batch: Batch) -> TensorLogs:
+        """The logs of a batch, without an update."""
+        return self._objectives(batch)[1]
+
+    def compute_gradients(self, batch: Batch) -> tuple[Gradients, TensorLogs]:
+        """A list of `(gradient, variable)` pairs for each objective, and the logs."""
+        with tf.GradientTape(persistent=True) as tape:
+            objectives, logs = self._objectives(batch)
+            scaled = [self.optimizer.scale_loss(objective.value) for objective in objectives]
+        gradients = []
+        for loss, (_, only) in zip(scaled, objectives):
+            variables = self.trainable_variables if only is None else [v for v in only if v.trainable]
+            pairs = zip(tape.gradient(loss, variables), variables)
+            if group := [
+                (tf.convert_to_tensor(gradient), v) for gradient, v in pairs if gradient is not None
+            ]:
+                gradients.append(group)
+        if not gradients:
+            raise ValueError(
+                "No trainable weight has a gradient. `compute_losses` must add a term whose weight is not 0, and "
+                "that is computed from `outputs` or from the learner's own layers in TensorFlow ops."
+            )
+        return gradients, logs
+
+    def apply_gradients(self, gradients: Gradients) -> TensorLogs:
+        """Clips what `compute_gradients` gave, and applies it if it is finite. Logs `gradient_norm`."""
+        known = self._engine.optimized_variables
+        return {
+            "gradient_norm": optimizers.clip_and_apply(
+                self.optimizer, gradients, self.max_gradient_norm, known
+            )
+        }
+
+    def compile(
+        self,
+        optimizer: Any = None,
+        *,
+        metrics: Sequence[Any] | None = None,
+        run_eagerly: bool = False,
+        jit_compile: bool | str = "auto",
+        **others: Any,
+    ) -> None:
+        """Optional: sets how updates are made. It starts the optimiser afresh.
+
+        Args:
+            optimizer: A Keras optimiser or its name; by default Adam at the learner's `learning_rate`.
+            metrics: Keras metrics, over real steps. They compare the batch's actions with each choice's
+                probability, or with the greedy action where that is continuous.
+            run_eagerly: Whether to run without graphs, for debugging.
+            jit_compile: Whether to use XLA. "auto" does, unless it cannot compile one of your layers or would
+                be slower, as it is for convolutions on a CPU.
+        """
+        if others:
+            raise TypeError(
+                f"A learner's `compile` does not take `{next(iter(others))}`. For a loss of your own, override "
+                "`compute_losses`; for a stock Keras loss, use `policy.compile` and `policy.fit`."
+            )
+        checks.one_of("jit_compile", jit_compile, ["auto", True, False])
+        if metrics and self._cluster.replicas > 1:
+            raise ValueError(
+                "`metrics` cannot be summed over replicas. Log the number as a loss term of weight 0."
+            )
+        mode: Mode = "auto" if jit_compile == "auto" else "xla" if jit_compile else "graph"
+        self._build_layers()
+        self._compile(optimizer, "eager" if run_eagerly else mode, metrics)
+        if metrics:
+            batch = self._engine.example_batch()
+            self._update_metrics(batch, self.policy.network.unroll(batch))
+            self.reset_metrics()
+
+    def compute_loss(self, *_: Any, **__: Any) -> NoReturn:
+        """Not called: a learner's loss is a number for each step. Override `compute_losses`."""
+        raise NotImplementedError(_USE_COMPUTE_LOSSES)
+
+    def get_config(self) -> dict[str, Any]:
+        config = {**super().get_config(), "policy": keras.saving.serialize_keras_object(self.policy)}
+        config |= self._settings.config()
+        overridden = type(self).get_config is not LearnerModel.get_config
+        for name in [] if overridden else _constructor_names(type(self)) - config.keys():
+            if not hasattr(self, name):
+                raise NotImplementedError(
+                    f"{type(self).__name__} cannot be saved, since its argument `{name}` is not kept. Store it as "
+                    f"`self.{name}`, or override `get_config`."
+                )
+            config[name] = keras.saving.serialize_keras_object(getattr(self, name))
+        return config
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        config = cls._checked_config(config)
+        options = {k: keras.saving.deserialize_keras_object(v, custom_objects) for k, v in config.items()}
+        # A subclass may choose settings itself, and not take them.
+        taken = _constructor_names(cls)
+        others = [
+            name for name in options if name not in taken and isinstance(getattr(cls, name, None), Setting)
+        ]
+        later = {name: options.pop(name) for name in others}
+        if "name" not in taken:
+            del options["name"]
+        learner = cls(options.pop("policy"), **options)
+        for name, value in later.items():
+            setattr(learner, name, value)
+        learner._ensure_built()
+        return learner
+
+    def get_compile_config(self) -> dict[str, Any]:
+        mode = self._engine.mode
+        config = {
+            "optimizer": self.optimizer,
+            "metrics": self._given_metrics(),
+            "run_eagerly": mode == "eager",
+            "jit_compile": {"xla": True, "graph": False}.get(mode, "auto"),
+        }
+        return keras.saving.serialize_keras_object(config)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+
+    def _compile(self, optimizer: Any, mode: Mode, metrics: Sequence[Any] | None) -> None:
+        strategy = framework.strategy_of(self)
+        if (
+            strategy
+            and not isinstance(optimizer, str | None)
+            and framework.strategy_of(optimizer) is not strategy
+        ):
+            raise ValueError("Make the optimiser under the same `strategy.scope()` as its learner.")
+        with self._scope():
+            self._has_default_optimizer = optimizer is None
+            if optimizer is None:
+                optimizer = keras.optimizers.Adam(self._settings.read("learning_rate"), epsilon=1e-6)
+            # Weighted, so that padding can be left out by a weight of 0.
+            Storable.compile(
+                self,
+                optimizer,
+                weighted_metrics=list(metrics) if metrics else None,
+                run_eagerly=mode == "eager",
+                jit_compile=False,
+                auto_scale_loss=False,
+            )
+            if not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)
+        self._given_metrics = lambda: metrics
+        self._engine = Engine(self, self._settings, self._cluster, mode, (self._seed, self._env_steps))
+
+    def _ensure_built(self) -> None:
+        """Builds the layers that a subclass made after this constructor, and tells the optimiser of them."""
+        self._build_layers()
+        engine = self._engine
+        known = set(map(id, engine.optimized_variables))
+        has_new = any(id(variable) not in known for variable in self.trainable_variables)
+        if has_new and self._has_default_optimizer and not self.optimizer.iterations.numpy():
+            rate = optimizers.learning_rate(self.optimizer)
+            self._compile(None, engine.mode, self._given_metrics())
+            self.optimizer.learning_rate = rate
+
+    def _build_layers(self) -> None:
+        """Runs the losses once on made-up data, if any of the learner's own layers has no weights yet."""
+
+        def unbuilt() -> list[keras.layers.Layer]:
+            return [layer for layer in self.layers if not layer.built]
+
+        if unbuilt() and type(self).compute_losses is not LearnerModel.compute_losses:
+            with self._scope():
+                batch = self._engine.example_batch()
+                self.compute_losses(batch, self.policy.network.unroll(batch))
+        if unbuilt() and type(self).train_step is not LearnerModel.train_step:
+            raise ValueError(
+                f"The layer {unbuilt()[0].name!r} is not built, and `compute_losses` does not call it. Build it in "
+                "the constructor, with `layer.build(input_shape)`, so that the optimiser knows its weights."
+            )
+
+    def _check_overrides(self) -> None:
+        if type(self).compute_loss is not LearnerModel.compute_loss:
+            raise TypeError(f"{type(self).__name__} overrides `compute_loss`. {_USE_COMPUTE_LOSSES}")
+        if type(self).train_step is not LearnerModel.train_step and self._cluster.replicas > 1:
+            raise TypeError(
+                f"{type(self).__name__} overrides `train_step`, which cannot be split among replicas. Override "
+                "`compute_losses`, `compute_gradients` or `apply_gradients` instead."
+            )
+
+    def _objectives(self, batch: Batch) -> tuple[list[Objective], TensorLogs]:
+        outputs = self.policy.network.unroll(batch)
+        losses = self.compute_losses(batch, outputs)
+        if not isinstance(losses, Losses):
+            raise TypeError(
+                f"`compute_losses` returned {losses!r:.80}: expected `Losses().add(name, values)`, with values "
+                "of shape [B, T]."
+            )
+        objectives, logs = losses.reduce(batch["loss_mask"], layer_losses(self))
+        if self._given_metrics():
+            self._update_metrics(batch, outputs)
+        return objectives, logs if losses.priorities is None else {**logs, PRIORITIES: losses.priorities}
+
+    def _update_metrics(self, batch: Batch, outputs: Unrolled) -> None:
+        def steps(tree: Any) -> Any:
+            return tf.nest.map_structure(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), tree)
+
+        actions, predicted = target(outputs.distribution, batch["actions"]), prediction(outputs.distribution)
+        self.compute_metrics(
+            None, steps(actions), steps(predicted), steps(tf.cast(batch["loss_mask"], tf.float32))
+        )
+
+    def _scope(self) -> contextlib.AbstractContextManager[Any]:
+        strategy = framework.strategy_of(self)
+        return strategy.scope() if strategy else contextlib.nullcontext()
+
+    def _counter(self, start: int) -> keras.Variable:
+        value = np.array(start, np.int64)
+        return self.add_weight(shape=(), initializer=lambda *_, **__: value, dtype="int64", trainable=False)
+
+    def _key_order(self) -> list[str]:
+        return self.policy.network.interface.key_order
+
+
+_USE_COMPUTE_LOSSES = (
+    "A learner never calls that: override `compute_losses(batch, outputs)`, which gives `Losses`."
+)
+
+
+def _constructor_names(kind: type) -> set[str]:
+    """The named arguments of a learner's constructor, and of its bases' as far as `**options` reach."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if "__init__" in vars(base):
+            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[2:]
+            names |= {one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+            if all(one.kind != one.VAR_KEYWORD for one in parameters):
+                break
+    return names

@@ -1,0 +1,1 @@
+"""Where minibatches come from: logs, rollouts or a replay."""

@@ -1,0 +1,196 @@
+"""What the sources that play envs share: the budget of env steps, and the logs of episodes."""
+
+from __future__ import annotations
+
+import abc
+import math
+import time
+import warnings
+from collections.abc import Generator, Iterable, Iterator
+
+import numpy as np
+
+from tfrnnpolicy._internal import checks
+from tfrnnpolicy.data.batch import Steps
+from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.network.network import Choose
+from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.rollout.evaluation import warn_of_absent_keys
+from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.sources.base import Context, EnvOptions, Minibatches, Source, State
+
+_DEFAULT_EPOCHS = 20
+_OWN_LOGS = (
+    "episode_return",
+    "episode_length",
+    "episodes",
+    "reward_per_step",
+    "steps_per_second",
+    "env_steps",
+)
+
+
+class EnvSource(Source):
+    """Counts real env steps and episodes, over all workers, around a subclass' rounds.
+
+    Args:
+        context: Of the learner.
+        envs: They stay open when the source is closed.
+        length: The time steps that a round takes from each env.
+        epochs: As given to `fit`, like `options`.
+    """
+
+    steps: int
+    step: int = 0
+    choose: Choose | None = None
+
+    def __init__(
+        self, context: Context, envs: EnvBatch, length: int, epochs: int | None, options: EnvOptions
+    ):
+        self.context = context
+        self.envs = envs
+        self.length = length
+        self.total = checks.whole(
+            "env_steps", options.env_steps, "transitions, and is needed to train on an env"
+        )
+        self.info_keys = checks.names("info_keys", options.info_keys or ())
+        for key in self.info_keys:
+            if key in (*_OWN_LOGS, "loss", "entropy"):
+                raise ValueError(f"`info_keys` names {key!r}, which `fit` logs itself. Rename it in the env.")
+        cluster = context.cluster
+        if not cluster.agrees(envs.num_envs, self.total):
+            raise ValueError(
+                f"Workers differ in `num_envs` or `env_steps`: this one has {envs.num_envs} and "
+                f"{self.total}. They update together, so give them all the same."
+            )
+        self.stride = length * envs.num_envs * cluster.workers
+        rounds = math.ceil(self.total / self.stride)
+        self.epochs = (
+            min(_DEFAULT_EPOCHS, rounds) if epochs is None else checks.whole("epochs", epochs, "epochs")
+        )
+        if self.epochs > rounds:
+            raise ValueError(
+                f"`epochs` is {self.epochs}, but `env_steps`={self.total} is only {rounds} "
+                f"rollout(s) of {self.stride} steps, and each epoch needs one. Lower `epochs`, or raise "
+                "`env_steps`. (Passes over one rollout are PPO's `update_epochs`.)"
+            )
+        self.steps = math.ceil(rounds / self.epochs)
+        self.done = 0
+        self.sums: dict[str, float] = {}  # over the epoch so far
+        self._latest = dict.fromkeys(("episode_return", "episode_length", *self.info_keys), math.nan)
+
+    def describe(self) -> str:
+        return (
+            f"{self.context.name}: {self.total:,} env steps in {self.epochs} epoch(s). A step of the bar is "
+            f"{self.stride:,} env steps ({self.stride // self.length} envs x {self.length})."
+        )
+
+    def start(self, epoch: int, resumed: bool) -> int:
+        context = self.context
+        self.rng = context.rng(context.cluster.rank)
+        seed = int(self.rng.integers(2**31 - self.envs.num_envs))
+        self.collector = Collector(
+            context.policy,
+            self.envs,
+            seed=seed,
+            info_keys=self.info_keys,
+            choose=self.choose,
+            mode=context.mode,
+        )
+        if self.envs.mask_source in ("info", "method") and not context.policy.masked_actions:
+            warnings.warn(
+                "`env` gives action masks, which this policy does not use. Build it with `from_env` or "
+                "`masked_actions=True` to obey them.",
+                stacklevel=4,
+            )
+        self._on_first_episode = np.ones(self.envs.num_envs, bool)
+        self._env_steps = context.count_env_steps(0)
+        if epoch and not self.done:
+            self.done = math.ceil(self.total * epoch / self.epochs)  # from `initial_epoch`
+        if self.sums:
+            return min(epoch, self.epochs - 1, self.done * self.epochs // self.total)
+        # The budget may have been raised since the checkpoint.
+        return self.epochs if self.done >= self.total else min(epoch, self.done * self.epochs // self.total)
+
+    def rounds(self, epoch: int) -> Iterator[Iterable[Minibatches]]:
+        goal = self.total * (epoch + 1) / self.epochs
+        while self.done < goal or not self.sums.get("steps"):
+            yield self._round(goal)
+
+    def progress(self, epoch: int) -> float:
+        return self.done / self.total
+
+    def logs(self) -> Logs:
+        steps = self.sums.get("steps", 0.0)
+        return {
+            **self._latest,
+            "episodes": self.sums.get("episodes", 0.0),
+            "reward_per_step": self._ratio("reward", "steps"),
+            "steps_per_second": self._ratio("steps", "seconds") * self.context.cluster.workers
+            if steps
+            else 0.0,
+            "env_steps": float(self._env_steps),
+        }
+
+    def end_epoch(self) -> None:
+        if self.sums.get("episodes"):
+            warn_of_absent_keys({key: [math.nan] for key in self.info_keys if not self.sums[f"{key} count"]})
+        self.sums = {}
+        self.step = 0
+
+    def identity(self) -> dict[str, str]:
+        return {} if self.envs.env_id is None else {"env": self.envs.env_id}
+
+    def get_state(self) -> State:
+        return {"done": self.done, "sums": dict(self.sums)}
+
+    def set_state(self, state: State) -> None:
+        self.done = state["done"]
+        self.sums = state.get("sums", {})
+
+    @abc.abstractmethod
+    def _collect_and_learn(self, restarted: bool) -> Generator[Minibatches, None, tuple[Steps, Logs]]:
+        """One round. `restarted`: whether all envs have just begun new episodes.
+
+        Returns:
+            The `rewards` and the `mask` of the steps taken, and any more numbers to sum over the epoch.
+        """
+
+    def _round(self, goal: float) -> Iterator[Minibatches]:
+        began = time.perf_counter()
+        restarted = self.collector.recover()
+        self._on_first_episode |= restarted
+        taken, own = yield from self._collect_and_learn(restarted)
+        found = {"steps": taken["mask"].sum(), "reward": taken["rewards"].sum(dtype=np.float64)}
+        found |= own | self._episode_sums() | {"seconds": time.perf_counter() - began}
+        on_first, *totals = self.context.cluster.total(
+            [self._on_first_episode.sum(), *found.values()]
+        ).tolist()
+        for name, total in zip(found, totals):
+            self.sums[name] = self.sums.get(name, 0.0) + total
+        self.done += int(totals[0])
+        self._env_steps = self.context.count_env_steps(int(totals[0]))
+        # Until every env has finished an episode, only the short ones have, and their mean would mislead.
+        if self.sums["episodes"] and not on_first:
+            self._latest["episode_return"] = self._ratio("return", "episodes")
+            self._latest["episode_length"] = self._ratio("length", "episodes")
+            self._latest |= {key: self._ratio(f"{key} sum", f"{key} count") for key in self.info_keys}
+        rounds = int(self.sums["steps"]) // self.stride
+        self.step = self.steps if self.done >= goal else min(rounds, self.steps - 1)
+
+    def _episode_sums(self) -> Logs:
+        finished = self.collector.envs.finished
+        self._on_first_episode[[episode.env for episode in finished]] = False
+        sums = {
+            "episodes": float(len(finished)),
+            "return": sum(episode.total_reward for episode in finished),
+            "length": sum(episode.length for episode in finished),
+        }
+        for key in self.info_keys:
+            known = [episode.info[key] for episode in finished if not math.isnan(episode.info[key])]
+            sums |= {f"{key} sum": sum(known), f"{key} count": len(known)}
+        finished.clear()
+        return sums
+
+    def _ratio(self, numerator: str, denominator: str) -> float:
+        return self.sums[numerator] / self.sums[denominator] if self.sums.get(denominator) else math.nan

@@ -1,0 +1,243 @@
+"""Fixed data: `Episodes` by their plan, or a user's dataset of batches."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from tfrnnpolicy._internal import checks, trees
+from tfrnnpolicy._internal.storable import all_or_nothing
+from tfrnnpolicy.data.batch import Arrays, Steps
+from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.encoders.normalizer import RealSteps
+from tfrnnpolicy.network.inputs import for_statistics
+from tfrnnpolicy.policy.adapting import all_steps, checked_store
+from tfrnnpolicy.training.batches import shuffled_rows
+from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Context, Cut, Minibatches, Source, State
+
+# Without `epochs`, a log is passed over until about this many updates are made.
+_DEFAULT_UPDATES = 1500
+_MOST_DEFAULT_EPOCHS = 100
+# Batches of images are large, and gain nothing from sharing a call.
+_BYTES_PER_CALL = 1 << 25
+
+
+class LogAlgorithm(Protocol):
+    """What a source of logs asks of a learner."""
+
+    lookahead: int
+
+    def observe(self, steps: Steps, real: np.ndarray) -> None: ...
+    def check_batch(self, batch: Any) -> Arrays: ...
+
+
+class LogSource(Source):
+    """Passes over fixed data."""
+
+    step: int = 0
+    endless = False
+
+    def __init__(self, context: Context, algorithm: LogAlgorithm):
+        self.context = context
+        self.algorithm = algorithm
+        self.fixed_steps = False
+
+    def set_length(self, epochs: int | None, steps_per_epoch: int | None) -> None:
+        """Says how long to train."""
+        if steps_per_epoch is not None:
+            self.steps = checks.whole("steps_per_epoch", steps_per_epoch, "updates")
+            self.fixed_steps = True
+        elif self.endless:
+            raise ValueError(
+                "The dataset never ends, so `steps_per_epoch` must say how many updates make an epoch."
+            )
+        default = min(-(-_DEFAULT_UPDATES // self.steps), _MOST_DEFAULT_EPOCHS) if self.steps else 1
+        self.epochs = default if epochs is None else checks.whole("epochs", epochs, "passes over the data")
+
+    def describe(self) -> str:
+        override = f"\n`steps_per_epoch` makes an epoch {self.steps} updates instead."
+        return self._describe() + (override if self.fixed_steps else "")
+
+    def start(self, epoch: int, resumed: bool) -> int:
+        # Statistics are set before training and then left alone: they must not shift under a trained policy.
+        if not resumed:
+            with all_or_nothing(self.algorithm):
+                self.context.policy.prepare_for(self._real_steps())
+                for steps, real in self._real_steps():
+                    self.algorithm.observe(steps, real)
+        return epoch
+
+    def rounds(self, epoch: int) -> Iterator[Iterable[Minibatches]]:
+        for minibatches in self._remaining():
+            yield self._round(minibatches)
+        if not self.step:
+            raise ValueError(
+                "The dataset gave no batch. A generator is used up after one pass; pass a function."
+            )
+
+    def end_epoch(self) -> None:
+        self.step = 0
+
+    def get_state(self) -> State:
+        return {"step": self.step}
+
+    def set_state(self, state: State) -> None:
+        self.step = state.get("step", 0)
+
+    @abc.abstractmethod
+    def one_pass(self) -> Iterator[Minibatches]:
+        """Every batch once, one at a time, for measuring."""
+
+    @abc.abstractmethod
+    def cut_for(self, held_out: Any) -> Cut:
+        """How to cut validation data."""
+
+    @abc.abstractmethod
+    def _describe(self) -> str: ...
+
+    @abc.abstractmethod
+    def _real_steps(self) -> Iterator[RealSteps]: ...
+
+    @abc.abstractmethod
+    def _remaining(self) -> Iterator[Minibatches]: ...
+
+    def _round(self, minibatches: Minibatches) -> Iterator[Minibatches]:
+        yield minibatches
+        self.step += 1 if minibatches.rows is None else len(minibatches.rows)
+
+
+def log_source(context: Context, algorithm: LogAlgorithm, data: Any, cut: Cut, what: str) -> LogSource:
+    """The source for `Episodes` or a dataset. `what` names them in an error."""
+    if isinstance(data, Episodes):
+        return EpisodeSource(context, algorithm, data, cut, what)
+    if not isinstance(data, tf.data.Dataset):
+        raise TypeError(f"{what}: expected Episodes or a tf.data.Dataset of batches, got {data!r:.80}.")
+    return DatasetSource(context, algorithm, data, cut)
+
+
+class EpisodeSource(LogSource):
+    """With several workers, each takes its own share of every batch."""
+
+    def __init__(self, context: Context, algorithm: LogAlgorithm, episodes: Episodes, cut: Cut, what: str):
+        super().__init__(context, algorithm)
+        self.store = checked_store(context.policy.network.interface, episodes, what)
+        if not context.cluster.agrees(len(episodes), episodes.num_steps):
+            raise ValueError(
+                f"Workers differ in {what}: this one has {episodes!r}. Give them all the same episodes, "
+                "and each takes its own share."
+            )
+        self.plan = episodes.plan(cut.sequence_length, cut.batch_size, cut.burn_in or 0)
+        self.steps = self.plan.steps_per_epoch
+        self.sequence_length = self.plan.sequence_length
+        self.windows = Windows(self.store, self.plan.sequence_length, self.plan.burn_in, algorithm.lookahead)
+        self._order_seed: int | None = None
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        self._order_seed = None
+
+    def identity(self) -> dict[str, str]:
+        checksum = 0
+        # Sorted, since the order of a dict's keys does not change what the data mean.
+        for array in tf.nest.flatten(self.store.steps):
+            checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), checksum)
+        size = f"{self.plan.episodes:,} episodes of {self.plan.real_steps:,} steps in all"
+        return {"log": f"{size} (checksum {checksum:08x})"}
+
+    def get_state(self) -> State:
+        return {**super().get_state(), "order_seed": self._order_seed, "cut": self._cut()}
+
+    def set_state(self, state: State) -> None:
+        if state.get("cut") == self._cut():  # otherwise the place means nothing, and the epoch starts again
+            super().set_state(state)
+            self._order_seed = state["order_seed"]
+
+    def one_pass(self) -> Iterator[Minibatches]:
+        order = shuffled_rows(len(self.windows), self.plan.batch_size, 1, np.random.default_rng(0))
+        return self._minibatches(order, 1)
+
+    def cut_for(self, held_out: Any) -> Cut:
+        if not isinstance(held_out, Episodes):
+            return Cut()
+        # They may be too few to fill a batch.
+        size = min(self.plan.batch_size, held_out.plan(self.plan.sequence_length, 1).sequences)
+        return Cut(self.plan.sequence_length, size, self.plan.burn_in)
+
+    def _cut(self) -> list[int | None]:
+        return [self.plan.sequence_length, self.plan.batch_size, self.steps]
+
+    def _describe(self) -> str:
+        return str(self.plan)
+
+    def _real_steps(self) -> Iterator[RealSteps]:
+        yield all_steps(self.store)
+
+    def _remaining(self) -> Iterator[Minibatches]:
+        assert self.steps is not None
+        if self._order_seed is None:
+            self._order_seed = int(self.context.rng().integers(2**63))
+        rng = np.random.default_rng(self._order_seed)
+        passes = -(-self.steps // self.plan.steps_per_epoch)
+        order = shuffled_rows(len(self.windows), self.plan.batch_size, passes, rng)
+        return self._minibatches(order[self.step : self.steps], min(UPDATES_PER_CALL, self.steps))
+
+    def _minibatches(self, order: np.ndarray, most_at_once: int) -> Iterator[Minibatches]:
+        """This worker's share of `order`, `[updates, B]`, in calls of one shape."""
+        cluster, size = self.context.cluster, self.plan.batch_size
+        order = np.pad(order, [(0, 0), (0, -size % cluster.workers)], constant_values=-1)
+        order = order[:, cluster.rank :: cluster.workers]
+        window_bytes = sum(array.nbytes for array in trees.flatten(self.windows.batch(np.array([0]))))
+        at_once = max(min(most_at_once, _BYTES_PER_CALL // (size * window_bytes)), 1)
+        filled = np.pad(order, [(0, -len(order) % at_once), (0, 0)], constant_values=-1)
+        for start in range(0, len(order), at_once):
+            chosen = filled[start : start + at_once]
+            rows = np.arange(chosen.size).reshape(chosen.shape)[: len(order) - start]
+            yield Minibatches(self.windows.batch(chosen.ravel()), rows, self.plan.burn_in)
+
+
+class DatasetSource(LogSource):
+    """One update for each of a user's ready batches."""
+
+    def __init__(self, context: Context, algorithm: LogAlgorithm, dataset: tf.data.Dataset, cut: Cut):
+        super().__init__(context, algorithm)
+        for name, value in dataclasses.asdict(cut).items():
+            if value is not None:
+                raise ValueError(f"`{name}` cannot be applied to a dataset's ready batches. Leave it out.")
+        if context.cluster.workers > 1:
+            raise ValueError("With several workers, pass `Episodes`: a dataset cannot be shared out evenly.")
+        self.dataset = dataset
+        count = int(dataset.cardinality())
+        self.steps = count if count > 0 else None
+        self.endless = count == tf.data.INFINITE_CARDINALITY
+        self._stream: Iterator[Any] | None = None
+
+    def one_pass(self) -> Iterator[Minibatches]:
+        return self._checked(self.dataset)
+
+    def cut_for(self, held_out: Any) -> Cut:
+        return Cut()
+
+    def _describe(self) -> str:
+        return f"{self.context.name}: one update for each batch of the dataset."
+
+    def _real_steps(self) -> Iterator[RealSteps]:
+        for minibatches in self._checked(itertools.islice(self.dataset, self.steps)):
+            yield for_statistics(minibatches.windows), minibatches.windows["loss_mask"]
+
+    def _remaining(self) -> Iterator[Minibatches]:
+        if not self.fixed_steps:
+            return self._checked(itertools.islice(self.dataset, self.step, None))
+        if self._stream is None:
+            self._stream = iter(self.dataset.repeat())
+        return self._checked(itertools.islice(self._stream, max((self.steps or 0) - self.step, 0)))
+
+    def _checked(self, batches: Iterable[Any]) -> Iterator[Minibatches]:
+        return (Minibatches(self.algorithm.check_batch(batch)) for batch in batches)
