@@ -18,7 +18,7 @@ from typing import Any
 _EXAMPLES = """\
 examples:
   tfrnnpolicy train tfrnnpolicy/CartPoleNoVelocity-v0 --run runs/pole
-  tfrnnpolicy evaluate runs/pole tfrnnpolicy/CartPoleNoVelocity-v0
+  tfrnnpolicy evaluate runs/pole --memory
   tfrnnpolicy inspect logs.npz --sequence-length 50
   tfrnnpolicy export runs/pole served --format onnx"""
 _OPTIONS = "Each may be repeated. VALUE is read as JSON, or else as text."
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             tf.config.list_logical_devices()  # the search for GPUs is noisy too
         return cli.run(arguments)
     except KeyboardInterrupt:
-        advice = " The same command goes on from the last finished epoch." * (arguments.command == "train")
+        advice = " The same command goes on from here." if arguments.command == "train" else ""
         print(f"\nInterrupted.{advice}", file=sys.stderr)
         return 130
 
@@ -109,7 +109,10 @@ def _train(command: argparse.ArgumentParser) -> None:
     )
     _sizes(command)
     add("--seed", type=int, default=0, metavar="N", help="seeds weights, envs and sampling (default: 0)")
+    add("--start-from", metavar="POLICY", help="train on from the policy of a run folder or a .keras file")
+    add("--tensorboard", action="store_true", help="also log to the run folder's tensorboard/")
     add("--quiet", action="store_true", help="show no progress")
+    _env_flags(command)
     _options(
         command,
         policy="the policy, such as units=128",
@@ -121,14 +124,22 @@ def _train(command: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
-    command.usage = "%(prog)s POLICY ENV [options]"
+    command.usage = "%(prog)s POLICY [ENV] [options]"
     add = command.add_argument
     add("policy", metavar="POLICY", help="a run folder, a .keras file or an export")
-    add("env", metavar="ENV", help=_ENV)
+    add("env", nargs="?", metavar="ENV", help=f"{_ENV} (default: the run's own, with its options)")
     add("--episodes", type=int, default=100, metavar="N", help="how many to play (default: 100)")
     add("--seed", type=int, default=0, metavar="N", help="seeds envs and sampling (default: 0)")
     add("--sample", action="store_true", help="sample actions instead of taking the likeliest")
     add("--animation", metavar="FILE.gif", help="save one episode as a GIF; needs the plot extra")
+    add(
+        "--memory",
+        nargs="?",
+        const="",
+        metavar="FILE.png",
+        help="also wipe the memory every 1, 2, 4, ... steps, and draw the returns if given a file",
+    )
+    _env_flags(command)
     _options(command, env="gymnasium.make")
 
 
@@ -146,6 +157,36 @@ def _export(command: argparse.ArgumentParser) -> None:
     add("folder", metavar="FOLDER", help="where to write")
     add("--format", default="tf_saved_model", metavar="NAME", help="tf_saved_model (default), litert or onnx")
     add("--version", type=int, metavar="N", help="write to FOLDER/N, as TensorFlow Serving expects")
+
+
+def _env_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--wrapper",
+        dest="wrappers",
+        action="append",
+        default=[],
+        type=_wrapper,
+        metavar="NAME[=JSON]",
+        help="wrap the env in a class of gymnasium.wrappers, or in module:Class, with these keyword "
+        "arguments; may be repeated, innermost first",
+    )
+    command.add_argument(
+        "--info-key",
+        dest="info_keys",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="report the mean of this key of info at the end of episodes; may be repeated",
+    )
+
+
+def _wrapper(text: str) -> tuple[str, dict[str, Any]]:
+    name, equals, value = text.partition("=")
+    with contextlib.suppress(ValueError):
+        options = json.loads(value) if equals else {}
+        if isinstance(options, dict):
+            return name, options
+    raise argparse.ArgumentTypeError(f'expected NAME, or NAME={{"argument": value}} in JSON, got {text!r}')
 
 
 def _sizes(command: argparse.ArgumentParser) -> None:

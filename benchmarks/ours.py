@@ -13,9 +13,9 @@ import numpy as np
 import workload as w
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.training.updates import Updater
-from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.envs.opening import ListBackend
+from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.training.updates import Updater
 
 # As in sb3-contrib: observations go straight into the memory, and each head has one hidden layer.
 NETWORK = {"encoder_units": [], "head_units": [64], "shortcut": False, "activation": "tanh", "seed": 0}

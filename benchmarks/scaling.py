@@ -18,11 +18,11 @@ import ours
 import workload as w
 
 import tfrnnpolicy as trp
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.data.windows import Windows
-from tfrnnpolicy.training.updates import UPDATES_PER_CALL, Updater
 from tfrnnpolicy.presets import CORES
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy.training.updates import UPDATES_PER_CALL, Updater
 
 
 def resident(field: str = "VmRSS") -> float:

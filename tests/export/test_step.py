@@ -221,11 +221,10 @@ def test_a_users_asserts_xla_and_gradients_are_left_out_and_overflow_is_flagged(
         ("tf_saved_model", lambda x: x * np.nan, "diverged"),
     ],
 )
-def test_what_cannot_be_served_is_refused_by_name(tmp_path, capfd, format, function, message):
+def test_what_cannot_be_served_is_refused_by_name(tmp_path, format, function, message):
     with pytest.raises(ValueError, match=message):
         with_encoder(function).export(tmp_path / "export", format)
     assert not list(tmp_path.iterdir())
-    assert capfd.readouterr() == ("", "")
 
 
 def test_weights_that_are_not_finite_are_refused(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from learners.kit import LEARNERS, Counter, batch_of, learner_for, logged, same, snapshot, tiny, watch
 
 import tfrnnpolicy as trp
+from tfrnnpolicy.training import checkpoint_file
 
 EPISODES = logged([3, 2, 3, 1])
 

@@ -72,7 +72,25 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
     The system frees the claim when its process ends, however that happens. Windows has no such lock.
     """
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        try:
+            yield
+        finally:
+            for path in made:
+                with contextlib.suppress(OSError):
+                    path.rmdir()  # only if nothing was written
+
+
+def remove_drafts(folder: Path, name: str = "*") -> None:
+    """Removes what a killed process left half written in a folder that the caller has claimed."""
+    for draft in folder.glob(f".{name}.*.partial"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
     claim = (threading.get_ident(), folder.resolve())
     if sys.platform == "win32" or claim in _claims:
         yield

@@ -32,7 +32,7 @@ def save_animation(policy: Any, make: Callable[..., gym.Env[Any, Any]], path: Pa
                 "'rgb_array'. Leave the option out."
             )
     with _Filmed(make(render_mode="rgb_array"), images) as env:
-        evaluate(policy, env, 1, **options)
+        evaluate(policy, env, 1, verbose=0, **options)
     first, *others = env.frames
     duration = max(1000 / (env.metadata.get("render_fps") or 10), _SHORTEST_FRAME_MS)
     with files.staged(path) as draft:

@@ -3,41 +3,71 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
+from tfrnnpolicy import plotting
+from tfrnnpolicy._internal import files
 from tfrnnpolicy.cli import sources
 from tfrnnpolicy.cli.animation import save_animation
+from tfrnnpolicy.cli.run_folder import RunFolder
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.rollout import evaluation
+from tfrnnpolicy.rollout.memory import memory_curve
 
 # A command's outcome as text, and for `--json`.
 Result = tuple[str, dict[str, Any]]
 
 
 def evaluate(arguments: Namespace) -> Result:
-    path = Path(arguments.policy)
+    path = files.local_path(arguments.policy)
     policy = sources.load_policy(path) if sources.is_policy(path) else path
-    make = sources.env_maker(arguments.env, dict(arguments.env_options))
+    make = _env_to_play(path, arguments)
     options = {"seed": arguments.seed, "greedy": not arguments.sample}
+    if arguments.memory:
+        plotting.check_path(arguments.memory)
     if arguments.animation:
-        save_animation(policy, make, Path(arguments.animation), **options)
-    found = evaluation.evaluate(policy, make, arguments.episodes, **options)
+        save_animation(policy, make, files.local_path(arguments.animation), **options)
+    found = evaluation.evaluate(policy, make, arguments.episodes, info_keys=arguments.info_keys, **options)
+    lines = [str(found)]
     facts = {name: getattr(found, name) for name in ("mean_return", "std_return", "mean_length")}
-    facts |= {"returns": found.returns.tolist(), "lengths": found.lengths.tolist()}
-    saved = f"\nSaved {arguments.animation}" if arguments.animation else ""
-    return f"{found}{saved}", {**facts, "animation": arguments.animation}
+    facts |= {"returns": found.returns.tolist(), "lengths": found.lengths.tolist(), "info": found.mean_info}
+    if arguments.memory is not None:
+        curve = memory_curve(policy, make, arguments.episodes, path=arguments.memory or None, **options)
+        lines += ["", str(curve)]
+        wiped = {steps: played.mean_return for steps, played in curve.wiped.items()}
+        facts["memory"] = {"intact": curve.intact.mean_return, "wiped": wiped, "span": curve.span}
+    lines += [f"Saved {file}" for file in (arguments.animation, arguments.memory) if file]
+    return "\n".join(lines), {**facts, "animation": arguments.animation}
+
+
+def _env_to_play(path: Path, arguments: Namespace) -> Callable[..., gym.Env[Any, Any]]:
+    """The env that the command names; or else the run's own, with the command's options on top."""
+    options, wrappers = dict(arguments.env_options), arguments.wrappers
+    if arguments.env is not None:
+        return sources.env_maker(arguments.env, options, wrappers)
+    folder = next((one for one in (path, path.parent) if (one / sources.SETTINGS_FILE).is_file()), None)
+    settings = None if folder is None else RunFolder(folder).read_settings()
+    if settings is None or os.path.isabs(settings["source"]):
+        reason = "is not in a run folder" if settings is None else "was trained on a log"
+        raise ValueError(f"{path} {reason}, so its env is not known. Name one: evaluate {path} ENV")
+    wrappers = [*settings.get("wrappers", []), *wrappers]
+    return sources.env_maker(settings["source"], settings["source_options"] | options, wrappers)
 
 
 def export(arguments: Namespace) -> Result:
-    policy = sources.load_policy(Path(arguments.policy))
+    policy = sources.load_policy(files.local_path(arguments.policy))
     path = policy.export(arguments.folder, arguments.format, arguments.version)
     return f"Exported to {path}", {"path": path, "format": arguments.format}
 
 
 def inspect(arguments: Namespace) -> Result:
-    path = Path(arguments.path)
+    path = files.local_path(arguments.path)
     if sources.is_policy(path):
         return _inspect_policy(path)
     return _inspect_export(path) if sources.is_export(path) else _inspect_log(arguments)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
+import importlib
 import inspect
 import os
+import re
 import sys
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +21,45 @@ from tfrnnpolicy.export import description, runtime
 from tfrnnpolicy.policy.policy import Policy
 
 # In a run folder.
-POLICY_FILE, SETTINGS_FILE = "policy.keras", "settings.json"
+POLICY_FILE = "policy.keras"
+SETTINGS_FILE = "settings.json"
+
+# A wrapper's name, and its keyword arguments.
+Wrapper = tuple[str, Mapping[str, Any]]
 
 
-def env_maker(name: str, options: Mapping[str, Any]) -> Callable[..., gym.Env[Any, Any]]:
-    """A function that makes the env. The module of `module:id` may lie in the working folder."""
-    if ":" in name and os.getcwd() not in sys.path:
+def env_maker(
+    name: str, options: Mapping[str, Any], wrappers: Sequence[Wrapper] = ()
+) -> Callable[..., gym.Env[Any, Any]]:
+    """A function that makes the env. The module of `module:id` or of a wrapper may lie in the working folder."""
+    names = [name, *(wrapper for wrapper, _ in wrappers)]
+    if any(":" in one for one in names) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    return functools.partial(make_env, name, **options)
+    layers = [(_wrapper_class(wrapper), arguments) for wrapper, arguments in wrappers]
+
+    def make(**more: Any) -> gym.Env[Any, Any]:
+        env = make_env(name, **{**options, **more})
+        for kind, arguments in layers:
+            env = kind(env, **arguments)
+        return env
+
+    return make
+
+
+def _wrapper_class(name: str) -> type[gym.Wrapper[Any, Any, Any, Any]]:
+    module, _, attribute = name.rpartition(":")
+    found = getattr(importlib.import_module(module or "gymnasium.wrappers"), attribute, None)
+    if not (isinstance(found, type) and issubclass(found, gym.Wrapper)):
+        raise ValueError(
+            f"--wrapper: expected a class of gymnasium.wrappers, such as TimeLimit, or module:Class of a "
+            f"gymnasium.Wrapper, got {name!r}."
+        )
+    return found
+
+
+def is_log(source: str) -> bool:
+    """Whether it exists, or is plainly meant as a path, so that a missing file is not reported as an env."""
+    return Path(source).exists() or bool(re.search(r"^[./~]|\.[A-Za-z]\w*$", source))
 
 
 def load_episodes(path: str, options: Mapping[str, Any]) -> Episodes:
@@ -53,7 +85,7 @@ def load_policy(path: Path) -> Policy:
         raise ValueError(f"{path} is not a policy: expected a run folder or a .keras file.")
     file = path / POLICY_FILE if path.is_dir() else path
     if not file.is_file():
-        advice = " Its run has not finished: repeat the `train` command." * path.is_dir()
+        advice = " Its run has not finished: repeat the `train` command." if path.is_dir() else ""
         raise FileNotFoundError(f"There is no policy at {file}.{advice}")
     try:
         model = keras.saving.load_model(file, compile=False)

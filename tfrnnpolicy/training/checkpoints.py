@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import math
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -91,8 +90,7 @@ class Checkpoints:
             yield
             return
         with files.sole_writer(self.path.parent):
-            for leftover in self.path.parent.glob(f".{FILE_NAME}.*.partial"):
-                shutil.rmtree(leftover, ignore_errors=True)
+            files.remove_drafts(self.path.parent, FILE_NAME)
             yield
 
     def snapshot(self, source: Source, position: Position) -> State | None:

@@ -60,14 +60,15 @@ class Hooks:
         if states is None:
             self.all.on_train_begin()
             return
+        with contextlib.ExitStack() as loggers:
+            for key, callback in self._keyed():
+                if isinstance(callback, stock.CSVLogger):
+                    loggers.enter_context(_going_on(callback, states.get(key, {}).get("size")))
+            self.all.on_train_begin()
         for key, callback in self._keyed():
-            if isinstance(callback, stock.CSVLogger):
-                _go_on_writing(callback, states.get(key, {}).get("size"))
-                continue
-            callback.on_train_begin({})
             if key in states and hasattr(callback, "set_state"):
                 callback.set_state(states[key])
-            elif key in states:
+            elif key in states and isinstance(callback, tuple(_STOCK_STATE)):
                 vars(callback).update(states[key])
             elif isinstance(callback, stock.ModelCheckpoint):
                 _remember_best(callback, history)
@@ -172,8 +173,9 @@ def _remember_best(callback: stock.ModelCheckpoint, history: Mapping[str, list[f
         callback.best = min(scores) if callback.mode == "min" else max(scores)
 
 
-def _go_on_writing(logger: stock.CSVLogger, size: int | None) -> None:
-    """Keeps the rows of the finished epochs, and drops any of an epoch that will be done again."""
+@contextlib.contextmanager
+def _going_on(logger: stock.CSVLogger, size: int | None) -> Iterator[None]:
+    """Around `on_train_begin`: keeps the finished epochs' rows, and drops any that will be written again."""
     header: list[str] = []
     if os.path.exists(logger.filename):
         if size is not None and size < os.path.getsize(logger.filename):
@@ -182,8 +184,10 @@ def _go_on_writing(logger: stock.CSVLogger, size: int | None) -> None:
             header = next(csv.reader(stream, delimiter=logger.sep), [])
     append = logger.append
     logger.append = True
-    logger.on_train_begin({})
-    logger.append = append
+    try:
+        yield
+    finally:
+        logger.append = append
     logger.keys = header[1:] or None
 
 

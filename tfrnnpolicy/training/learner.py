@@ -340,6 +340,11 @@ class Learner(LearnerModel):
             _refuse(vars(on_logs), "training on an env, whose amount is set by `env_steps`")
 
     def _check_learns_from(self, source: Data, kind: str) -> None:
+        if isinstance(source, np.ndarray | Mapping | tf.Tensor | tf.RaggedTensor):
+            raise TypeError(
+                f"A learner takes an env, Episodes or a dataset, got {source!r:.80}. For padded arrays, use "
+                "`policy.fit(x, y)` or `train_on_batch`; for flat ones, `Episodes.from_arrays`."
+            )
         if kind not in self.learns_from:
             remedy = (
                 "Use BC, MARWIL, SAC or R2D2 for logs"

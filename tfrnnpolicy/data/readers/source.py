@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import charset_normalizer
 
 DEFAULT_MAX_BYTES = 8 * 2**30
-# What logs are saved in. Spreadsheets on Windows write the last.
+# What logs are saved in, likeliest first. Spreadsheets on Windows write the last.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
@@ -65,8 +65,10 @@ def open_text(path: Path) -> TextIO:
         head = stream.read(1 << 16)
         if stream.read(1):
             head = head.rstrip(bytes(range(128, 256)))  # the cut may fall inside a character
-    found = charset_normalizer.from_bytes(head, threshold=1, cp_isolation=_ENCODINGS).best()
-    encoding = "utf-8-sig" if found is None or found.encoding == "utf_8" else found.encoding
+    fitting = [
+        match.encoding for match in charset_normalizer.from_bytes(head, threshold=99, cp_isolation=_ENCODINGS)
+    ]
+    encoding = min(fitting, key=_ENCODINGS.index, default="utf_8").replace("utf_8", "utf_8_sig")
     # A byte that fits no character is harmless in a comment, and is reported with its row in a number.
     return open(path, encoding=encoding, errors="replace", newline="")
 

@@ -134,7 +134,9 @@ class EnvSource(Source):
 
     def end_epoch(self) -> None:
         if self.sums.get("episodes"):
-            warn_of_absent_keys({key: [math.nan] for key in self.info_keys if not self.sums[f"{key} count"]})
+            warn_of_absent_keys(
+                {key: [math.nan] for key in self.info_keys if not self.sums.get(f"{key} count")}
+            )
         self.sums = {}
         self.step = 0
 
@@ -142,11 +144,13 @@ class EnvSource(Source):
         return {} if self.envs.env_id is None else {"env": self.envs.env_id}
 
     def get_state(self) -> State:
-        return {"done": self.done, "sums": dict(self.sums)}
+        return {"done": self.done, "sums": dict(self.sums), "latest": dict(self._latest)}
 
     def set_state(self, state: State) -> None:
         self.done = state["done"]
         self.sums = state.get("sums", {})
+        if self.sums:  # in the middle of an epoch, whose episodes so far still count
+            self._latest |= {name: mean for name, mean in state["latest"].items() if name in self._latest}
 
     @abc.abstractmethod
     def _collect_and_learn(self, restarted: bool) -> Generator[Minibatches, None, tuple[Steps, Logs]]:
