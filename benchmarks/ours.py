@@ -13,8 +13,7 @@ import numpy as np
 import workload as w
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.envs.opening import ListBackend
-from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.envs.serial import SerialBatch
 from tfrnnpolicy.training.updates import Updater
 
 # As in sb3-contrib: observations go straight into the memory, and each head has one hidden layer.
@@ -71,8 +70,8 @@ def where_time_goes() -> dict:
     """Milliseconds in each rollout of the reference workload."""
     spent, rollouts = collections.defaultdict(list), 30
     with (
-        timed(ListBackend, "step", spent["envs"]),
-        timed(Collector, "_run", spent["acting"]),
+        timed(SerialBatch, "receive", spent["envs"]),
+        timed(trp.Collector, "_decide", spent["acting"]),
         timed(Updater, "update", spent["updates"]),
     ):
         first = iter([True])

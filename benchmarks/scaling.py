@@ -22,7 +22,9 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.presets import CORES
-from tfrnnpolicy.training.updates import UPDATES_PER_CALL, Updater
+from tfrnnpolicy.training.engine import Engine
+from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL
+from tfrnnpolicy.training.updates import Updater
 
 
 def resident(field: str = "VmRSS") -> float:
@@ -42,9 +44,10 @@ def update_costs(cases: list[tuple[trp.Policy, dict]]) -> list[dict]:
     updates, costs = [], []
     for policy, batch in cases:
         learner = trp.BC(policy)
-        windows = learner._ready(learner._own_batch(batch), None, 0)
+        learner._get_ready()
+        windows = learner._engine._prepared(trp.Minibatches(learner.check_batch(batch)), None)
         rows = np.tile(np.arange(len(windows["mask"])), (UPDATES_PER_CALL, 1))  # as many as `fit` makes
-        updates.append(functools.partial(learner._updater.update, windows, rows))
+        updates.append(functools.partial(learner._engine._current_updater().update, windows, rows))
         updates[-1]()
         before, inputs = reset_peak(), sum(array.nbytes for array in trees.flatten(windows)) / 2**20
         updates[-1]()
@@ -147,7 +150,7 @@ def logs() -> dict:
             path, spent = Path(folder) / f"{steps}.npz", collections.defaultdict(list)
             np.savez(path, **random_logs(steps))
             idle, start = reset_peak(), time.perf_counter()
-            with ours.timed(Windows, "batch", spent["cut"]), ours.timed(trp.BC, "_ready", spent["ready"]):
+            with ours.timed(Windows, "batch", spent["cut"]), ours.timed(Engine, "_prepared", spent["ready"]):
                 episodes = trp.Episodes.load(path, **spaces)
                 loaded = time.perf_counter()
                 learner.fit(episodes, epochs=1, sequence_length=64, batch_size=32, verbose=0)
@@ -182,7 +185,7 @@ def replay() -> dict:
         with (
             ours.timed(Replay, "sample", spent[name]["sample"]),
             ours.timed(Replay, "batch", spent[name]["batch"]),
-            ours.timed(trp.R2D2, "_ready", spent[name]["ready"]),
+            ours.timed(Engine, "_prepared", spent[name]["ready"]),
             ours.timed(Updater, "update", spent[name]["update"]),
         ):
             fits[name]()

@@ -52,13 +52,14 @@ def serve() -> None:
     clock = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
     )
-    # An update sums one float32 vector: the gradient, the logged terms and the count of real steps.
-    floats = sum(weight.numpy().size for weight in learner.trainable_weights) + len(learner._logged) + 1
     for _ in sys.stdin:
         ends.clear()
         steps = stride * (1 + TIMED_ROLLOUTS)
         learner.fit(make, steps, epochs=1, num_envs=NUM_ENVS, callbacks=[clock], seed=0, verbose=0)
         rate = stride * TIMED_ROLLOUTS / (ends[-1] - ends[0])
+        # An update sums one float32 vector: the gradient, the logged terms and the count of real steps.
+        terms = 0 if alone else len(learner._engine.updater._names)
+        floats = sum(weight.numpy().size for weight in learner.trainable_weights) + terms + 1
         print(json.dumps({"rate": rate, "bytes": 4 * floats}), flush=True)
 
 

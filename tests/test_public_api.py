@@ -2,6 +2,7 @@
 may gain optional arguments, but nothing may go. To rewrite the file, run this one."""
 
 import inspect
+import typing
 from pathlib import Path
 
 import tfrnnpolicy as trp
@@ -25,6 +26,8 @@ def describe(owner, prefix):
         value, path = getattr(owner, name), f"{prefix}.{name}"
         if inspect.ismodule(value):
             yield from describe(value, path)
+        elif typing.get_origin(value):  # a type alias
+            yield path
         elif not inspect.isclass(value):
             yield path + signature(value)
         else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks, files
 
 Logs = Mapping[str, Sequence[float]]
-History = keras.callbacks.History | Logs
+History: TypeAlias = keras.callbacks.History | Logs
 
 _RETURNS = {"episode_return": "training episodes", "eval_return": "evaluation"}
 _LOSSES = {"loss": "training", "val_loss": "validation"}
@@ -33,7 +33,8 @@ def plot_history(
         title: The figure's title, shown as it is.
         keys: The logs to draw, each in a panel of its own. By default the return, and on logs the loss.
     """
-    runs = [getattr(run, "history", run) for run in (history if isinstance(history, Sequence) else [history])]
+    given = history if isinstance(history, Sequence) else [history]
+    runs: list[Logs] = [run.history if isinstance(run, keras.callbacks.History) else run for run in given]
     if not runs:
         raise ValueError("`history` is an empty list: expected what one or more calls to `fit` returned.")
     online = all("env_steps" in run for run in runs)
@@ -75,7 +76,7 @@ def plot_memory(
 
 
 def epochs_of(run: Logs, key: str) -> np.ndarray:
-    """The epoch, from 1, of each of a log's values. With `validation_freq`, validation has fewer than the rest."""
+    """The epoch, from 1, of each of a log's values. With `validation_freq`, some logs skip epochs."""
     count = len(run[key])
     epochs = max(map(len, run.values()))
     stride = epochs // count if key.startswith("val_") and count else 1

@@ -60,7 +60,7 @@ def test_windows_and_plan_match_a_plain_loop(lengths, length, burn_in, lookahead
 
 
 def test_rows_have_any_shape_and_minus_one_is_padding():
-    windows = Windows(numbered([3, 2], finals=True), 2, lookahead=1)
+    windows = Windows(numbered([3, 2], finals=True)._store, 2, lookahead=1)
     batch = windows.batch(np.array([[0, -1], [2, 1]]))
     assert batch["observations"].shape == (2, 2, 3, 1)
     assert batch["seq_lens"].tolist() == [[3, 0], [3, 2]]
@@ -70,7 +70,7 @@ def test_rows_have_any_shape_and_minus_one_is_padding():
 
 
 def test_a_final_observation_brings_its_own_list_and_mask():
-    batch = Windows(with_lists(), 2, lookahead=1).batch(np.array([0]))
+    batch = Windows(with_lists()._store, 2, lookahead=1).batch(np.array([0]))
     jobs = batch["observations"]["jobs"]
     assert jobs.lengths.tolist() == [[1, 2, 9]] and jobs.values.shape == (1, 3, 16, 2)
     assert jobs.values[0, 2, :9].tolist() == [[2, 3]] * 9

@@ -19,7 +19,7 @@ from support import assert_close
 
 import tfrnnpolicy as trp
 
-pytestmark = pytest.mark.xdist_group("distribute")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("distribute")]
 
 # Seconds after which a process is taken to hang.
 PATIENCE, PATIENCE_AFTER_ANOTHER_ENDS = 400, 90
@@ -143,6 +143,21 @@ def test_a_restart_resumes_and_ends_with_identical_weights(restarted):
     assert chief.found == other.found
     assert chief.found["epochs"] == list(range(worker.LAST_EPOCH_BEFORE_KILL, worker.EPOCHS))
     assert chief.found["history"]["env_steps"] == [1920 * (epoch + 1) for epoch in range(worker.EPOCHS)]
+
+
+def test_every_worker_returns_from_export_once_the_folder_is_there(restarted):
+    assert all("saved_model.pb" in outcome.found["served"] for outcome in restarted)
+
+
+def test_a_users_learner_trains_on_several_workers_and_checkpoints(workers, folder):
+    chief, other = (outcome.found["own"] for outcome in workers)
+    assert chief == other and chief["before"] != chief["after"] and chief["history"]["env_steps"] == [48, 96]
+    assert (folder / "own/checkpoint.npz").exists()
+
+
+def test_a_worker_that_hangs_stops_the_other_with_an_error(tmp_path):
+    chief, _ = launch("hang", tmp_path, 2)
+    assert chief.code != 0 and "`worker_timeout`" in chief.output and "15" in chief.output
 
 
 def test_only_the_chief_prints_and_writes(restarted, folder):

@@ -2,8 +2,10 @@
 
 import json
 import os
+import runpy
 import signal
 import sys
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -89,7 +91,7 @@ def disagreements(strategy, rank):
     (moments,) = learner.policy.network.normalizer.moments
     return {
         "weights": weights(learner),
-        "history": history.history,
+        "history": shared(history),
         "updates": int(learner.optimizer.iterations.numpy()),
         "count": float(moments.count.numpy()),
         "mean": moments.mean.numpy().tolist(),
@@ -121,7 +123,45 @@ def recall(strategy, rank, folder, on_epoch_end):
     )
     learner.policy.save(own / "policy.keras")
     learner.policy.export(own / "export")
-    return {"weights": weights(learner), "history": history.history}
+    exported = learner.policy.export(folder / "served")
+    served = sorted(path.name for path in Path(exported).iterdir())
+    return {"weights": weights(learner), "history": shared(history), "served": served}
+
+
+def shared(history):
+    """The logs that all workers agree on: each has its own clock."""
+    return {name: values for name, values in history.history.items() if name != "steps_per_second"}
+
+
+def own_learner(strategy, folder):
+    """An example's learner, as it stands."""
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/a2c.py"))
+    with strategy.scope():
+        learner = example["A2C"](trp.Policy.from_env(ENV, units=4, seed=0), rollout_length=6)
+        learner.compile(jit_compile=False)
+    before = weights(learner.policy)
+    history = learner.fit(ENV, 96, num_envs=4, checkpoint_dir=folder / "own", seed=0, verbose=0)
+    return {"before": before, "after": weights(learner.policy), "history": shared(history)}
+
+
+def hang(folder, report):
+    """The second worker's env never returns."""
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    rank = strategy.cluster_resolver.task_id
+    report(rank, {})
+
+    def stuck(reward):
+        while rank == 1 and not (folder / "gave-up").exists():
+            time.sleep(0.2)
+        return reward
+
+    with strategy.scope():
+        learner = trp.PPO(trp.Policy.from_env(ENV, units=4, seed=0), rollout_length=6)
+        learner.compile(jit_compile=False)
+    try:
+        learner.fit(lambda: gym.wrappers.TransformReward(gym.make(ENV), stuck), 96, worker_timeout=15)
+    finally:
+        (folder / "gave-up").touch()
 
 
 def first(folder, report):
@@ -131,6 +171,7 @@ def first(folder, report):
     found = {
         **fixed_updates(strategy, slice(2 * rank, 2 * rank + 2)),
         "refusals": off_policy_refusals(strategy),
+        "own": own_learner(strategy, folder),
     }
     report(rank, {**found, "disagreements": disagreements(strategy, rank)})
 
@@ -165,5 +206,5 @@ def mirrored(folder, report):
 
 if __name__ == "__main__":
     job, folder = sys.argv[1], Path(sys.argv[2])
-    jobs = {"first": first, "restart": restart, "mirrored": mirrored}
+    jobs = {"first": first, "restart": restart, "mirrored": mirrored, "hang": hang}
     jobs[job](folder, lambda rank, found: (folder / f"{job}-{rank}.json").write_text(json.dumps(found)))

@@ -1,4 +1,4 @@
-"""A policy under Keras' own `fit`, inside functional models, with stock cells and with heads of its user's."""
+"""A policy under Keras' own `fit`, in functional models, with stock cells and with users' heads."""
 
 import keras
 import numpy as np
@@ -51,7 +51,8 @@ def test_stock_fit_is_behaviour_cloning(form):
 
 @pytest.mark.parametrize("form", ["padded", "ragged", "lists"])
 def test_predict_gives_what_an_actor_does(form):
-    policy = perturbed(tiny("transformer"), 1.0)
+    policy = tiny("transformer")
+    policy.adapt(EPISODES)
     found, actor = policy.predict(FORMS[form]()[0], batch_size=2, verbose=0), trp.Actor(policy)
     assert found.shape == (4, 4) and found.dtype == np.int64 and len(set(found[REAL])) == 2
     for row, length in enumerate(LENGTHS):
@@ -147,6 +148,7 @@ def test_a_policy_in_a_functional_model_behind_masking(tmp_path):
     assert_close(keras.saving.load_model(tmp_path / "model.keras")(padded), model(padded))
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("functional", [True, False])
 def test_a_core_behind_masking_is_keras_lstm(functional, tmp_path):
     core, stock, steps = trp.cores.LSTM(3), layers.LSTM(3, return_sequences=True), keras.Input((None, 1))
@@ -158,11 +160,12 @@ def test_a_core_behind_masking_is_keras_lstm(functional, tmp_path):
     stock.set_weights(core.get_weights())
     holes = np.array([[1, 0, 1, 1], [0, 1, 1, 0], [1, 1, 0, 0], [1, 1, 1, 1]], bool)
     padded = np.where(holes[..., None], SEEN, -9)
-    losses = []
-    for each in (model, plain):
-        each.compile("sgd", "mse")
-        losses.append(each.fit(padded, np.ones((4, 4, 3)), epochs=2, verbose=0).history["loss"])
-    assert_close(*losses)
+    model.compile("sgd", "mse")
+    # Keras' own LSTM drops the mask in some versions, so weights keep the padding out of its loss.
+    plain.compile("sgd", keras.losses.MeanSquaredError("mean_with_sample_weight"))
+    found = model.fit(padded, np.ones((4, 4, 3)), epochs=2, verbose=0)
+    expected = plain.fit(padded, np.ones((4, 4, 3)), sample_weight=holes * 1.0, epochs=2, verbose=0)
+    assert_close(found.history, expected.history)
     model.save(tmp_path / "model.keras")
     assert_close(
         keras.saving.load_model(tmp_path / "model.keras")(padded).numpy()[holes], plain(padded).numpy()[holes]

@@ -1,7 +1,7 @@
 """Random call sequences through the compiled path and through eager TensorFlow, which must agree.
 
-`test_fast_path.py` runs them on the CPU. As a script, it runs them on TensorFlow's stand-in accelerator, which
-must be asked for before TensorFlow starts.
+`test_fast_path.py` runs them on the CPU. As a script, it runs them on TensorFlow's stand-in accelerator,
+which must be asked for before TensorFlow starts.
 """
 
 import contextlib

@@ -92,7 +92,9 @@ class Ragged(keras.layers.Layer):
 
 class Longest(keras.layers.Layer):
     def call(self, items):
-        return tf.reduce_sum(tf.gather(items.values, tf.range(tf.reduce_max(items.lengths)), axis=1), 1)
+        longest = tf.reduce_max(items.lengths)
+        present = tf.sequence_mask(items.lengths, longest, tf.float32)
+        return tf.reduce_sum(items.values[:, :longest] * present[..., None], 1)
 
 
 class Looping(keras.layers.Layer):

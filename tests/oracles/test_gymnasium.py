@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from learners.kit import BOX, CHOICE, Counter, learner_for, tiny, watch
 from support import assert_close
@@ -40,11 +40,18 @@ def pole_policy():
     return tiny(None, gym.make("CartPole-v1"))
 
 
+class KeepsOptions(VectorWrapper):
+    """Gymnasium's vector envs take `reset_mask` out of the options before its statistics look for it."""
+
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(seed=seed, options=options and dict(options))
+
+
 class Witness(VectorWrapper):
     """Keeps Gymnasium's statistics of each env's episodes."""
 
     def __init__(self, env):
-        super().__init__(vector.RecordEpisodeStatistics(env))
+        super().__init__(vector.RecordEpisodeStatistics(KeepsOptions(env)))
         self.episodes = [[] for _ in range(env.num_envs)]
 
     def step(self, actions):
@@ -63,6 +70,8 @@ class Witness(VectorWrapper):
     st.booleans(),
 )
 def test_episodes_equal_gymnasiums_statistics(mode, inner, outer, as_list):
+    assume(mode != AutoresetMode.SAME_STEP or "flat observation" not in outer)  # Gymnasium refuses it
+
     def single():
         return functools.reduce(lambda env, name: INNER[name](env), inner, gym.make("CartPole-v1"))
 
@@ -337,6 +346,11 @@ class Coins(EnvBatch):
         return Timestep(
             self.sides, yes, yes, rewards, yes & ended, no, final_observations=self.sides if ended else None
         )
+
+
+def test_sampling_does_not_share_its_random_numbers_with_an_env_seeded_alike():
+    policy = trp.Policy.from_env(Coins(), units=8, seed=0)
+    assert trp.evaluate(policy, Coins(), 400, seed=1, greedy=False).mean_return == pytest.approx(0.5, abs=0.1)
 
 
 def test_a_users_own_env_batch_trains():

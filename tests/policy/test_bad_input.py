@@ -43,7 +43,7 @@ class GrowingCore(trp.cores.StepCore):
         ({"observation_space": spaces.Box(0, 1, (0,))}, "`observation` is empty"),
         ({"observation_space": spaces.Dict(x=BOX, action_mask=spaces.MultiBinary(3))}, "`action_mask`"),
         ({"action_space": spaces.Sequence(TWO)}, "cannot be an action"),
-        ({"action_space": spaces.Box(0, 3, (2,), np.int64)}, "MultiDiscrete"),
+        ({"action_space": spaces.Box(0, 10**6, (2,), np.int64)}, "whole values"),
         ({"action_space": spaces.Dict()}, "is empty"),
         ({"action_space": BOX, "masked_actions": True}, "only discrete actions"),
         ({"units": 0}, "`units`"),

@@ -94,7 +94,7 @@ def test_an_observation_that_is_only_a_mask():
 
 
 def test_running_statistics_equal_numpy():
-    values, moments = np.random.default_rng(0).normal(1000, [0.1, 30], (500, 2)), Moments((2,))
+    values, moments = np.random.default_rng(0).normal(1000, [0.1, 30], (500, 2)), Moments(np.zeros(2))
     for chunk in np.split(values, [1, 1, 120]):
         moments.update(chunk)
     assert_close(moments.get_weights(), [500, values.mean(0), values.var(0)], 1e-4)

@@ -107,7 +107,7 @@ class Compiled:
         return traced.get_concrete_function(*trees.flatten(specs)), layouts[-1]
 
     def is_slow_in_xla(self, concrete: tf.types.experimental.ConcreteFunction) -> bool:
-        """On a CPU, XLA's convolutions are several times slower than TensorFlow's, and far more so in a loop."""
+        """On a CPU, XLA's convolutions are several times slower than TensorFlow's, and worse in a loop."""
         return devices.is_host(self.device) and _convolves(concrete)
 
 
@@ -124,7 +124,8 @@ def _flatten(tree: Tree, arrays: list[Tensor], marks: list[Hashable], *, with_sh
             marks += (key, None)
         else:
             arrays.append(part)
-            marks += (key, type(part), part.dtype, with_shapes and tuple(part.shape))
+            shape = with_shapes and tuple(part.shape)
+            marks += (key, type(part), part.dtype, shape)  # type: ignore[arg-type]
 
 
 def _packed(call: framework.FlatCall, layout: Tree) -> Trace:

@@ -103,7 +103,8 @@ def _locked(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BlockingIOError(
-                f"Another run is writing to {folder}. Wait for it to end, or give this one a folder of its own."
+                f"Another run is writing to {folder}. Wait for it to end, or give this one a folder of its "
+                "own."
             ) from None
         except OSError as error:
             warnings.warn(f"Cannot lock {folder} ({error}): let no other run write to it.", stacklevel=3)

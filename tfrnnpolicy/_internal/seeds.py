@@ -1,4 +1,4 @@
-"""Seeding the initial weights of layers."""
+"""Seeding initial weights and sampling."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import contextlib
 import random
 from collections.abc import Iterator
 
+import numpy as np
+
 from tfrnnpolicy._internal import checks
+
+_SAMPLING_STREAM = 1
 
 
 @contextlib.contextmanager
@@ -21,3 +25,8 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
     finally:
         random.setstate(outside)
+
+
+def sampling_generator(seed: int | None) -> np.random.Generator:
+    """The noise that actions are drawn with. An env seeded alike must not draw the same numbers."""
+    return np.random.default_rng([checks.seed(seed), _SAMPLING_STREAM])

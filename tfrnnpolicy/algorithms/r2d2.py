@@ -87,8 +87,8 @@ class R2D2(OffPolicyLearner):
         for part in parts_of(policy.network.example_distribution()):
             if not isinstance(part, Categorical):
                 raise ValueError(
-                    f"R2D2 needs discrete actions under a head that gives a Categorical, and {policy.action_space} "
-                    f"gets a {type(part).__name__}. Use SAC or PPO."
+                    "R2D2 needs discrete actions under a head that gives a Categorical, and "
+                    f"{policy.action_space} gets a {type(part).__name__}. Use SAC or PPO."
                 )
         self.n_step = n_step
         self.lookahead = self.n_step

@@ -37,8 +37,8 @@ class SAC(OffPolicyLearner):
 
     Args:
         policy: The policy to train. Its value learns the soft value.
-        temperature: The reward that a nat of entropy is worth; where that starts, if it is tuned. By default a
-            tenth of a typical reward. Setting it restarts the tuning there.
+        temperature: The reward that a nat of entropy is worth; where that starts, if it is tuned. By default
+            a tenth of a typical reward. Setting it restarts the tuning there.
         tune_temperature: Whether to tune it towards `target_entropy`, where `behavior_weight` is 0.
         target_entropy: In nats per step. By default -1 for each continuous entry (on a range of 2), and 30%
             of the maximum for each discrete one.
@@ -164,7 +164,7 @@ class SAC(OffPolicyLearner):
 
 
 def _propose(policy: ActionDistribution, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:
-    """A sample of each part of the action; the entropy, `[B, T]`; and its default target in the actions' units."""
+    """A sample of each part of the action; the entropy, `[B, T]`; and the entropy's default target."""
     parts = parts_of(policy)
     samples = []
     entropy = wanted = 0.0

@@ -53,10 +53,12 @@ def _env_to_play(path: Path, arguments: Namespace) -> Callable[..., gym.Env[Any,
         return sources.env_maker(arguments.env, options, wrappers)
     folder = next((one for one in (path, path.parent) if (one / sources.SETTINGS_FILE).is_file()), None)
     settings = None if folder is None else RunFolder(folder).read_settings()
-    if settings is None or os.path.isabs(settings["source"]):
+    if folder is None or settings is None or os.path.isabs(settings["source"]):
         reason = "is not in a run folder" if settings is None else "was trained on a log"
         raise ValueError(f"{path} {reason}, so its env is not known. Name one: evaluate {path} ENV")
-    wrappers = [*settings.get("wrappers", []), *wrappers]
+    stored = settings.get("wrappers", [])
+    sources.check_not_inside(folder, [settings["source"], *(name for name, _ in stored)])
+    wrappers = [*stored, *wrappers]
     return sources.env_maker(settings["source"], settings["source_options"] | options, wrappers)
 
 

@@ -68,8 +68,8 @@ class RunFolder:
             version = stored.pop("format_version")
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise ValueError(
-                f"{self.folder} exists, and is not a run folder: it has no readable {file.name}. Pass another "
-                "--run."
+                f"{self.folder} exists, and is not a run folder: it has no readable {file.name}. Pass "
+                "another --run."
             ) from None
         files.check_format_version(str(file), version, _FORMAT_VERSION)
         return stored
@@ -93,7 +93,7 @@ class RunFolder:
         _write(self.paths["metrics"], text.getvalue())
 
     def check_spaces(self, policy: Policy) -> None:
-        """Refuses spaces that differ from the export's, which a checkpoint of format version 1 cannot tell."""
+        """Refuses spaces that differ from the export's, which a version 1 checkpoint cannot tell."""
         if not (self.paths["checkpoint"].exists() and (self.paths["export"] / description.FILE).exists()):
             return
         exported = description.read(self.paths["export"])["interface"]
@@ -112,8 +112,9 @@ class RunFolder:
         ]
         if changes and self.paths["checkpoint"].exists():
             raise ValueError(
-                f"{self.folder} holds a run with other settings: {'; '.join(changes)}. Only --env-steps, --epochs "
-                "and the learning rate may change when a run is resumed. To start afresh, pass another --run."
+                f"{self.folder} holds a run with other settings: {'; '.join(changes)}. Only --env-steps, "
+                "--epochs and the learning rate may change when a run is resumed. To start afresh, pass "
+                "another --run."
             )
 
 

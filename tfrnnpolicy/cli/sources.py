@@ -31,7 +31,7 @@ Wrapper = tuple[str, Mapping[str, Any]]
 def env_maker(
     name: str, options: Mapping[str, Any], wrappers: Sequence[Wrapper] = ()
 ) -> Callable[..., gym.Env[Any, Any]]:
-    """A function that makes the env. The module of `module:id` or of a wrapper may lie in the working folder."""
+    """A function that makes the env. Its module, or a wrapper's, may lie in the working folder."""
     names = [name, *(wrapper for wrapper, _ in wrappers)]
     if any(":" in one for one in names) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -44,6 +44,17 @@ def env_maker(
         return env
 
     return make
+
+
+def check_not_inside(run: Path, names: Sequence[str]) -> None:
+    """Refuses any `module:name` whose code would come from the run folder: its files are never executed."""
+    for name in names:
+        module = name.rpartition(":")[0]
+        if module and Path(*module.split(".")).resolve().is_relative_to(run.resolve()):
+            raise ValueError(
+                f"The settings of {run} name the module {module!r}, which would be imported from that "
+                "folder. If you trust it, name the env and any --wrapper yourself."
+            )
 
 
 def _wrapper_class(name: str) -> type[gym.Wrapper[Any, Any, Any, Any]]:

@@ -81,7 +81,7 @@ class Categorical(ActionDistribution):
         return allowed / tf.reduce_sum(allowed, -1, keepdims=True)
 
     def epsilon_greedy(self, epsilon: Tensor) -> Categorical:
-        """The mode, or with probability `epsilon` any allowed choice. `epsilon` is one for each row, `[B]`."""
+        """The mode, or with probability `epsilon` any allowed choice. `epsilon` is `[B]`."""
         epsilon = tf.reshape(epsilon, [-1] + [1] * (len(self._logits.shape) - 1))
         best = tf.cast(self.chosen(self._mode()), tf.float32)
         probs = (1 - epsilon) * best + epsilon * self.even_probs()

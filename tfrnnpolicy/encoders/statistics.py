@@ -30,7 +30,7 @@ class Summary:
         return cls(0.0, np.zeros(shape), np.zeros(shape))
 
     def including(self, values: np.ndarray, total: Total = np.asarray) -> Summary:
-        """With `values`, `[N, ...]`, taken in. They are pooled over each axis on which the mean has size 1."""
+        """With `values`, `[N, ...]`, taken in. They are pooled over the mean's axes of size 1."""
         shape = self.mean.shape
         pooled = (0, *(axis + 1 for axis, size in enumerate(shape) if size == 1))
 

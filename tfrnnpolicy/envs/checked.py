@@ -94,7 +94,7 @@ class CheckedEnvs:
         return record
 
     def final_inputs(self, wanted: np.ndarray) -> Steps:
-        """Like `inputs`, but real only in the rows `wanted`, which hold the last step's final observations."""
+        """Like `inputs`, but real only in the rows `wanted`, which hold final observations."""
         step = self._latest
         rows = np.maximum(np.cumsum(step.terminated | step.truncated) - 1, 0)
         final = {"observations": trees.take(step.final_observations, rows)}
@@ -148,7 +148,7 @@ class CheckedEnvs:
             )
 
         def per_env(name: str, dtype: type) -> np.ndarray:
-            values = np.array(getattr(step, name), dtype)
+            values: np.ndarray = np.array(getattr(step, name), dtype)
             if values.shape != (self.num_envs,):
                 raise ValueError(f"`Timestep.{name}` has shape {values.shape}: expected ({self.num_envs},).")
             return values

@@ -72,7 +72,7 @@ class SerialBatch(GymnasiumBatch):
     def _restart_ended(
         self, step: Timestep, observations: list[Any], found: list[Any], infos: list[Any]
     ) -> None:
-        """Moves what the ended episodes showed last into `step`, and puts the next ones' starts in its place."""
+        """Keeps what the ended episodes showed last, and puts the next ones' starts in its place."""
         ended = np.flatnonzero(step.is_first).tolist()
         # Converted before the reset, since some envs reuse one buffer for every observation.
         step.final_observations = self._dense_finals([observations[i] for i in ended], ended, step.terminated)

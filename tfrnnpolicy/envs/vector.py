@@ -138,8 +138,8 @@ class VectorBatch(GymnasiumBatch):
         split = list(iterate(batch_space(self.observation_space, self.num_envs), rows))
         if len(split) != self.num_envs:
             raise ValueError(
-                f"The vector env gave {len(split)} observations: expected one from each of its {self.num_envs} "
-                "envs. Step them all together, with a `batch_size` of `num_envs`."
+                f"The vector env gave {len(split)} observations: expected one from each of its "
+                f"{self.num_envs} envs. Step them all together, with a `batch_size` of `num_envs`."
             )
         return super()._dense_observations(split)
 
@@ -197,7 +197,7 @@ class VectorBatch(GymnasiumBatch):
 
     def _test_assumed_mode(self, rewards: np.ndarray, ended: np.ndarray, info: Info) -> None:
         """Without a named mode, the next step is taken to reset, for as long as the env acts like that."""
-        if any(_final_observation(info, row) is not None for row in np.flatnonzero(ended)):
+        if any(_final_observation(info, row) is not None for row in np.flatnonzero(ended).tolist()):
             self.mode = AutoresetMode.SAME_STEP
             self._mode_is_assumed = False
         elif (self._idle & (ended | (rewards != 0))).any():

@@ -49,7 +49,7 @@ def check_distribution(
         check_per_step("score", distribution.score(action))
 
     if not isinstance(distribution, ActionDistribution):
-        refuse(f"`distribution` gave {distribution!r:.80}: expected an `ActionDistribution`.")
+        refuse(f"`distribution` gave a {type(distribution).__name__}: expected an `ActionDistribution`.")
     if distribution.batch_shape != real.shape:
         refuse(
             f"its distribution has the batch shape {distribution.batch_shape}: expected [B, T] = "

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import framework, trees
 from tfrnnpolicy._internal.storable import refresh_constants
+from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.encoders.user import UserEncoder
 
 Layers = TypeVar("Layers", bound=keras.layers.Layer | Mapping[str, keras.layers.Layer] | None)
@@ -31,13 +32,17 @@ def clone(layers: Layers) -> Layers:
         with ThreadPoolExecutor(1) as thread:
             config = thread.submit(keras.saving.serialize_keras_object, layers).result()
         # Safe mode guards against files; this config comes from a live layer.
-        copy = keras.saving.deserialize_keras_object(config, inner, safe_mode=False)
+        copy = keras.saving.deserialize_keras_object(
+            config, inner | _share_functions(layers, config), safe_mode=False
+        )
     except (NotImplementedError, TypeError, ValueError) as error:
         raise ValueError(
             f"A critic needs its own copy of the layer {layers.name!r}, which could not be rebuilt from its "
             f"config. Give it a `get_config` that returns its constructor's arguments. ({error})"
         ) from error
     _copy_constants(layers, copy)  # a lookup cannot even be called without its vocabulary
+    if copy.built and layers.built:
+        copy_state(layers, copy, trained_too=False)
     return copy
 
 
@@ -86,6 +91,21 @@ def paired_weights(
     """No pairs if the shapes differ, as they may when the critic sees more keys than the actor."""
     theirs, ours = _in_order(original), _in_order(copy)
     return list(zip(theirs, ours)) if [w.shape for w in theirs] == [w.shape for w in ours] else []
+
+
+def _share_functions(layer: keras.layers.Layer, config: Tree) -> dict[str, Callable[..., Any]]:
+    """Makes `config` name each `Lambda`'s live function: rebuilt, it would lose its globals."""
+    lambdas = {part.name: part for part in framework.sublayers(layer) if type(part) is keras.layers.Lambda}
+    functions = {}
+    waiting = [config]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict) and "function" in node and node.get("name") in lambdas:
+            node["function"] = f"function of {node['name']}"
+            functions[node["function"]] = framework.wrapped_function(lambdas[node["name"]])
+        elif isinstance(node, dict | list):
+            waiting += node.values() if isinstance(node, dict) else node
+    return functions
 
 
 def _in_order(layer: keras.layers.Layer) -> list[keras.Variable]:

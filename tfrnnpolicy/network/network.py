@@ -125,7 +125,8 @@ class Network(keras.layers.Layer):
 
     def copy(self) -> Network:
         """A network of the same design and the same outputs, with weights of its own."""
-        other = Network(self.architecture, self.gate, GivenLayers(*map(copies.clone, self.given())))
+        clones: list[Any] = [copies.clone(layers) for layers in self.given()]
+        other = Network(self.architecture, self.gate, GivenLayers(*clones))
         copies.copy_state(self, other, trained_too=True)
         return other
 

@@ -29,7 +29,8 @@ def _troubles(net: Network) -> Iterator[str]:
         if isinstance(layer, keras.layers.BatchNormalization) and _is_unset(layer.moving_mean):
             yield (
                 f"{name} has no statistics, and will get none: acting and training must compute the same, so "
-                "encoders never run in training mode. Use LayerNormalization, or a pretrained BatchNormalization."
+                "encoders never run in training mode. Use LayerNormalization, or a pretrained "
+                "BatchNormalization."
             )
         elif isinstance(layer, keras.layers.Normalization) and _is_unadapted(layer):
             yield f"{name} has no statistics, and passes its inputs on as they are. Call its `adapt` first."

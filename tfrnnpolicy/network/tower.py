@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -23,7 +23,7 @@ from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import Group, Items, Spec, leaves, walk
 
 # A user's layer for the whole observation, a dict of them by key, or None.
-Encoders = keras.layers.Layer | Mapping[str, keras.layers.Layer] | None
+Encoders: TypeAlias = keras.layers.Layer | Mapping[str, keras.layers.Layer] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Tower(keras.layers.Layer):
             values = layer(values)
         columns = []
         if self.core is not None:
-            inputs, before = tensors.split_axis(values, leading), self._unpacked(state)
+            inputs, before = tensors.split_axis(values, leading), _unpacked(self.core, state)
             outputs, after = self.core(inputs, before, batch["is_first"], batch["mask"])
             outputs, columns = tensors.merge_axes(outputs), _columns(after)
             if sum(column.shape[1] for column in columns) != self.state_size:
@@ -176,15 +176,14 @@ class Tower(keras.layers.Layer):
             return []
         return [tf.where(tf.reshape(batch["is_first"], [-1, 1]), 0.0, tf.concat(history, -1))]
 
-    def _unpacked(self, state: Tensor) -> Tree:
-        with tf.init_scope():
-            like = self.core.initial_state(1)
-        parts = tf.nest.flatten(like)
-        columns = tf.split(state, [part.shape.num_elements() for part in parts], 1)
-        shaped = [
-            tf.cast(tf.reshape(c, [-1, *part.shape[1:]]), part.dtype) for c, part in zip(columns, parts)
-        ]
-        return tf.nest.pack_sequence_as(like, shaped)
+
+def _unpacked(core: keras.layers.Layer, state: Tensor) -> Tree:
+    with tf.init_scope():
+        like = core.initial_state(1)
+    parts = tf.nest.flatten(like)
+    columns = tf.split(state, [part.shape.num_elements() for part in parts], 1)
+    shaped = [tf.cast(tf.reshape(c, [-1, *part.shape[1:]]), part.dtype) for c, part in zip(columns, parts)]
+    return tf.nest.pack_sequence_as(like, shaped)
 
 
 def _columns(state: Tree) -> list[Tensor]:

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 import gymnasium as gym
 import numpy as np
 
-from tfrnnpolicy._internal import checks, files, trees
+from tfrnnpolicy._internal import files, trees
+from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE
 from tfrnnpolicy.policy.policy import Policy, acting_of
@@ -41,7 +42,7 @@ class Actor:
             )
         self._runner.prepare(GREEDY if greedy else SAMPLE)
         self._interface = self._runner.interface
-        self._random = None if greedy else np.random.default_rng(checks.seed(seed))
+        self._random = None if greedy else sampling_generator(seed)
         self.reset()
 
     @property

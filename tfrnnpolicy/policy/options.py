@@ -54,8 +54,8 @@ def doubts(net: Network, convolve_frames: bool | None, *, asked_no_mask: bool) -
     ]
     if convolve_frames and not frames:
         yield (
-            "`convolve_frames` has no effect: the built-in encoders see no Box of rank 2 or 4 whose sides are "
-            f"at least {LEAST_FRAME_SIDE}."
+            "`convolve_frames` has no effect: the built-in encoders see no Box of rank 2 or 4 whose sides "
+            f"are at least {LEAST_FRAME_SIDE}."
         )
     for leaf in frames:
         if convolve_frames is None and (leaf.dtype == np.uint8 or leaf.size >= 64 * 64):

@@ -65,7 +65,8 @@ class Policy(Supervised):
             hold "action_mask"; `from_env` looks in the other places too.
         mask_key: The key of the observation that holds the action mask, if it is not "action_mask".
         action_head: One of `tfrnnpolicy.heads`, or your own; by default `Independent()`.
-        pointer: Short for `action_head=Pointer(pointer)`: the action picks an item of the list under this key.
+        pointer: Short for `action_head=Pointer(pointer)`: the action picks an item of the list under this
+            key.
         previous_action: Whether the action before each observation is an input.
         previous_reward: Whether the reward before each observation is an input.
         ignore_keys: Keys of the observation that nothing sees.

@@ -55,7 +55,8 @@ class Supervised(Storable):
     """The part of `Policy` that Keras' own training loop calls.
 
     `x` is observations `[N, T, ...]`, or a dict of `observations` and any other argument of `unroll`, such as
-    `seq_lens`. `y` is actions `[N, T, ...]`. Each row starts an episode, unless `x` has `is_first` or `state`.
+    `seq_lens`. `y` is actions `[N, T, ...]`. Each row starts an episode, unless `x` has `is_first` or
+    `state`.
     """
 
     network: Network
@@ -154,9 +155,8 @@ class Supervised(Storable):
             cloning = losses.cloning(y_pred.distribution, actions, counted)
             mean = losses.masked_mean(cloning if weights is None else cloning * weights, counted)
             return mean + sum(self.losses)
-        wants_logits = any(
-            getattr(loss, "get_config", dict)().get("from_logits") for loss in keras.tree.flatten(self.loss)
-        )
+        configs = [loss.get_config() for loss in keras.tree.flatten(self.loss) if hasattr(loss, "get_config")]
+        wants_logits = any(config.get("from_logits") for config in configs)
         predicted = prediction(y_pred.distribution, logits=wants_logits)
         per_step = (target(y_pred.distribution, actions), predicted, weights)
         return super().compute_loss(x, *_only(counted, per_step), training)
@@ -232,8 +232,9 @@ class Supervised(Storable):
         """Pads nested lists, which Keras would take for several inputs, and refuses what is no data."""
         if isinstance(x, str) or callable(x) or hasattr(x, "observation_space"):
             raise TypeError(
-                f"`x`: expected observations [N, T, ...] or a dataset, got {x!r:.80}. For an env or `Episodes`, "
-                "use a learner such as `PPO(policy)` or `BC(policy)`, or `trp.evaluate(policy, env)`."
+                f"`x`: expected observations [N, T, ...] or a dataset, got {x!r:.80}. For an env or "
+                "`Episodes`, use a learner such as `PPO(policy)` or `BC(policy)`, or `trp.evaluate(policy, "
+                "env)`."
             )
         if isinstance(x, Mapping):
             x = {key: np.asarray(part) if key == "seq_lens" else part for key, part in x.items()}
@@ -246,7 +247,7 @@ class Supervised(Storable):
         return batch, None if y is None else inputs.to_dense(interface.action, y, 2, [])
 
     def _checked_data(self, x: Any, y: Any, steps: int | None) -> Iterator[RealSteps]:
-        """One pass over what `fit` was given. An iterator can give its batches only once, and is left alone."""
+        """One pass over what `fit` was given. An iterator has only one, and is left alone."""
         if isinstance(x, Iterator):
             return
         is_dataset = isinstance(x, tf.data.Dataset | keras.utils.PyDataset)

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks, files, trees
 from tfrnnpolicy._internal.compiled import Mode
+from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Steps
@@ -29,7 +30,8 @@ _Decided = tuple[Tree, np.ndarray, np.ndarray, Tensor]
 class Collector:
     """Plays a policy in N envs, and carries its memory and their episodes from one call to the next.
 
-    Each call acts with the weights that the policy has when it begins. Use it in a `with` block, or `close` it.
+    Each call acts with the weights that the policy has when it begins. Use it in a `with` block, or `close`
+    it.
 
     Args:
         policy: A policy, or the path of an export.
@@ -38,8 +40,8 @@ class Collector:
         seed: Seeds env `i` with `seed + i`, and the sampling.
         greedy: Whether to take the likeliest action instead of sampling.
         info_keys: Keys of `info` whose numbers are kept at the end of each episode.
-        choose: In place of those two ways, a function of the distribution and the step's inputs, which include
-            `noise` and `extras`.
+        choose: In place of those two ways, a function of the distribution and the step's inputs, which
+            include `noise` and `extras`.
         mode: "auto", "xla", "graph" or "eager".
 
     Attributes:
@@ -61,7 +63,7 @@ class Collector:
     ):
         seed = checks.seed(seed)
         self.extras: Steps = {}
-        self._rng = np.random.default_rng(seed)
+        self._rng = sampling_generator(seed)
         self._player: _LivePlayer | _ExportPlayer
         if isinstance(policy, Policy):
             self._player = _LivePlayer(policy, choose or (network.greedy if greedy else network.sample), mode)
@@ -186,8 +188,8 @@ class _ExportPlayer:
         failed = ~outputs["valid"] & inputs.get("mask", True)
         if rng is not None and failed.any():
             raise ValueError(
-                f"The export gives NaN or infinity in env {failed.argmax()}, for an observation that is itself "
-                "finite. Look for huge values in it."
+                f"The export gives NaN or infinity in env {failed.argmax()}, for an observation that is "
+                "itself finite. Look for huge values in it."
             )
         value = outputs.get("value", np.full(rows, np.nan, np.float32))
         return outputs["action"], outputs["log_prob"], value, outputs["next_state"]

@@ -30,7 +30,7 @@ _SUSPICIOUS_LENGTH = 5_000
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Each episode's undiscounted return, its length in steps, and the `info_keys` of its end; `[episodes]`."""
+    """Each episode's undiscounted return, its steps, and the `info_keys` of its end; `[episodes]`."""
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -186,9 +186,9 @@ class _Play:
             if ages.max() == suspicious:
                 suspicious = None
                 warnings.warn(
-                    f"An episode has not ended after {ages.max():,} steps, and the env names no time limit. If "
-                    "it never ends, wrap it in `gymnasium.wrappers.TimeLimit`; otherwise this goes on until "
-                    f"`max_episode_steps`={limit:,}.",
+                    f"An episode has not ended after {ages.max():,} steps, and the env names no time limit. "
+                    "If it never ends, wrap it in `gymnasium.wrappers.TimeLimit`; otherwise this goes on "
+                    f"until `max_episode_steps`={limit:,}.",
                     stacklevel=3,
                 )
 

@@ -119,7 +119,7 @@ class Interface:
 
     @property
     def key_order(self) -> list[str]:
-        """The names of the observation's arrays and the action's, in the order in which weights serve them."""
+        """The names of the observation's arrays and the action's, in the order of their weights."""
         return [leaf.name for spec in (self.observation, self.action) for leaf in specs.leaves(spec)]
 
     def likely_mask_keys(self) -> list[str]:

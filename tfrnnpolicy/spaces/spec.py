@@ -82,7 +82,7 @@ def observation_spec(
 
 
 def action_spec(space: spaces.Space[Any]) -> Spec:
-    """The spec of an action: any nest of Discrete, MultiDiscrete, MultiBinary and Box. Integer Boxes are discrete."""
+    """The spec of an action: a nest of discrete spaces and Boxes. Integer Boxes are discrete."""
     spec = _spec(space, "action", (), ("action",))
     for node in walk(spec):
         if isinstance(node, Items):

@@ -23,8 +23,8 @@ class EvaluateInEnv(keras.callbacks.Callback):
     List it before callbacks that monitor `eval_return`.
 
     Args:
-        env: A Gymnasium id, a function that makes an env, an env or a vector env. If it is the very env that is
-            trained on, the training episodes under way are dropped at each evaluation.
+        env: A Gymnasium id, a function that makes an env, an env or a vector env. If it is the very env that
+            is trained on, the training episodes under way are dropped at each evaluation.
         episodes: Episodes in each evaluation.
         restore_best: Whether the policy gets its best weights back when training ends.
         filepath: If given, each new best policy is saved to this `.keras` file.

@@ -38,7 +38,8 @@ class ResumeError(ValueError):
     def __init__(self, path: Path, cause: str, *, weights_fit: bool = False):
         remedy = "To start afresh, use another `checkpoint_dir`."
         if weights_fit:
-            remedy += f" To train on from its weights, also call `learner.load_checkpoint({str(path.parent)!r})` first."
+            call = f"learner.load_checkpoint({str(path.parent)!r})"
+            remedy += f" To train on from its weights, also call `{call}` first."
         super().__init__(f"Cannot resume from {path}: {cause}. {remedy}")
         self.cause = cause
         self.weights_fit = weights_fit

@@ -40,8 +40,8 @@ class QValues(NamedTuple):
 class Critic(keras.layers.Layer):
     """`Q = base(history, continuous action) + sum of score(history, continuous action)[discrete choice]`.
 
-    It has an encoder and a memory of its own, like the policy's, and sees `critic_keys` too. Its memory starts
-    afresh with each sequence's burn-in.
+    It has an encoder and a memory of its own, like the policy's, and sees `critic_keys` too. Its memory
+    starts afresh with each sequence's burn-in.
 
     Args:
         policy: Its design and its statistics are used, and its `seed` fixes the critic's first weights.
@@ -100,10 +100,10 @@ class Critic(keras.layers.Layer):
 
     @staticmethod
     def expected_minimum(opinions: Sequence[QValues], distribution: ActionDistribution) -> Tensor:
-        """The mean over `distribution` of the lowest Q, `[B, T]`, from several critics' opinions of one sample.
+        """The mean over `distribution` of the lowest Q, `[B, T]`, from several critics' Q of one sample.
 
-        For each discrete entry the sum over its choices is exact, with the rest of the action at the sample. So
-        the result is exact for one Discrete action, and has an unbiased value and gradient for any.
+        For each discrete entry the sum over its choices is exact, with the rest of the action at the sample.
+        So the result is exact for one Discrete action, and has an unbiased value and gradient for any.
         """
         parts = [part for part in parts_of(distribution) if isinstance(part, Categorical)]
         if not parts:

@@ -82,7 +82,7 @@ class Engine:
         return np.random.default_rng([*(int(counter.numpy()) for counter in counters), *stream])
 
     def learn(self, minibatches: Minibatches, *, scheduled: bool) -> RunningMeans:
-        """Makes the updates, and returns their logs. `scheduled`: whether they are part of a call to `fit`."""
+        """Makes the updates, and returns their logs. `scheduled`: whether they belong to a `fit`."""
         learner, optimizer = self.learner, self.learner.optimizer
         windows = self._prepared(minibatches, self.rng(1, self.cluster.rank) if scheduled else self.rng())
         if self.settings.is_scheduled("learning_rate"):
@@ -128,15 +128,15 @@ class Engine:
         for variable in learner.trainable_variables:
             if id(variable) not in known:
                 raise ValueError(
-                    f"{variable.path} has become trainable since the optimiser was made. Call `compile` again, "
-                    "as in Keras."
+                    f"{variable.path} has become trainable since the optimiser was made. Call `compile` "
+                    "again, as in Keras."
                 )
         self._structure = (tuple(map(id, learner.trainable_variables)), *structure[1:])
         self._metrics = list(learner.metrics)
         self.updater = None
 
     def sync_copies(self) -> None:
-        """Critics' copies of users' layers follow the originals: in what is frozen, and until trained in value."""
+        """Critics' copies of users' layers freeze as the originals do, and until trained equal them."""
         policy = self.learner.policy
         net = policy.network
         if net.critic is not None:

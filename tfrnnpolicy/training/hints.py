@@ -63,8 +63,8 @@ def _entropy_collapsed(history: History, policy: Policy) -> Iterator[str]:
     # Late in a run, certainty is what success looks like.
     if (entropy[len(entropy) // 4 :] < floor).all():
         yield (
-            f"The entropy collapsed early, to {entropy[-1]:.2g}, and the policy stopped exploring. If the task "
-            "is not solved, raise `entropy_weight` (in SAC, `target_entropy`), or lower `learning_rate`."
+            f"The entropy collapsed early, to {entropy[-1]:.2g}, and the policy stopped exploring. If the "
+            "task is not solved, raise `entropy_weight` (in SAC, `target_entropy`), or lower `learning_rate`."
         )
 
 
@@ -72,9 +72,9 @@ def _critic_is_blind(history: History) -> Iterator[str]:
     explained = _known(history, "explained_variance")
     if len(explained) >= _LEAST_EPOCHS and explained[len(explained) // 4 :].max() < _LEAST_EXPLAINED:
         yield (
-            f"The critic explains next to nothing of the returns (`explained_variance` {explained[-1]:.2g}), so "
-            "advantages are mostly noise. Check that observations show what rewards depend on, and try a lower "
-            "`discount` or `gae_lambda`."
+            f"The critic explains next to nothing of the returns (`explained_variance` {explained[-1]:.2g}), "
+            "so advantages are mostly noise. Check that observations show what rewards depend on, and try a "
+            "lower `discount` or `gae_lambda`."
         )
 
 
@@ -91,15 +91,15 @@ def _episodes_are_out_of_reach(policy: Policy, sequence_length: int | None, leng
     core = policy.core
     if core is not None and sequence_length and length > _FAR_LONGER * sequence_length:
         yield (
-            f"Episodes last about {length:,.0f} steps, and gradients reach back {sequence_length}. If something "
-            "must be remembered for longer, raise `sequence_length` (in PPO, `rollout_length` too)."
+            f"Episodes last about {length:,.0f} steps, and gradients reach back {sequence_length}. If "
+            "something must be remembered for longer, raise `sequence_length` (in PPO, `rollout_length` too)."
         )
     if isinstance(core, Transformer) and length > _FAR_LONGER * (
         reach := core.num_layers * (core.memory - 1)
     ):
         yield (
-            f"Episodes last about {length:,.0f} steps, and attention reaches back {reach}. If something must be "
-            "remembered for longer, raise the Transformer's `memory`."
+            f"Episodes last about {length:,.0f} steps, and attention reaches back {reach}. If something must "
+            "be remembered for longer, raise the Transformer's `memory`."
         )
 
 
@@ -107,7 +107,7 @@ def _greedy_play_is_worse(history: History) -> Iterator[str]:
     sampled, greedy = _known(history, "episode_return")[-3:], _known(history, "eval_return")[-3:]
     if len(sampled) and len(greedy) and sampled.min() - greedy.max() > _FAR_BELOW * abs(sampled.mean()):
         yield (
-            f"Greedy play returns {greedy.mean():.4g}, and sampled play {sampled.mean():.4g}: the policy relies "
-            "on chance, perhaps to get out of loops. Serve it with `greedy=False`, or give it "
+            f"Greedy play returns {greedy.mean():.4g}, and sampled play {sampled.mean():.4g}: the policy "
+            "relies on chance, perhaps to get out of loops. Serve it with `greedy=False`, or give it "
             "`previous_action=True`."
         )

@@ -8,7 +8,7 @@ import csv
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 from keras import callbacks as stock
@@ -17,7 +17,7 @@ from tfrnnpolicy._internal import files, framework
 from tfrnnpolicy.training.means import Logs
 from tfrnnpolicy.training.sources.base import State
 
-Callback = keras.callbacks.Callback
+Callback: TypeAlias = keras.callbacks.Callback
 
 _WRITERS = (stock.ModelCheckpoint, stock.CSVLogger, stock.TensorBoard)
 # The attributes in which Keras' callbacks keep what they have seen.
@@ -69,7 +69,8 @@ class Hooks:
             if key in states and hasattr(callback, "set_state"):
                 callback.set_state(states[key])
             elif key in states and isinstance(callback, tuple(_STOCK_STATE)):
-                vars(callback).update(states[key])
+                for name, value in states[key].items():
+                    setattr(callback, name, value)
             elif isinstance(callback, stock.ModelCheckpoint):
                 _remember_best(callback, history)
 
@@ -105,6 +106,8 @@ class _ProgressBar(stock.ProgbarLogger):
 
     While it is redrawn it shows only the headline numbers, since a bar wider than the terminal cannot be.
     """
+
+    progbar: keras.utils.Progbar | None
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         super().on_train_batch_end(batch, self._shown(logs or {}))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
-_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_DEFAULTS: dict[int, Callable[[int, FrameType | None], object] | signal.Handlers] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 
 
 class _Terminated(BaseException):
@@ -16,7 +19,7 @@ class _Terminated(BaseException):
 
 
 class Interrupts:
-    """Within `caught`, a signal is an exception. Between `hold` and `release` it waits, unless it is repeated.
+    """Within `caught`, a signal is an exception. Between `hold` and `release` it waits, once.
 
     A signal that the program handles itself is left alone.
     """

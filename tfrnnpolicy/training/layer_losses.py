@@ -23,8 +23,9 @@ def layer_losses(learner: keras.Model) -> list[Tensor]:
     for layer in framework.sublayers(learner):
         if id(layer) not in counted and framework.has_own_losses(layer):
             warnings.warn(
-                f"The layer {layer.name!r} has an activity regulariser or calls `add_loss`, and that loss is left "
-                "out: outside an encoder, it would count padded steps. Add it in `compute_losses` as [B, T].",
+                f"The layer {layer.name!r} has an activity regulariser or calls `add_loss`, and that loss is "
+                "left out: outside an encoder, it would count padded steps. Add it in `compute_losses` as "
+                "[B, T].",
                 stacklevel=2,
             )
     return losses

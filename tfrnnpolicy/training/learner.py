@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import keras
 import numpy as np
@@ -30,15 +30,16 @@ from tfrnnpolicy.training.sources.base import Context, Cut, EnvOptions, Minibatc
 from tfrnnpolicy.training.sources.logs import LogSource, log_source
 from tfrnnpolicy.training.trainer import Trainer, Validation
 
-Data = EnvLike | Episodes | tf.data.Dataset | Source
+Data: TypeAlias = EnvLike | Episodes | tf.data.Dataset | Source
 
 
 class Learner(LearnerModel):
     """Trains a policy on logs. Subclass it and define `compute_losses`; the rest is shared.
 
-    Layers that a subclass keeps as attributes are trained, saved and checkpointed. Every setting is an attribute
-    that takes effect when set. One that is a number may also be a schedule: a function of the share of the
-    call to `fit` that is done, or one of `keras.optimizers.schedules`, which follow the count of updates.
+    Layers that a subclass keeps as attributes are trained, saved and checkpointed. Every setting is an
+    attribute that takes effect when set. One that is a number may also be a schedule: a function of the share
+    of the call to `fit` that is done, or one of `keras.optimizers.schedules`, which follow the count of
+    updates.
 
     Args:
         policy: The policy to train.
@@ -50,7 +51,8 @@ class Learner(LearnerModel):
     Attributes:
         policy: The policy, which is all that acting and serving need.
         envs: While `fit` plays envs, their `EnvBatch`, through which a callback can reach them; else None.
-        batch_fields: The fields that a user's own batches must have, beside the policy's inputs and `actions`.
+        batch_fields: The fields that a user's own batches must have, beside the policy's inputs and
+            `actions`.
         lookahead: How many observations past a sequence's loss steps the targets need.
         learns_from: "logs", "envs" or both.
         default_num_envs: How many envs `fit` makes from an id or a function.
@@ -260,8 +262,8 @@ class Learner(LearnerModel):
     def predict(self, *_: Any, **__: Any) -> NoReturn:
         """Not a learner's job: it names the policy's methods that do it."""
         raise NotImplementedError(
-            "A learner only trains. Use its `.policy`: `predict` or `unroll` for sequences, `act` for one step, "
-            "and `export` for serving."
+            "A learner only trains. Use its `.policy`: `predict` or `unroll` for sequences, `act` for one "
+            "step, and `export` for serving."
         )
 
     __call__ = call = export = predict_on_batch = predict_step = predict
@@ -319,8 +321,8 @@ class Learner(LearnerModel):
         device = devices.of(self.policy)
         if device is not None and devices.is_host(device) and not devices.is_host(tf.identity(0.0).device):
             warnings.warn(
-                "The policy's weights are on the CPU, so it trains there. To train on the accelerator, make the "
-                "policy and its learner under the same `tf.device` as `fit`.",
+                "The policy's weights are on the CPU, so it trains there. To train on the accelerator, make "
+                "the policy and its learner under the same `tf.device` as `fit`.",
                 stacklevel=3,
             )
 

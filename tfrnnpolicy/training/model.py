@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import keras
@@ -17,7 +17,8 @@ from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy._internal.storable import Storable
 from tfrnnpolicy._internal.tensors import Tensor
-from tfrnnpolicy.data.batch import Arrays, Batch, Steps
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.supervised import prediction, target
@@ -106,8 +107,8 @@ class LearnerModel(Storable):
         """Adds fields of its own to NumPy sequences `[W, T, ...]`, before the updates that draw on them."""
         return arrays
 
-    def observe(self, steps: Steps, real: np.ndarray) -> None:
-        """Sees NumPy steps before it first learns from them, to keep statistics. `real` marks those to count."""
+    def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
+        """Sees NumPy steps before it first learns from them, for statistics. Count those that are `real`."""
 
     def after_update(self, logs: TensorLogs) -> None:
         """Runs in the graph after each update that was applied, with its logs over all replicas."""
@@ -148,8 +149,8 @@ class LearnerModel(Storable):
                 gradients.append(group)
         if not gradients:
             raise ValueError(
-                "No trainable weight has a gradient. `compute_losses` must add a term whose weight is not 0, and "
-                "that is computed from `outputs` or from the learner's own layers in TensorFlow ops."
+                "No trainable weight has a gradient. `compute_losses` must add a term whose weight is not 0, "
+                "and that is computed from `outputs` or from the learner's own layers in TensorFlow ops."
             )
         return gradients, logs
 
@@ -183,8 +184,8 @@ class LearnerModel(Storable):
         """
         if others:
             raise TypeError(
-                f"A learner's `compile` does not take `{next(iter(others))}`. For a loss of your own, override "
-                "`compute_losses`; for a stock Keras loss, use `policy.compile` and `policy.fit`."
+                f"A learner's `compile` does not take `{next(iter(others))}`. For a loss of your own, "
+                "override `compute_losses`; for a stock Keras loss, use `policy.compile` and `policy.fit`."
             )
         checks.one_of("jit_compile", jit_compile, ["auto", True, False])
         if metrics and self._cluster.replicas > 1:
@@ -210,8 +211,8 @@ class LearnerModel(Storable):
         for name in [] if overridden else _constructor_names(type(self)) - config.keys():
             if not hasattr(self, name):
                 raise NotImplementedError(
-                    f"{type(self).__name__} cannot be saved, since its argument `{name}` is not kept. Store it as "
-                    f"`self.{name}`, or override `get_config`."
+                    f"{type(self).__name__} cannot be saved, since its argument `{name}` is not kept. Store "
+                    f"it as `self.{name}`, or override `get_config`."
                 )
             config[name] = keras.saving.serialize_keras_object(getattr(self, name))
         return config
@@ -296,8 +297,9 @@ class LearnerModel(Storable):
                 self.compute_losses(batch, self.policy.network.unroll(batch))
         if unbuilt() and type(self).train_step is not LearnerModel.train_step:
             raise ValueError(
-                f"The layer {unbuilt()[0].name!r} is not built, and `compute_losses` does not call it. Build it in "
-                "the constructor, with `layer.build(input_shape)`, so that the optimiser knows its weights."
+                f"The layer {unbuilt()[0].name!r} is not built, and `compute_losses` does not call it. Build "
+                "it in the constructor, with `layer.build(input_shape)`, so that the optimiser knows its "
+                "weights."
             )
 
     def _check_overrides(self) -> None:
@@ -305,8 +307,8 @@ class LearnerModel(Storable):
             raise TypeError(f"{type(self).__name__} overrides `compute_loss`. {_USE_COMPUTE_LOSSES}")
         if type(self).train_step is not LearnerModel.train_step and self._cluster.replicas > 1:
             raise TypeError(
-                f"{type(self).__name__} overrides `train_step`, which cannot be split among replicas. Override "
-                "`compute_losses`, `compute_gradients` or `apply_gradients` instead."
+                f"{type(self).__name__} overrides `train_step`, which cannot be split among replicas. "
+                "Override `compute_losses`, `compute_gradients` or `apply_gradients` instead."
             )
 
     def _objectives(self, batch: Batch) -> tuple[list[Objective], TensorLogs]:
@@ -314,8 +316,8 @@ class LearnerModel(Storable):
         losses = self.compute_losses(batch, outputs)
         if not isinstance(losses, Losses):
             raise TypeError(
-                f"`compute_losses` returned {losses!r:.80}: expected `Losses().add(name, values)`, with values "
-                "of shape [B, T]."
+                f"`compute_losses` returned {losses!r:.80}: expected `Losses().add(name, values)`, with "
+                "values of shape [B, T]."
             )
         objectives, logs = losses.reduce(batch["loss_mask"], layer_losses(self))
         if self._given_metrics():

@@ -101,6 +101,7 @@ class Losses:
 
 def _wrong_shape(name: str, values: Tensor, expected: str) -> str:
     return (
-        f"The loss term {name!r} has shape {values.shape.as_list()}: expected {expected}, one number for each "
-        "step. Sum over any further axes, and leave the mean over steps to the learner, which skips padding."
+        f"The loss term {name!r} has shape {values.shape.as_list()}: expected {expected}, one number for "
+        "each step. Sum over any further axes, and leave the mean over steps to the learner, which skips "
+        "padding."
     )

@@ -48,10 +48,11 @@ class RewardScale(SinceVersion2):
 
 
 class OffPolicyLearner(Learner):
-    """Learns from envs through a replay of sequences, and from logs. Subclass it, and define `compute_losses`.
+    """Learns from envs through a replay of sequences, and from logs. Define `compute_losses`.
 
     In its batches, `loss_mask` holds only the steps whose outcome is known, and `weights` are there if the
-    replay is prioritised. On an env, `fit` defaults to 8 envs and 32 sequences of 32 steps, with 8 of burn-in.
+    replay is prioritised. On an env, `fit` defaults to 8 envs and 32 sequences of 32 steps, with 8 of
+    burn-in.
 
     Args:
         policy: The policy to train.
@@ -165,7 +166,7 @@ class OffPolicyLearner(Learner):
         """More inputs for `explore`, NumPy `[N]` each. `warming_up`: the policy knows nothing yet."""
         return {}
 
-    def observe(self, steps: Steps, real: np.ndarray) -> None:
+    def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
         is_new = not self.optimizer.iterations.numpy()
         if is_new or self.envs is not None:
             self._reward_scale.update(steps["rewards"][real])

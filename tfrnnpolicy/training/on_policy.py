@@ -22,9 +22,9 @@ from tfrnnpolicy.training.sources.rollouts import RolloutSource
 class OnPolicyLearner(Learner):
     """Learns from envs, a rollout at a time. Subclass it, and define `process_rollout` and `compute_losses`.
 
-    Its batches also hold `log_prob` and `value`, as they were when the policy acted, and `next_value`. In `fit`,
-    `sequence_length` defaults to `rollout_length`, `batch_size` to about 256 steps' worth of sequences, and
-    `num_envs` to 16. Each sequence starts from the state that the policy had when it acted.
+    Its batches also hold `log_prob` and `value`, as they were when the policy acted, and `next_value`. In
+    `fit`, `sequence_length` defaults to `rollout_length`, `batch_size` to about 256 steps' worth of
+    sequences, and `num_envs` to 16. Each sequence starts from the state that the policy had when it acted.
 
     Args:
         policy: The policy to train.
@@ -70,7 +70,7 @@ class OnPolicyLearner(Learner):
         return {}
 
     def scaled_rewards(self, rollout: Arrays, discount: float) -> np.ndarray:
-        """The rewards `[N, T]` over the running deviation of the discounted return. Call it once a rollout."""
+        """The rewards `[N, T]` over the discounted return's running deviation. Call it once a rollout."""
         rewards = rollout["rewards"]
         if len(self._running_returns) != len(rewards):
             self._running_returns = np.zeros(len(rewards))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import keras
 import numpy as np
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal.tensors import Tensor
 
-Optimizer = keras.optimizers.Optimizer
+Optimizer: TypeAlias = keras.optimizers.Optimizer
 # For each objective, the gradient of each variable that it trains.
 Gradients = list[list[tuple[Tensor, keras.Variable]]]
 

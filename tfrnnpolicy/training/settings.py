@@ -15,7 +15,7 @@ from tfrnnpolicy._internal import checks
 from tfrnnpolicy._internal.tensors import Tensor
 
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
-# A number; a function of the share of the call to `fit` that is done; or a Keras schedule of the updates made.
+# A number; a function of the share of `fit` that is done; or a Keras schedule of the updates made.
 Number = float | Callable[[float], float]
 # Gives back a setting's value, or raises an error that names the setting.
 Check = Callable[[str, Any], Any]

@@ -23,7 +23,7 @@ from tfrnnpolicy.training.settings import SettingValues
 TensorLogs = dict[str, Tensor]
 # The key under which a step hands over `Losses.priorities`, the one log that is no scalar.
 PRIORITIES = "priorities"
-# The loop over updates carries this many sums, since it must know their number before it has seen their names.
+# The loop over updates carries this many sums, since it needs their number before it has their names.
 _MOST_LOGS = 64
 
 
@@ -73,8 +73,8 @@ class Updater:
         sums, updates, priorities, healthy = outside_scope(self._updates, argument)
         if not healthy:
             raise FloatingPointError(
-                "A gradient was NaN or infinite, and was not applied. Lower the learning rate, and look for a "
-                "division by zero in your own layers and losses; `compile(run_eagerly=True)` helps."
+                "A gradient was NaN or infinite, and was not applied. Lower the learning rate, and look for "
+                "a division by zero in your own layers and losses; `compile(run_eagerly=True)` helps."
             )
         found = None if priorities is None else np.asarray(priorities)[: len(rows)]
         return Outcome(_running_means(sums), int(updates), found)
@@ -161,15 +161,15 @@ def checked_logs(method: str, logs: object) -> TensorLogs:
     """What a step returned, as float32 scalars by name, apart from any priorities."""
     if not isinstance(logs, Mapping) or len(logs) > _MOST_LOGS:
         raise TypeError(f"`{method}` returned {logs!r:.80}: expected a dict of at most {_MOST_LOGS} scalars.")
-    flat = {}
+    flat: dict[str, Tensor] = {}
     for name, value in logs.items():
         flat |= value if isinstance(value, Mapping) else {name: value}  # as Keras' compiled metrics give them
     checked = {name: tf.cast(value, tf.float32) for name, value in flat.items()}
     for name, value in checked.items():
         if name != PRIORITIES and value.shape.rank:
             raise ValueError(
-                f"`{method}` returned {name!r} of shape {value.shape.as_list()}: expected a scalar. Reduce it "
-                "with `masked_mean(values, batch['loss_mask'])`."
+                f"`{method}` returned {name!r} of shape {value.shape.as_list()}: expected a scalar. Reduce "
+                "it with `masked_mean(values, batch['loss_mask'])`."
             )
     return checked
 

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +14,8 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy._internal.storable import all_or_nothing
-from tfrnnpolicy.data.batch import Arrays, Steps
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.encoders.normalizer import RealSteps
@@ -35,7 +36,7 @@ class LogAlgorithm(Protocol):
 
     lookahead: int
 
-    def observe(self, steps: Steps, real: np.ndarray) -> None: ...
+    def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None: ...
     def check_batch(self, batch: Any) -> Arrays: ...
 
 
@@ -148,7 +149,7 @@ class EpisodeSource(LogSource):
         checksum = 0
         # Sorted, since the order of a dict's keys does not change what the data mean.
         for array in tf.nest.flatten(self.store.steps):
-            checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8), checksum)
+            checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
         size = f"{self.plan.episodes:,} episodes of {self.plan.real_steps:,} steps in all"
         return {"log": f"{size} (checksum {checksum:08x})"}
 

@@ -44,7 +44,8 @@ class RolloutSource(EnvSource):
     ):
         if options.prefill is not None:
             raise ValueError(
-                f"`prefill` needs a replay, and {context.name} has none. Train with BC first, or use SAC or R2D2."
+                f"`prefill` needs a replay, and {context.name} has none. Train with BC first, or use SAC or "
+                "R2D2."
             )
         self.algorithm = algorithm
         self.cut = cut
@@ -56,8 +57,8 @@ class RolloutSource(EnvSource):
         sequences = self.sequences
         return (
             f"{super().describe()}\nEach is followed by {self.algorithm.update_epochs} pass(es) of "
-            f"{-(-sequences.count // sequences.batch_size)} update(s), on {sequences.batch_size} sequences of "
-            f"{sequences.span} steps{' from each worker' if self.context.cluster.workers > 1 else ''}."
+            f"{-(-sequences.count // sequences.batch_size)} update(s), on {sequences.batch_size} sequences "
+            f"of {sequences.span} steps{' from each worker' if self.context.cluster.workers > 1 else ''}."
         )
 
     def logs(self) -> Logs:
@@ -153,8 +154,8 @@ def _checked_fields(fields: object, shape: tuple[int, ...]) -> Arrays:
         array = np.asarray(value)
         if array.shape[:2] != shape:
             raise ValueError(
-                f"`process_rollout` gave {name!r} of shape {list(array.shape)}: expected the rollout's leading "
-                f"axes, {list(shape)}."
+                f"`process_rollout` gave {name!r} of shape {list(array.shape)}: expected the rollout's "
+                f"leading axes, {list(shape)}."
             )
         return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
 
