@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint peers benchmark results saved-models
+.PHONY: demo test test-slow lint peers benchmark results saved-models
 
 demo: .venv/plot.installed
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/cartpole_lstm.py
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
+
+# Learning, workers, examples, the manual and other processes.
+test-slow: .venv/test.installed
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .

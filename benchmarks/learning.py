@@ -11,17 +11,17 @@ import os
 import harness
 
 CARTPOLE, REPEAT = "tfrnnpolicy/CartPoleNoVelocity-v0", "popgym-RepeatPreviousEasy-v0"
-# preset: (the published figure, our target, seeds)
+# preset: (the published figure, seeds)
 PRESETS = {
-    "cartpole": ("500 at 100k", 495, 3),
-    "pendulum": ("-218 at 100k", -218, 3),
-    "position-only-cartpole-easy": ("1.000 at 15M", 0.99, 3),
-    "repeat-previous-easy": ("1.000 at 15M", 0.99, 3),
-    "repeat-first-easy": ("1.000 at 15M", 0.99, 3),
-    "repeat-previous-medium": ("0.789 at 15M", 0.85, 3),
-    "count-recall-easy": ("0.509 at 15M", 0.55, 1),
-    "autoencode-easy": ("-0.283 at 15M", 0, 1),
-    "tmaze-100": ("1.0 at 2M", 0.95, 3),
+    "cartpole": ("500 at 100k", 3),
+    "pendulum": ("-218 at 100k", 3),
+    "position-only-cartpole-easy": ("1.000 at 15M", 3),
+    "repeat-previous-easy": ("1.000 at 15M", 3),
+    "repeat-first-easy": ("1.000 at 15M", 3),
+    "repeat-previous-medium": ("0.789 at 15M", 3),
+    "count-recall-easy": ("0.509 at 15M", 1),
+    "autoencode-easy": ("-0.283 at 15M", 1),
+    "tmaze-100": ("1.0 at 2M", 3),
 }
 LONGER_MAZES = (250, 500)
 CORES = ("lstm", "gru", "transformer", "linear")

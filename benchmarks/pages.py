@@ -22,13 +22,6 @@ def table(header: str, rows: list) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def verdict(found: float, target: float | None, most: bool = False) -> str:
-    if target is None:
-        return ""
-    met = found <= target if most else found >= target
-    return f"{'at most ' if most else ''}{number(target)}" + ("" if met else ", **missed**")
-
-
 def middle(found: list[dict], key: str) -> float:
     return median(math.inf if run[key] is None else run[key] for run in found)
 

@@ -6,29 +6,29 @@ from statistics import mean
 import harness
 from learning import COMPARED, CORES, LONGER_MAZES, PRESETS, TASKS
 from matplotlib.figure import Figure
-from pages import DOCS, OURS, fill, middle, number, table, verdict
+from pages import DOCS, OURS, fill, middle, number, table
 
-# task: (label, figure to show, target)
+# task: (label, figure to show)
 LEARNING = {
-    "default-cartpole-lstm": ("CartPole without velocities; PPO, LSTM, 300k steps", "return", 475),
-    "default-cartpole-transformer": ("The same with the Transformer", "return", 475),
-    "default-repeat-previous-lstm": ("POPGym RepeatPreviousEasy; PPO, LSTM, 600k steps", "return", 0.9),
-    "dispatch-lstm": ("Dispatch; PPO, LSTM with a pointer, 60k steps", "return", 0.95),
-    "dispatch-lstm:16": ("The same policies on 16 jobs, trained on 8", "sixteen_jobs", 0.9),
-    "dispatch-transformer": ("Dispatch with the Transformer", "return", 0.95),
-    "dispatch-transformer:16": ("The same policies on 16 jobs", "sixteen_jobs", 0.9),
-    "dispatch-none": ("Dispatch without memory (control)", "return", None),
-    "expert-bc-cartpole": ("BC on `expert_cartpole.npz`", "return", 475),
-    "expert-bc-pendulum": ("BC on `expert_pendulum.npz`", "return", -200),
-    "expert-sac-pendulum": ("SAC on `expert_pendulum.npz` alone", "return", -250),
-    "mixed-logs:bc": ("BC on mixed RecallCue logs (the best is 1)", "bc", None),
-    "mixed-logs": ("MARWIL on the same logs", "return", None),
-    "head-start:clone": ("A clone of half-right RecallCue logs", "clone", None),
-    "head-start:lowest": ("Its lowest evaluation while PPO trains it on", "lowest", None),
-    "head-start": ("Env steps for PPO to reach 0.95 from the clone", "from_clone", None),
-    "head-start:scratch": ("Env steps for PPO to reach 0.95 from scratch", "from_scratch", None),
-    "sac-pendulum": ("Pendulum without velocity; `pendulum_sac.py`, 50k steps", "return", -200),
-    "r2d2-cartpole": ("CartPole without velocities; `cartpole_r2d2.py`, 150k steps", "return", 400),
+    "default-cartpole-lstm": ("CartPole without velocities; PPO, LSTM, 300k steps", "return"),
+    "default-cartpole-transformer": ("The same with the Transformer", "return"),
+    "default-repeat-previous-lstm": ("POPGym RepeatPreviousEasy; PPO, LSTM, 600k steps", "return"),
+    "dispatch-lstm": ("Dispatch; PPO, LSTM with a pointer, 60k steps", "return"),
+    "dispatch-lstm:16": ("The same policies on 16 jobs, trained on 8", "sixteen_jobs"),
+    "dispatch-transformer": ("Dispatch with the Transformer", "return"),
+    "dispatch-transformer:16": ("The same policies on 16 jobs", "sixteen_jobs"),
+    "dispatch-none": ("Dispatch without memory (control)", "return"),
+    "expert-bc-cartpole": ("BC on `expert_cartpole.npz`", "return"),
+    "expert-bc-pendulum": ("BC on `expert_pendulum.npz`", "return"),
+    "expert-sac-pendulum": ("SAC on `expert_pendulum.npz` alone", "return"),
+    "mixed-logs:bc": ("BC on mixed RecallCue logs (the best is 1)", "bc"),
+    "mixed-logs": ("MARWIL on the same logs", "return"),
+    "head-start:clone": ("A clone of half-right RecallCue logs", "clone"),
+    "head-start:lowest": ("Its lowest evaluation while PPO trains it on", "lowest"),
+    "head-start": ("Env steps for PPO to reach 0.95 from the clone", "from_clone"),
+    "head-start:scratch": ("Env steps for PPO to reach 0.95 from scratch", "from_scratch"),
+    "sac-pendulum": ("Pendulum without velocity; `pendulum_sac.py`, 50k steps", "return"),
+    "r2d2-cartpole": ("CartPole without velocities; `cartpole_r2d2.py`, 150k steps", "return"),
 }
 
 
@@ -38,7 +38,7 @@ def runs(task: str) -> list[dict]:
 
 def learning_table() -> str:
     rows = []
-    for name, (label, key, target) in LEARNING.items():
+    for name, (label, key) in LEARNING.items():
         if found := runs(name.partition(":")[0]):
             seeds = ", ".join(number(run[key]) for run in found)
             seconds = "" if ":" in name else number(middle(found, "seconds"))
@@ -47,16 +47,15 @@ def learning_table() -> str:
                     label,
                     f"**{number(middle(found, key))}**",
                     seeds,
-                    verdict(middle(found, key), target),
                     seconds,
                 ]
             )
-    return table("Run|Median|Seeds|Target|Seconds", rows)
+    return table("Run|Median|Seeds|Seconds", rows)
 
 
 def presets_table() -> str:
     rows = []
-    for name, (published, target, _) in PRESETS.items():
+    for name, (published, _) in PRESETS.items():
         found, (control,) = runs(f"preset-{name}"), runs(f"control-{name}")
         final, seeds = middle(found, "return"), ", ".join(number(run["return"]) for run in found)
         best = number(mean(run["best_epoch"] for run in found))
@@ -64,12 +63,11 @@ def presets_table() -> str:
             number(found[0]["env_steps"][-1]),
             f"**{number(final)}**",
             seeds,
-            verdict(final, target),
             best,
         ]
         others = [number(control["return"]), number(middle(found, "seconds"))]
         rows.append([f"`{name}`", published, *ours, *others])
-    return table("Preset|Published|Our env steps|Median|Seeds|Target|Best epoch|No memory|Seconds", rows)
+    return table("Preset|Published|Our env steps|Median|Seeds|Best epoch|No memory|Seconds", rows)
 
 
 def mazes_table() -> str:

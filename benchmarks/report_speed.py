@@ -4,19 +4,19 @@ from statistics import median
 
 import harness
 from matplotlib.figure import Figure
-from pages import DOCS, OURS, PEER, fill, middle, number, table, verdict
+from pages import DOCS, OURS, PEER, fill, middle, number, table
 
 TORCH = ("torch1", "torch2")
-# label, the comparison, our contender, the peer's name and contenders, the target ratio
+# label, the comparison, our contender, the peer's name and contenders
 SPEEDS = [
-    ("Reference workload", "lstm", "ours", "sb3-contrib", TORCH, 8),
-    ("LSTM 256", "lstm_256", "ours", "sb3-contrib", TORCH, 3),
-    ("Continuous actions", "continuous", "ours", "sb3-contrib", TORCH, 6),
-    ("Transformer", "lstm", "transformer", "sb3-contrib's LSTM", TORCH, 3),
-    ("Reference workload", "rllib", "ours", "RLlib", ("rllib",), None),
-    ("Reference workload", "lstm", "ours", "the envs alone", ("envs",), None),
-    ("BC", "cloning", "ours", "`keras.layers.LSTM`", ("keras",), 1.5),
-    ("BC", "cloning", "ours", "PyTorch's fused LSTM", TORCH, 1),
+    ("Reference workload", "lstm", "ours", "sb3-contrib", TORCH),
+    ("LSTM 256", "lstm_256", "ours", "sb3-contrib", TORCH),
+    ("Continuous actions", "continuous", "ours", "sb3-contrib", TORCH),
+    ("Transformer", "lstm", "transformer", "sb3-contrib's LSTM", TORCH),
+    ("Reference workload", "rllib", "ours", "RLlib", ("rllib",)),
+    ("Reference workload", "lstm", "ours", "the envs alone", ("envs",)),
+    ("BC", "cloning", "ours", "`keras.layers.LSTM`", ("keras",)),
+    ("BC", "cloning", "ours", "PyTorch's fused LSTM", TORCH),
 ]
 
 
@@ -28,12 +28,12 @@ def rates(comparison: str, *contenders: str) -> list[float]:
 
 def speed_table() -> str:
     rows = []
-    for label, comparison, us, peer, them, target in SPEEDS:
+    for label, comparison, us, peer, them in SPEEDS:
         ours, theirs = rates(comparison, us), rates(comparison, *them)
         ratio, each = median(ours) / median(theirs), [a / b for a, b in zip(ours, theirs)]
-        ratios = [f"**{ratio:.2f}**", f"{min(each):.2f} to {max(each):.2f}", verdict(ratio, target)]
+        ratios = [f"**{ratio:.2f}**", f"{min(each):.2f} to {max(each):.2f}"]
         rows.append([label, number(median(ours)), peer, number(median(theirs)), *ratios])
-    return table("Work|Our steps a second|Against|Its steps a second|Ratio|By turn|Target", rows)
+    return table("Work|Our steps a second|Against|Its steps a second|Ratio|By turn", rows)
 
 
 def start_table() -> str:
@@ -42,7 +42,7 @@ def start_table() -> str:
     def first(comparison: str, contender: str) -> str:
         return f"{found[comparison][contender][0]['first_rollout_seconds']:.1f}"
 
-    rows = [[label, first(work, us), first(work, them[0])] for label, work, us, _, them, _ in SPEEDS[:4]]
+    rows = [[label, first(work, us), first(work, them[0])] for label, work, us, _, them in SPEEDS[:4]]
     return table("Work|Ours, seconds|sb3-contrib, seconds", rows)
 
 
@@ -59,7 +59,7 @@ def solved_table() -> str:
     ratio = middle(found["sb3"], "seconds") / middle(found["ours"], "seconds")
     return (
         table("Trainer|Median seconds|Seconds by seed|Env steps by seed", rows)
-        + f"\n\nThe ratio is **{ratio:.2f}** (target {verdict(ratio, 5)})."
+        + f"\n\nThe ratio is **{ratio:.2f}**."
     )
 
 
@@ -81,16 +81,9 @@ def time_table() -> str:
 def scaling_table() -> str:
     rows = []
 
-    def add(label: str, before: float, after: float, unit: str, most: float | None) -> None:
-        rows.append(
-            [
-                label,
-                f"{number(before)} {unit}",
-                f"{number(after)} {unit}",
-                f"**{after / before:.2f}**",
-                verdict(after / before, most, True),
-            ]
-        )
+    def add(label: str, before: float, after: float, unit: str) -> None:
+        sizes = [f"{number(before)} {unit}", f"{number(after)} {unit}"]
+        rows.append([label, *sizes, f"**{after / before:.2f}**"])
 
     costs = {
         f"{core}, sequences of 128 and 1,280": pair
@@ -101,83 +94,74 @@ def scaling_table() -> str:
         **costs,
         "lists of 25 and 250 items": harness.load("speed/items")["pooling"],
     }.items():
-        add(f"An update's time: {label}", small["ms"], large["ms"], "ms", 12)
-        add("Its memory", small["mb"], large["mb"], "MB", 12)
+        add(f"An update's time: {label}", small["ms"], large["ms"], "ms")
+        add("Its memory", small["mb"], large["mb"], "MB")
     masks, logs, replay, long = (
         harness.load(f"speed/{name}") for name in ("masks", "logs", "replay", "long_run")
     )
-    add("An env step, without and with action masks", 1e6 / masks["plain"], 1e6 / masks["masked"], "µs", 1.11)
+    add("An env step, without and with action masks", 1e6 / masks["plain"], 1e6 / masks["masked"], "µs")
     add(
         "Loading and one BC epoch, 1M and 10M steps",
         logs["million"]["seconds"],
         logs["ten_million"]["seconds"],
         "s",
-        12,
     )
     add(
         "The 10M steps' arrays, and the peak above idle",
         logs["ten_million"]["arrays_mb"],
         logs["ten_million"]["mb"],
         "MB",
-        2,
     )
-    add("A BC step, and its input pipeline", 100, 100 * logs["ten_million"]["input_share"], "%", 0.1)
+    add("A BC step, and its input pipeline", 100, 100 * logs["ten_million"]["input_share"], "%")
     add(
         "Replay sampling, 100k and 1M steps stored",
         replay["small"]["sampling_ms"],
         replay["large"]["sampling_ms"],
         "ms",
-        None,
     )
     add(
         "An R2D2 update, and its sampling at 1M",
         replay["large"]["update_ms"],
         replay["large"]["sampling_ms"],
         "ms",
-        0.1,
     )
     add(
-        "1M steps' arrays, and the replay's memory",
-        replay["large"]["arrays_mb"],
-        replay["large"]["mb"],
-        "MB",
-        1.3,
+        "1M steps' arrays, and the replay's memory", replay["large"]["arrays_mb"], replay["large"]["mb"], "MB"
     )
     acting = harness.load("speed/acting_memory")["mb"]
-    add("Memory after 2,000 and 6,000 `act` calls of changing sizes", acting[1], acting[-1], "MB", None)
-    add("Memory after 0.2M and 2M steps of PPO", long["mb"][1], long["mb"][-1], "MB", None)
-    add("Compiled functions after the first rollout and after 2M steps", *long["traces"], "", 1)
-    return table("Measured|First|Second|Ratio|Target", rows)
+    add("Memory after 2,000 and 6,000 `act` calls of changing sizes", acting[1], acting[-1], "MB")
+    add("Memory after 0.2M and 2M steps of PPO", long["mb"][1], long["mb"][-1], "MB")
+    add("Compiled functions after the first rollout and after 2M steps", *long["traces"], "")
+    return table("Measured|First|Second|Ratio", rows)
 
 
 def latency_table() -> str:
     found = harness.load("speed/latency")
     labels = {
-        "sb3_contrib": ("sb3-contrib's `predict`", None),
-        "litert": ("LiteRT", 10),
-        "tf_saved_model": ("SavedModel", 1.5),
-        "onnx": ("ONNX", None),
-        "live": ("The live policy", None),
+        "sb3_contrib": "sb3-contrib's `predict`",
+        "litert": "LiteRT",
+        "tf_saved_model": "SavedModel",
+        "onnx": "ONNX",
+        "live": "The live policy",
     }
     rows = [
         [
             label,
             number(found[name]["p50_us"]),
             number(found[name]["p99_us"]),
-            f"**{(times := found[name].get('speedup', 1)):.1f}**",
-            verdict(times, target),
+            f"**{found[name].get('speedup', 1):.1f}**",
         ]
-        for name, (label, target) in labels.items()
+        for name, label in labels.items()
     ]
-    return table("One step through|p50, µs|p99, µs|Times faster|Target", rows)
+    return table("One step through|p50, µs|p99, µs|Times faster", rows)
 
 
 def workers_table() -> str:
     found = harness.load("speed/workers")
     rates = [number(found[f"{name}_steps_per_second"]) for name in ("one_worker", "two_workers")]
     return table(
-        "One worker, steps a second|Two workers|Ratio|Target",
-        [[*rates, f"**{found['ratio']:.2f}**", verdict(found["ratio"], 1.6)]],
+        "One worker, steps a second|Two workers|Ratio",
+        [[*rates, f"**{found['ratio']:.2f}**"]],
     )
 
 

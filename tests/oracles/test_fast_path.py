@@ -94,7 +94,7 @@ class Longest(keras.layers.Layer):
     def call(self, items):
         longest = tf.reduce_max(items.lengths)
         present = tf.sequence_mask(items.lengths, longest, tf.float32)
-        return tf.reduce_sum(items.values[:, :longest] * present[..., None], 1)
+        return tf.reduce_sum(tf.gather(items.values, tf.range(longest), axis=1) * present[..., None], 1)
 
 
 class Looping(keras.layers.Layer):

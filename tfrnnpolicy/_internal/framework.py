@@ -113,10 +113,6 @@ def sublayers(layer: keras.layers.Layer) -> list[keras.layers.Layer]:
     return layer._flatten_layers()
 
 
-def wrapped_function(layer: keras.layers.Lambda) -> Callable[..., Any]:
-    return layer._function
-
-
 def has_own_losses(layer: keras.layers.Layer) -> bool:
     """Whether a layer itself, and not one inside it, added a loss in its last call."""
     return bool(layer._losses)

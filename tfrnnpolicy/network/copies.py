@@ -102,7 +102,7 @@ def _share_functions(layer: keras.layers.Layer, config: Tree) -> dict[str, Calla
         node = waiting.pop()
         if isinstance(node, dict) and "function" in node and node.get("name") in lambdas:
             node["function"] = f"function of {node['name']}"
-            functions[node["function"]] = framework.wrapped_function(lambdas[node["name"]])
+            functions[node["function"]] = lambdas[node["name"]].function
         elif isinstance(node, dict | list):
             waiting += node.values() if isinstance(node, dict) else node
     return functions
