@@ -41,7 +41,9 @@ def test_example(name, tmp_path, monkeypatch):
         evaluate = trp.evaluate
         monkeypatch.setattr(framework, "keras_allows_xla", lambda _: False)
         monkeypatch.setattr(trp, "evaluate", lambda *given, **_: evaluate(*given, episodes=40, seed=0))
-    found = runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](**BUDGETS.get(name, {"env_steps": 1280}))
+    found = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=name)["main"](
+        **BUDGETS.get(name, {"env_steps": 1280})
+    )
     assert math.isfinite(found)
     if name in LEARNING:
         assert found >= 0.95  # of 1, on tasks where a policy without memory gets about half

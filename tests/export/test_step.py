@@ -146,7 +146,7 @@ def test_is_first_ignores_the_state_and_the_step_before(case, format):
 def test_a_bad_first_step_still_resets_to_the_cores_own_initial_state(cases, format):
     case = cases("user")
     inputs = good_inputs(case) | {"is_first": np.ones(3, bool), "observations": np.full(3, -1)}
-    assert (load(case.export(format)).step(inputs)[1] == 0.25).all()
+    assert (load(case.export(format)).run(inputs)["next_state"] == 0.25).all()
 
 
 def test_lists_may_be_zero_wide(cases, format):
@@ -168,7 +168,7 @@ def test_a_sample_depends_on_its_own_row_and_seed_alone(cases):
     inputs["seed"] = np.stack([np.arange(4000), np.zeros(4000)], 1)
     outputs = runner.run(inputs)
     rows = np.random.default_rng(0).permutation(4000)[:50]
-    assert np.array_equal(runner.step(trees.take(inputs, rows))[0], outputs["action"][rows])
+    assert np.array_equal(runner.run(trees.take(inputs, rows))["action"], outputs["action"][rows])
     actions, first, counts = np.unique(outputs["action"], return_index=True, return_counts=True)
     assert actions.tolist() == [0, 2, 3]
     np.testing.assert_allclose(counts / 4000, np.exp(outputs["log_prob"][first]), atol=0.03)

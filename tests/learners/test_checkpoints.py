@@ -118,7 +118,7 @@ def test_a_checkpoint_may_hold_the_replay(kept, stored, tmp_path):
         return learner, learner.fit(lambda: Counter(9), 256, callbacks=callbacks, **options)
 
     with pytest.raises(KeyboardInterrupt):
-        script(interrupt(1))
+        script(interrupt(0))
     learner, history = script()
     assert history.history["env_steps"] == [256, 384]
     assert (len(learner._replay), learner._replay.sequence_length) == (stored, 4)

@@ -124,8 +124,8 @@ def _flatten(tree: Tree, arrays: list[Tensor], marks: list[Hashable], *, with_sh
             marks += (key, None)
         else:
             arrays.append(part)
-            shape = with_shapes and tuple(part.shape)
-            marks += (key, type(part), part.dtype, shape)  # type: ignore[arg-type]
+            dtype, shape = framework.dtype_and_shape(part)
+            marks += (key, type(part), dtype, with_shapes and shape)  # type: ignore[arg-type]
 
 
 def _packed(call: framework.FlatCall, layout: Tree) -> Trace:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import io
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import keras
@@ -63,6 +63,14 @@ def _direct_call(concrete: tf.types.experimental.ConcreteFunction) -> FlatCall:
         return execute.quick_execute(name, count, inputs + captured, options, runtime)
 
     return call
+
+
+def dtype_and_shape(tensor: Tensor) -> tuple[Hashable, Hashable]:
+    """Both as cheap keys: the public attributes cost a twentieth of an acting step."""
+    try:
+        return tensor._datatype_enum(), tensor._shape_tuple()
+    except AttributeError:
+        return tensor.dtype, tuple(tensor.shape)
 
 
 def shared_memory(like: np.ndarray) -> tuple[np.ndarray, Tensor]:

@@ -19,7 +19,7 @@ def time_major(tensor: Tensor) -> Tensor:
     """Swaps the batch and time axes."""
     size, steps, *rest = tensors.shape(tensor)
     if tensors.is_one(size) or tensors.is_one(steps):
-        return tf.reshape(tensor, [steps, size, *rest])
+        return tensors.reshape(tensor, [steps, size, *rest])
     return tf.transpose(tensor, [1, 0, *range(2, len(tensor.shape))])
 
 

@@ -118,7 +118,7 @@ class Categorical(ActionDistribution):
         return sizes[: len(sizes) - self._event_ndims], sizes[len(sizes) - self._event_ndims :]
 
     def score(self, value: Tensor) -> Tensor:
-        chosen = self.chosen(value) & self.allowed()
+        chosen = self.chosen(value) if self._mask is None else self.chosen(value) & self.allowed()
         picked = tf.reduce_sum(tf.where(chosen, self.log_probs(), 0.0), -1)
         possible = tf.reduce_sum(tf.cast(chosen, tf.float32), -1) > 0
         return self.sum_event(tf.where(possible, picked, -np.inf))

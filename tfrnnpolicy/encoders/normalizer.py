@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 import keras
@@ -121,14 +122,15 @@ class Normalizer(keras.layers.Layer):
             variance = tf.where(first_rules, namesake.variance, variance)
         variance += tf.where(first_rules, 1e-8, 0.0)
         # Nothing was learned about a feature that never varied, so its first change must not be heard.
-        varies = variance > 0
-        gain = tf.where(varies, tf.math.rsqrt(tf.where(varies, variance, 1.0)), 0.0)
+        gain = tf.where(variance > 0, tf.math.rsqrt(variance), 0.0)
         standardized = (values - mean) * gain
         clipped = tf.clip_by_value(standardized, -_LIMIT, _LIMIT)
         if leaf.dtype == np.uint8:
             return clipped
-        excess = tf.math.log(tf.clip_by_value(tf.abs(standardized), _LIMIT, 1e30) / _LIMIT)
-        return clipped * (1 + tf.where(first_rules, 0.0, 1 / _LIMIT) * excess)
+        # `limit + log(size / limit)` beyond the limit, in few ops, since each costs a served step a percent.
+        slope = tf.where(first_rules, 0.0, 1 / _LIMIT)
+        size = tf.clip_by_value(tf.abs(standardized), _LIMIT, 1e30)
+        return clipped * (slope * tf.math.log(size) + (1 - slope * math.log(_LIMIT)))
 
 
 def _moments_from_bounds(leaf: Leaf, style: Style) -> Moments:

@@ -9,6 +9,8 @@ import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tfrnnpolicy._internal import tensors
+
 # Sums an array over the workers of a cluster.
 Total = Callable[[ArrayLike], np.ndarray]
 
@@ -74,13 +76,12 @@ class Moments(keras.layers.Layer):
         self.built = True
 
     def read(self) -> Summary:
-        # TensorFlow's own variables, since Keras' wrappers cost more than the sums do.
-        count, mean, variance = (np.asarray(weight.value.numpy(), "float64") for weight in self.weights)
+        count, mean, variance = (np.asarray(tensors.read(w), "float64") for w in self._all())
         return Summary(float(count), mean, variance)
 
     def write(self, summary: Summary) -> None:
         variance = np.minimum(summary.variance, np.finfo("float32").max)
-        for weight, value in zip(self.weights, (summary.count, summary.mean, variance)):
+        for weight, value in zip(self._all(), (summary.count, summary.mean, variance)):
             weight.value.assign(np.asarray(value, weight.dtype), read_value=False)
 
     def update(self, values: np.ndarray, total: Total = np.asarray) -> Summary:
@@ -88,6 +89,9 @@ class Moments(keras.layers.Layer):
         summary = self.read().including(values, total)
         self.write(summary)
         return summary
+
+    def _all(self) -> tuple[keras.Variable, ...]:
+        return self.count, self.mean, self.variance
 
     def _state(self, value: ArrayLike, dtype: str) -> keras.Variable:
         start = np.asarray(value, dtype)

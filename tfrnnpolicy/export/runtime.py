@@ -11,8 +11,11 @@ from typing import Any
 import numpy as np
 
 from tfrnnpolicy._internal import files
+from tfrnnpolicy._internal.compiled import Argument
+from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export import description as descriptions
 from tfrnnpolicy.export import litert, onnx, saved_model
+from tfrnnpolicy.export.graph import tensor_spec
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Signature, signature
 from tfrnnpolicy.export.step import served_step, signature_of
 from tfrnnpolicy.network.acting import Acting
@@ -93,12 +96,17 @@ def load(path: files.PathLike) -> Runner:
 def live(acting: Acting) -> Runner:
     """Serves a network as its export would, but always with its present weights."""
     net = acting.net
-    step = functools.partial(served_step, net)
 
     def prepare(found: Signature) -> Call:
+        specs = {"arrays": tuple(map(tensor_spec, found.inputs.ports))}
+
+        def step(argument: Argument) -> Tree:
+            inputs = found.inputs.unflatten(argument["arrays"])
+            return tuple(found.outputs.flatten(served_step(net, inputs)))
+
         def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            outputs = acting.for_any_shape(served_step, step)(found.inputs.unflatten(arrays))
-            return [tensor.numpy() for tensor in found.outputs.flatten(outputs)]
+            compiled = acting.for_any_shape(found.name, step, lambda _: specs)
+            return [tensor.numpy() for tensor in compiled({"arrays": tuple(arrays)})]
 
         return call
 

@@ -101,7 +101,7 @@ def _categorical(leaf: Leaf, logits: Tensor, allowed: Tensor, leading: Sequence[
         logits = tf.gather(logits, columns, axis=2)
     shape = [*leading, *leaf.shape, widest]
     mask = None if allowed is None else tf.reshape(allowed, shape)
-    return Categorical(tf.reshape(logits, shape), mask, leaf.low, len(leaf.shape))
+    return Categorical(tensors.reshape(logits, shape), mask, leaf.low, len(leaf.shape))
 
 
 def _normal(leaf: Leaf, loc: Tensor, deviation: Tensor, action_scale: ActionScale) -> DiagonalNormal:

@@ -53,9 +53,11 @@ class Acting:
         self._copy_weights_to_host()
         return self._kept((choose, mode, "host"), lambda: Compiled(self._on_host(step), mode, devices.HOST))
 
-    def for_any_shape(self, name: Hashable, step: Callable[[Argument], Tree]) -> Compiled:
+    def for_any_shape(
+        self, name: Hashable, step: Callable[[Argument], Tree], signature: Callable[[Argument], Tree]
+    ) -> Compiled:
         """A step as one graph that serves every batch size and list width. XLA would compile for each."""
-        return self._kept(name, lambda: Compiled(step, "graph", self.device, self._free_shapes))
+        return self._kept(name, lambda: Compiled(step, "graph", self.device, signature))
 
     def decide(self, inputs: dict[str, Tree], *, greedy: bool, seed: Any) -> Decision:
         """One step on checked inputs. Eagerly it gives NumPy, with the action in the space's own dtypes."""
@@ -64,7 +66,7 @@ class Acting:
             inputs["seed"] = _row_seeds(seed, inputs["is_first"])
         if not tf.executing_eagerly():
             return self.net.step(inputs, choose)
-        step = self.for_any_shape(choose, functools.partial(self.net.step, choose=choose))
+        step = self.for_any_shape(choose, functools.partial(self.net.step, choose=choose), self._free_shapes)
         *results, state = step(inputs)
         action, log_prob, value = trees.map_tree(lambda tensor: tensor.numpy(), tuple(results))
         return Decision(dense.to_space_dtypes(self.net.interface.action, action), log_prob, value, state)

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import devices, framework, trees
+from tfrnnpolicy._internal import devices, framework, tensors, trees
 from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy.data.batch import SEEN, Arrays, Batch
@@ -79,18 +79,17 @@ class Engine:
     def rng(self, *stream: int) -> np.random.Generator:
         """A generator that follows from the seed and the counters, which checkpoints hold."""
         counters = (*self._counters, self.learner.optimizer.iterations)
-        return np.random.default_rng([*(int(counter.numpy()) for counter in counters), *stream])
+        return np.random.default_rng([*(int(tensors.read(counter)) for counter in counters), *stream])
 
     def learn(self, minibatches: Minibatches, *, scheduled: bool) -> RunningMeans:
         """Makes the updates, and returns their logs. `scheduled`: whether they belong to a `fit`."""
         learner, optimizer = self.learner, self.learner.optimizer
         windows = self._prepared(minibatches, self.rng(1, self.cluster.rank) if scheduled else self.rng())
         if self.settings.is_scheduled("learning_rate"):
-            for rate in optimizers.rate_variables(optimizer):
-                rate.assign(self.settings.read("learning_rate"))
+            for variable in optimizers.rate_variables(optimizer):
+                variable.assign(self.settings.read("learning_rate"))
         factor = learner.learning_rate_factor(self.settings.progress) if scheduled else 1.0
-        with optimizers.scaled_rate(optimizer, factor):
-            rate = optimizers.learning_rate(optimizer)
+        with optimizers.scaled_rate(optimizer, factor) as rate:
             outcome = self._current_updater().update(windows, _rows(minibatches))
         self._constants = self._python_values()  # a step may have changed them while it was traced
         if minibatches.report is not None:
@@ -171,7 +170,7 @@ class Engine:
         """The results of the Keras metrics: those given to `compile`, and any of the learner's own."""
         logs: Logs = {}
         for metric in self._metrics:
-            if metric.name == "loss" and not metric.count.numpy():
+            if metric.name == "loss" and not tensors.read(metric.count):
                 continue  # Keras' own tracker, which only a user's step updates
             result = metric.result()
             logs |= result if isinstance(result, dict) else {metric.name: result}

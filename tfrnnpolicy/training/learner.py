@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, devices, files
+from tfrnnpolicy._internal import checks, devices, files, tensors
 from tfrnnpolicy._internal.cluster import DEFAULT_TIMEOUT
 from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.data.episodes import Episodes
@@ -77,7 +77,7 @@ class Learner(LearnerModel):
     @property
     def env_steps(self) -> int:
         """The real transitions that it has trained on, over all calls to `fit` and all workers."""
-        return int(self._env_steps.numpy())
+        return int(tensors.read(self._env_steps))
 
     def fit(
         self,
@@ -303,7 +303,8 @@ class Learner(LearnerModel):
 
     def _context(self) -> Context:
         def count_env_steps(steps: int) -> int:
-            return int(self._env_steps.value.assign_add(np.int64(steps)).numpy())
+            self._env_steps.value.assign_add(np.int64(steps), read_value=False)
+            return self.env_steps
 
         engine = self._engine
         return Context(

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy import returns
-from tfrnnpolicy._internal import framework
+from tfrnnpolicy._internal import framework, tensors
 from tfrnnpolicy._internal.storable import refresh_constants
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
@@ -41,10 +41,10 @@ class RewardScale(SinceVersion2):
 
     def update(self, rewards: np.ndarray) -> None:
         paid = rewards[rewards != 0].astype(np.float64)
-        if len(paid) and self.adapts.numpy():
-            count, squares = totals = self.totals.numpy() + [len(paid), paid.dot(paid)]
-            self.totals.assign(totals)
-            self.factor.assign(np.float32(np.sqrt(count / squares)))
+        if len(paid) and tensors.read(self.adapts):
+            count, squares = totals = tensors.read(self.totals) + [len(paid), paid.dot(paid)]
+            self.totals.value.assign(totals, read_value=False)
+            self.factor.value.assign(np.float32(np.sqrt(count / squares)), read_value=False)
 
 
 class OffPolicyLearner(Learner):
@@ -167,7 +167,7 @@ class OffPolicyLearner(Learner):
         return {}
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
-        is_new = not self.optimizer.iterations.numpy()
+        is_new = not tensors.read(self.optimizer.iterations)
         if is_new or self.envs is not None:
             self._reward_scale.update(steps["rewards"][real])
         if is_new:

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfrnnpolicy._internal import tensors
 from tfrnnpolicy._internal.tensors import Tensor
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -34,21 +35,22 @@ def rate_variables(optimizer: Optimizer) -> list[keras.Variable]:
 
 def learning_rate(optimizer: Optimizer) -> float:
     """The present rate; of a `MultiOptimizer`, that of its first part."""
-    return float(np.asarray(innermost(optimizer)[0].learning_rate))
+    rate = innermost(optimizer)[0].learning_rate
+    return float(tensors.read(rate) if isinstance(rate, keras.Variable) else rate)
 
 
 @contextlib.contextmanager
-def scaled_rate(optimizer: Optimizer, factor: float) -> Iterator[None]:
-    """Multiplies the learning rate for the length of a block, so that callbacks see and set the base rate."""
-    rates = [rate.value for rate in rate_variables(optimizer)] if factor != 1 else []
-    bases = [rate.numpy() for rate in rates]
+def scaled_rate(optimizer: Optimizer, factor: float) -> Iterator[float]:
+    """Multiplies the learning rate within a block, and gives it. Callbacks see and set the base rate."""
+    rates = rate_variables(optimizer) if factor != 1 else []
+    bases = [tensors.read(rate) for rate in rates]
     try:
         for rate, base in zip(rates, bases):
-            rate.assign(np.float32(base * factor), read_value=False)
-        yield
+            rate.value.assign(np.float32(base * factor), read_value=False)
+        yield float(np.float32(bases[0] * factor)) if rates else learning_rate(optimizer)
     finally:
         for rate, base in zip(rates, bases):
-            rate.assign(base, read_value=False)
+            rate.value.assign(base, read_value=False)
 
 
 def clip_and_apply(

@@ -178,7 +178,8 @@ class Trainer:
             self._interrupts.hold()
             self._is_whole = False
             self.position.means.add(self.engine.learn(minibatches, scheduled=True))
-        self.position.metrics = self.engine.get_metrics()
+        if self.checkpoints is not None:
+            self.position.metrics = self.engine.get_metrics()
         self._is_whole = self._has_news = True
         self._interrupts.release()
 
