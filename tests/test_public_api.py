@@ -1,9 +1,12 @@
 """Pins the public names and signatures. Programs depend on them: `public_api.txt` may gain lines, and a line
 may gain optional arguments, but nothing may go. To rewrite the file, run this one."""
 
+import ast
 import inspect
 import typing
 from pathlib import Path
+
+import pytest
 
 import tfrnnpolicy as trp
 
@@ -41,6 +44,28 @@ def describe(owner, prefix):
 
 def test_the_public_surface_is_the_pinned_one():
     assert list(describe(trp, "trp")) == PINNED.read_text().splitlines()
+
+
+def calls(lines):
+    """By name, a signature's positional arguments, its required ones and all of them."""
+    found = {}
+    for name, _, listed in (line.partition("(") for line in lines):
+        given = ast.parse(f"def f({listed or ')'}: ...".replace("'", "")).body[0].args
+        positional = [one.arg for one in given.args]
+        required = positional[: len(positional) - len(given.defaults)]
+        required += [one.arg for one, default in zip(given.kwonlyargs, given.kw_defaults) if default is None]
+        found[name] = positional, set(required), {*positional, *(one.arg for one in given.kwonlyargs)}
+    return found
+
+
+@pytest.mark.parametrize(
+    "release", sorted(PINNED.parent.glob("stored/*/public_api.txt")), ids=lambda p: p.parent.name
+)
+def test_every_call_of_a_release_still_fits(release):
+    now = calls(describe(trp, "trp"))
+    for name, (positional, required, every) in calls(release.read_text().splitlines()).items():
+        assert now[name][0][: len(positional)] == positional, name
+        assert now[name][1] <= required and now[name][2] >= every, name
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy import losses, returns
-from tfrnnpolicy.toolkit import Arrays, Batch, Learner, Losses, Number, Policy, Setting, Unrolled
+from tfrnnpolicy.toolkit import Batch, Learner, Losses, Number, Policy, Setting, Unrolled
 
 _AVERAGED_UPDATES = 100
 
@@ -64,7 +66,7 @@ class MARWIL(Learner):
         # Steps, episode ends and the sum of |reward| in the data, which give the size of a return.
         self._totals = self.add_weight(shape=(3,), initializer="zeros", trainable=False)
 
-    def observe(self, steps: Arrays, real: np.ndarray) -> None:
+    def observe(self, steps: Mapping[str, np.ndarray], real: np.ndarray) -> None:
         if not self.optimizer.iterations.numpy():
             ends = ((steps["terminated"] | steps["truncated"]) & real).sum()
             paid = np.abs(steps["rewards"]).sum(where=real)

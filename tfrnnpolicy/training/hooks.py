@@ -131,7 +131,7 @@ class _ProgressBar(stock.ProgbarLogger):
 
 def _check(callback: Callback) -> None:
     """Refuses now what would fail after the first epoch."""
-    if not isinstance(callback, Callback):
+    if not isinstance(callback, stock.Callback):
         raise TypeError(f"`callbacks`: expected Keras callbacks, got {callback!r:.80}.")
     if isinstance(callback, stock.CSVLogger):
         files.check_writable("CSVLogger(filename)", callback.filename)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, ClassVar, NoReturn
 
 import keras
 import numpy as np
@@ -22,6 +21,8 @@ from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.batches import checked_batch
 from tfrnnpolicy.network.review import warn_of_troubles
 from tfrnnpolicy.rollout.evaluation import record
+from tfrnnpolicy.training import arguments
+from tfrnnpolicy.training.arguments import Data, LogOptions
 from tfrnnpolicy.training.batches import ShapeBuckets
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position
 from tfrnnpolicy.training.means import Logs
@@ -29,8 +30,6 @@ from tfrnnpolicy.training.model import LearnerModel
 from tfrnnpolicy.training.sources.base import Context, Cut, EnvOptions, Minibatches, Source
 from tfrnnpolicy.training.sources.logs import LogSource, log_source
 from tfrnnpolicy.training.trainer import Trainer, Validation
-
-Data: TypeAlias = EnvLike | Episodes | tf.data.Dataset | Source
 
 
 class Learner(LearnerModel):
@@ -61,7 +60,7 @@ class Learner(LearnerModel):
 
     batch_fields: Collection[str] = ()
     lookahead: int = 0
-    learns_from: Sequence[str] = ("logs",)
+    learns_from: ClassVar[Sequence[str]] = ("logs",)
     default_num_envs: int = 8
     plays_greedily: bool = False
 
@@ -134,8 +133,8 @@ class Learner(LearnerModel):
         """
         cut = Cut(sequence_length, batch_size, burn_in)
         on_envs = EnvOptions(env_steps, num_envs, prefill, info_keys)
-        on_logs = _LogOptions(steps_per_epoch, validation_split or None, validation_data, validation_freq)
-        self._check_applicable(source, epochs, cut, on_envs, on_logs)
+        on_logs = LogOptions(steps_per_epoch, validation_split or None, validation_data, validation_freq)
+        arguments.check_applicable(type(self), source, epochs, cut, on_envs, on_logs)
         seed = None if seed is None else checks.seed(seed)
         verbose = checks.one_of("verbose", 1 if verbose == "auto" else verbose, [0, 1, 2])
         initial_epoch = checks.whole("initial_epoch", initial_epoch, "epochs", 0)
@@ -151,7 +150,7 @@ class Learner(LearnerModel):
             validation = None
             if isinstance(source, Source):
                 feed = source
-            elif _is_log(source):
+            elif isinstance(source, Episodes | tf.data.Dataset):
                 feed, validation = self._log_sources(source, epochs, cut, on_logs)
             else:
                 self._envs = cleanup.enter_context(opened(source, num_envs, self.default_num_envs))
@@ -177,7 +176,7 @@ class Learner(LearnerModel):
 
     def evaluate(
         self,
-        source: Data,
+        source: EnvLike | Episodes | tf.data.Dataset,
         episodes: int | None = None,
         *,
         sequence_length: int | None = None,
@@ -199,8 +198,8 @@ class Learner(LearnerModel):
         checks.one_of("return_dict", return_dict, [True])
         cut = Cut(sequence_length, batch_size, burn_in)
         self._get_ready()
-        if _is_log(source):
-            _refuse({"episodes": episodes}, "logs")
+        if isinstance(source, Episodes | tf.data.Dataset):
+            arguments.refuse({"episodes": episodes}, "logs")
             logs = self._test_on_log(source, cut)
         else:
             count = 20 if episodes is None else episodes
@@ -277,13 +276,13 @@ class Learner(LearnerModel):
         return self._test_on_log(played, cut)
 
     def _test_on_log(self, data: Episodes | tf.data.Dataset, cut: Cut) -> Logs:
-        self._check_learns_from(data, "logs")
+        arguments.check_learns_from(type(self), data, "logs")
         return self._engine.test(
-            _finite(log_source(self._context(), self, data, cut, "`source`"), "`source`").one_pass()
+            arguments.finite(log_source(self._context(), self, data, cut, "`source`"), "`source`").one_pass()
         )
 
     def _log_sources(
-        self, data: Episodes | tf.data.Dataset, epochs: int | None, cut: Cut, options: _LogOptions
+        self, data: Episodes | tf.data.Dataset, epochs: int | None, cut: Cut, options: LogOptions
     ) -> tuple[LogSource, Validation | None]:
         held_out = options.validation_data
         if options.validation_split is not None:
@@ -295,7 +294,9 @@ class Learner(LearnerModel):
         if held_out is not None:
             what = "`validation_data`"
             measured = log_source(self._context(), self, held_out, source.cut_for(held_out), what)
-            validation = Validation(_finite(measured, what), _frequency(options.validation_freq))
+            validation = Validation(
+                arguments.finite(measured, what), arguments.frequency(options.validation_freq)
+            )
         elif options.validation_freq is not None:
             raise ValueError("`validation_freq` needs `validation_data` or `validation_split`.")
         source.set_length(epochs, options.steps_per_epoch)
@@ -326,66 +327,3 @@ class Learner(LearnerModel):
                 "the policy and its learner under the same `tf.device` as `fit`.",
                 stacklevel=3,
             )
-
-    def _check_applicable(
-        self, source: Data, epochs: int | None, cut: Cut, on_envs: EnvOptions, on_logs: _LogOptions
-    ) -> None:
-        if isinstance(source, Source):
-            _refuse(
-                {"epochs": epochs, **vars(cut), **vars(on_envs), **vars(on_logs)},
-                "a `Source`, which cuts and counts its data itself",
-            )
-        elif _is_log(source):
-            self._check_learns_from(source, "logs")
-            _refuse(vars(on_envs), "training on logs, whose amount is set by `epochs`")
-        else:
-            self._check_learns_from(source, "envs")
-            _refuse(vars(on_logs), "training on an env, whose amount is set by `env_steps`")
-
-    def _check_learns_from(self, source: Data, kind: str) -> None:
-        if isinstance(source, np.ndarray | Mapping | tf.Tensor | tf.RaggedTensor):
-            raise TypeError(
-                f"A learner takes an env, Episodes or a dataset, got {source!r:.80}. For padded arrays, use "
-                "`policy.fit(x, y)` or `train_on_batch`; for flat ones, `Episodes.from_arrays`."
-            )
-        if kind not in self.learns_from:
-            remedy = (
-                "Use BC, MARWIL, SAC or R2D2 for logs"
-                if kind == "logs"
-                else "Pass `Episodes`, or use PPO, SAC or R2D2"
-            )
-            raise TypeError(
-                f"{type(self).__name__} learns from {self.learns_from[0]}, got {source!r:.80}. {remedy}."
-            )
-
-
-@dataclasses.dataclass(frozen=True)
-class _LogOptions:
-    """The arguments of `fit` that apply only to logs."""
-
-    steps_per_epoch: int | None
-    validation_split: float | None
-    validation_data: Episodes | tf.data.Dataset | None
-    validation_freq: int | Collection[int] | None
-
-
-def _is_log(source: Data) -> bool:
-    return isinstance(source, Episodes | tf.data.Dataset)
-
-
-def _refuse(options: Mapping[str, object], kind: str) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise ValueError(f"`{name}` does not apply to {kind}. Leave it out.")
-
-
-def _finite(source: LogSource, what: str) -> LogSource:
-    if source.endless:
-        raise ValueError(f"{what} never ends. Pass a part of it, with `dataset.take`.")
-    return source
-
-
-def _frequency(given: int | Collection[int] | None) -> int | Collection[int]:
-    if isinstance(given, Collection):
-        return {checks.whole("validation_freq", epoch, "epochs") for epoch in given}
-    return 1 if given is None else checks.whole("validation_freq", given, "epochs")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self
 
@@ -27,41 +26,15 @@ from tfrnnpolicy.training.engine import Engine
 from tfrnnpolicy.training.layer_losses import layer_losses
 from tfrnnpolicy.training.objective import Losses, Objective
 from tfrnnpolicy.training.optimizers import Gradients
+from tfrnnpolicy.training.rates import SCHEDULES, LearningRate
 from tfrnnpolicy.training.settings import Number, Setting, SettingValues
 from tfrnnpolicy.training.updates import PRIORITIES, TensorLogs
-
-SCHEDULES = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1.0 - done,
-    "cosine": lambda done: 0.5 + 0.5 * math.cos(math.pi * done),
-}
-
-
-class _LearningRate(Setting):
-    """Reads and sets the optimiser's base rate."""
-
-    def __get__(self, learner: Any, owner: type | None = None) -> Any:
-        given = super().__get__(learner, owner)
-        if learner is None or not learner.compiled or tf.is_tensor(given):
-            return given
-        present = optimizers.learning_rate(learner.optimizer)
-        return given if np.float32(given) == present else present
-
-    def __set__(self, learner: Any, value: Number) -> None:
-        rates = optimizers.rate_variables(learner.optimizer) if learner.compiled else None
-        if rates == []:
-            raise AttributeError(
-                "The optimiser's rate follows a Keras schedule of its own. To change it, `compile` a new one."
-            )
-        super().__set__(learner, value)
-        for rate in rates or ():
-            rate.assign(super().__get__(learner))
 
 
 class LearnerModel(Storable):
     """The part of `Learner` that says how one batch becomes one update."""
 
-    learning_rate = _LearningRate.number(0)
+    learning_rate = LearningRate.number(0)
     learning_rate_schedule = Setting.choice(SCHEDULES)
     max_gradient_norm = Setting.number(1e-12, optional=True)
 
