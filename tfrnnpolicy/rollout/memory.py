@@ -75,7 +75,7 @@ def memory_curve(
     Args:
         policy: A policy, or the path of an export.
         env: As in `evaluate`, like `episodes`, `seed` and `greedy`.
-        every: The values of k; by default the powers of two below the longest episode.
+        every: The values of k; by default the powers of two, up to one that spares the longest episode.
         path: If given, the curve is drawn there.
     """
     if path is not None:
@@ -84,7 +84,8 @@ def memory_curve(
     options: dict[str, Any] = {"seed": checks.seed(seed), "greedy": greedy, "verbose": 0}
     intact = evaluate(policy, env, episodes, **options)
     if intervals is None:
-        intervals = [2**power for power in range(max(int(intact.lengths.max()) - 1, 1).bit_length())]
+        longest = int(intact.lengths.max()) - 1
+        intervals = [2**power for power in range(longest.bit_length() + 1)]
     wiped = {steps: evaluate(policy, env, episodes, forget_every=steps, **options) for steps in intervals}
     curve = MemoryCurve(intact, wiped)
     if path is not None:
