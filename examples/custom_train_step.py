@@ -31,6 +31,7 @@ class RewardWeightedCloning(keras.Model):
 def main(episodes: int = 2000, epochs: int = 8) -> float:
     policy = trp.GRUPolicy.from_env(ENV, seed=0)
     logs = trp.record(policy, ENV, episodes=episodes, greedy=False, seed=0)  # an untrained policy guesses
+    policy.adapt(logs)  # a learner would do this itself
     model = RewardWeightedCloning(policy)
     model.compile(optimizer=keras.optimizers.Adam(3e-3))
     model.fit(logs.to_dataset(batch_size=50, seed=0), epochs=epochs, shuffle=False)
