@@ -251,6 +251,7 @@ def test_help_names_every_choice_without_loading_a_library():
     assert not imported & {"tensorflow", "numpy", "tfrnnpolicy"}
 
 
+@pytest.mark.slow
 def test_start_up_is_silent_and_later_errors_are_not(trained):
     done = process(
         "-m", "_tfrnnpolicy_main", "evaluate", "run", "own_envs:Drawn-v0", "--env-option", "fails=bug"

@@ -12,7 +12,7 @@ from PIL import Image
 
 from tfrnnpolicy._internal import files
 
-pytestmark = pytest.mark.xdist_group("runs")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("runs")]
 
 CLONE = "train grows.csv --core none --epochs 1 --policy-option units=4"
 WRAPPERS = """--wrapper 'TimeLimit={"max_episode_steps": 3}' --wrapper own_wrappers:Scored"""

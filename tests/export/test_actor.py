@@ -12,6 +12,7 @@ import tfrnnpolicy as trp
 from tfrnnpolicy._internal import trees
 
 
+@pytest.mark.slow
 def test_every_kind_of_actor_plays_like_the_policy(case):
     sources = [case.policy, *map(case.export, ("tf_saved_model", "litert", "onnx"))]
     actors, state = [trp.Actor(source) for source in sources], case.policy.initial_state(1)

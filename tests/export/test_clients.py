@@ -75,6 +75,7 @@ def replayed(cases, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("format", "signature"), SERVED)
+@pytest.mark.slow
 def test_a_client_without_the_library_matches_the_live_policy(replayed, case, format, signature):
     batches, answers, results = replayed[case.name, format, signature]
     for rows in (1, 3):

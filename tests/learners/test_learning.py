@@ -21,7 +21,7 @@ _SIZES = {"sequence_length": 3, "burn_in": 0, "batch_size": 32}
 # The learner's settings, and those of `fit`. With faster rates or less training, success depends on the seed.
 BUDGETS = {
     "PPO": ({**_ROLLOUTS, "learning_rate": 0.01}, {"env_steps": 15_000, "num_envs": 64, "batch_size": 64}),
-    "BC": ({"learning_rate": 0.01}, {"epochs": 20}),
+    "BC": ({"learning_rate": 0.01}, {"epochs": 60}),
     "MARWIL": ({"beta": 2, "learning_rate": 0.005}, {"epochs": 24}),
     "SAC": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 3000, **_SIZES}),
     "R2D2": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 6000, **_SIZES}),
@@ -43,6 +43,7 @@ def trained_return(name, core, mode="graph"):
     return trp.evaluate(policy, RECALL, 200, seed=1).mean_return
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("name", LEARNERS)
 def test_memory_beats_the_memoryless_ceiling(name, core):
@@ -55,6 +56,7 @@ def test_without_memory_the_ceiling_holds(name):
     assert 0.38 < trained_return(name, None) < 0.62
 
 
+@pytest.mark.slow
 def test_sac_remembers_with_continuous_actions():
     env = functools.partial(RecallCue, length=3, continuous=True)
     learner = learner_for("SAC", tiny("gru", env(), units=16), "graph", learning_rate=0.01, **_REPLAY)

@@ -92,9 +92,9 @@ class Ragged(keras.layers.Layer):
 
 class Longest(keras.layers.Layer):
     def call(self, items):
-        longest = tf.reduce_max(items.lengths)
-        present = tf.sequence_mask(items.lengths, longest, tf.float32)
-        return tf.reduce_sum(tf.gather(items.values, tf.range(longest), axis=1) * present[..., None], 1)
+        slots = tf.range(tf.reduce_max(items.lengths))
+        present = tf.cast(slots < items.lengths[:, None], tf.float32)
+        return tf.reduce_sum(tf.gather(items.values, slots, axis=1) * present[..., None], 1)
 
 
 class Looping(keras.layers.Layer):
@@ -120,7 +120,19 @@ class Declining(keras.layers.Layer):
         return items.values[:, 0]
 
 
-@pytest.mark.parametrize("encoder", [Ragged, Longest, Looping, Declining])
+@pytest.mark.filterwarnings("ignore:.*without XLA")
+def test_a_layer_whose_shapes_depend_on_the_data_trains_as_it_does_eagerly():
+    """Whether XLA can bound such shapes depends on its version. The result is the same either way."""
+    found = []
+    for eager in (False, True):
+        learner = trp.PPO(tiny(None, Dispatch(4), encoder={"jobs": Longest()}), rollout_length=4)
+        learner.compile(keras.optimizers.SGD(0.1), run_eagerly=eager)
+        learner.fit(lambda: Dispatch(4), 16, num_envs=2, verbose=0, seed=0)
+        found.append(np.concatenate([np.ravel(weight) for weight in learner.policy.get_weights()]))
+    np.testing.assert_allclose(*found, atol=1e-4)
+
+
+@pytest.mark.parametrize("encoder", [Ragged, Looping, Declining])
 def test_what_xla_cannot_compile_warns_and_runs_without_it(encoder):
     policy = tiny(None, Dispatch(4), encoder={"jobs": encoder()})
     learner = trp.PPO(policy, rollout_length=4, update_epochs=1)

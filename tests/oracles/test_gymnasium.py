@@ -135,6 +135,7 @@ class OneSimulator(Counter):
 
 @pytest.mark.parametrize("form", ["env", "function", "vector"])
 @pytest.mark.parametrize("name", ["PPO", "R2D2"])
+@pytest.mark.slow
 def test_one_env_serves_both_training_and_evaluation(name, form):
     simulator = OneSimulator(7)
     env = {"env": simulator, "function": lambda: simulator, "vector": SyncVectorEnv([lambda: simulator])}[

@@ -184,6 +184,7 @@ assert isinstance(policy.unroll(tf.ones([1, 2, 4])).distribution, tfp.distributi
 
 
 @pytest.mark.parametrize("start", [SETTINGS, "import tfrnnpolicy as trp"], ids=["after", "before"])
+@pytest.mark.slow
 def test_import_before_or_after_keras_and_tfp(start):
     run = subprocess.run([sys.executable, "-c", start + USE], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-2000:]

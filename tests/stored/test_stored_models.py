@@ -152,6 +152,7 @@ def run_outputs(folder):
 
 
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.slow
 def test_a_run_folder_opens_and_resumes(version, tmp_path):
     folder = shutil.copytree(HERE / version / "models" / "run", tmp_path / "run")
     assert_as_stored(run_outputs(folder), version, "run")

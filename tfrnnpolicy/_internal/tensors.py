@@ -74,6 +74,6 @@ def as_float(value: Any, expected: Any) -> Tensor:
     return tensor if tf.executing_eagerly() else tf.ensure_shape(tensor, expected)
 
 
-def read(variable: keras.Variable) -> np.ndarray:
+def read(variable: keras.Variable | Tensor) -> np.ndarray:
     """`variable.numpy()` in half the time, for what is read in every round of updates."""
-    return variable.value.value().numpy()
+    return (variable.value.value() if isinstance(variable, keras.Variable) else variable).numpy()
