@@ -50,9 +50,10 @@ def check_distribution(
 
     if not isinstance(distribution, ActionDistribution):
         refuse(f"`distribution` gave a {type(distribution).__name__}: expected an `ActionDistribution`.")
-    if distribution.batch_shape != real.shape:
+    batch_shape = tuple(np.asarray(distribution.batch_shape_tensor()).tolist())
+    if batch_shape != real.shape:
         refuse(
-            f"its distribution has the batch shape {distribution.batch_shape}: expected [B, T] = "
+            f"its distribution has the batch shape {batch_shape}: expected [B, T] = "
             f"{list(real.shape)}. Compute its parameters from `features.values`."
         )
     check_action("mode", distribution.mode())
