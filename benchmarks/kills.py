@@ -1,6 +1,7 @@
 """Kills real runs at random moments, and checks that they end as an unbroken run does.
 
-Usage: python benchmarks/kills.py [KILLS]. A script and the `train` command are each killed KILLS times.
+Usage: python benchmarks/kills.py [KILLS]. A script and the `train` command are each killed KILLS times,
+which takes several minutes for the default of 20.
 """
 
 import os
@@ -72,7 +73,7 @@ def outcome(run: Path) -> list:
 def survives(launch: Launch, folder: Path, kills: int, per_run: int) -> dict:
     """Each run is killed `per_run` times, at any moment of a whole run, and then finished."""
     log, rng = folder / "log.npz", np.random.default_rng(0)
-    steps = np.arange(20_000)
+    steps = np.arange(5_000)
     trp.Episodes.from_arrays(
         rng.normal(size=(len(steps), 2)), rng.normal(size=(len(steps), 1)), steps * 0.0, steps % 10 == 9
     ).save(log)
@@ -101,12 +102,13 @@ def survives(launch: Launch, folder: Path, kills: int, per_run: int) -> dict:
         else:
             run(str(runs))
         np.testing.assert_equal(outcome(folder / str(runs)), expected)
+        print(f"{launch.__name__}: {len(moments)} kills in {runs} runs, each ending as unbroken", flush=True)
     return {"whole_seconds": whole, "runs": runs, "killed_after": moments}
 
 
 def measure(launch: Launch, kills: int) -> dict:
     with tempfile.TemporaryDirectory() as folder:
-        return survives(launch, Path(folder), kills, per_run=4)
+        return survives(launch, Path(folder), kills, per_run=10)
 
 
 if __name__ == "__main__":
