@@ -32,7 +32,19 @@ results: .venv/test.installed
 saved-models: .venv/plot.installed
 	$(BIN)/python saved_models/make.py
 
-peers: .peers/sb3/installed .peers/rllib/installed
+peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed .peers/release
+
+# The first release, which runs in our own environment.
+.peers/release:
+	mkdir -p $@
+	git archive a020d94 tfrnnpolicy | tar -x -C $@
+
+# Its pins contradict each other, so it is installed without them.
+.peers/factory/installed: benchmarks/peers/factory.txt
+	test -x .peers/factory/bin/python || $(PYTHON) -m venv .peers/factory
+	.peers/factory/bin/python -m pip install --quiet --requirement $<
+	.peers/factory/bin/python -m pip install --quiet --no-deps sample-factory==2.1.1
+	touch $@
 
 .venv/%.installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -160,6 +160,7 @@ def _export(command: argparse.ArgumentParser) -> None:
 
 
 def _env_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--workers", type=int, metavar="N", help="step the envs in N processes")
     command.add_argument(
         "--wrapper",
         dest="wrappers",

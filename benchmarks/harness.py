@@ -32,13 +32,15 @@ def in_process(script: str, *arguments: object, peer: str | None = None, env: di
 
 
 @contextlib.contextmanager
-def waiting(script: str, peer: str | None = None) -> Iterator[Callable[[str], dict]]:
+def waiting(script: str, peer: str | None = None, env: dict | None = None) -> Iterator[Callable[[str], dict]]:
     """Keeps a script's process alive, and gives a function that has it make one call.
 
     A shared machine's speed drifts within seconds, so contenders must take turns quicker than they start up.
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(_command(script, peer), env={**os.environ, **QUIET}, **pipes) as process:
+    with subprocess.Popen(
+        _command(script, peer), env={**os.environ, **QUIET, **(env or {})}, **pipes
+    ) as process:
 
         def call(words: str) -> dict:
             print(words, file=process.stdin, flush=True)

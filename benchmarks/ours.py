@@ -1,4 +1,4 @@
-"""tfrnnpolicy on the workloads that peers run too."""
+"""tfrnnpolicy on the workloads that peers run too. `ppo` also runs on the first release."""
 
 import collections
 import contextlib
@@ -10,46 +10,110 @@ import gymnasium as gym
 import harness
 import keras
 import numpy as np
+import psutil
 import workload as w
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.envs.serial import SerialBatch
-from tfrnnpolicy.training.updates import Updater
 
 # As in sb3-contrib: observations go straight into the memory, and each head has one hidden layer.
 NETWORK = {"encoder_units": [], "head_units": [64], "shortcut": False, "activation": "tanh", "seed": 0}
 
 
+def atari_cnn() -> keras.Model:
+    layers = keras.layers
+    convolutions = [
+        layers.Conv2D(*sizes, activation="relu") for sizes in ((32, 8, 4), (64, 4, 2), (64, 3, 1))
+    ]
+    scaled = [layers.Permute((2, 3, 1)), layers.Rescaling(1 / 255)]
+    return keras.Sequential([*scaled, *convolutions, layers.Flatten(), layers.Dense(512, "relu")])
+
+
 @functools.cache
-def reference(variant: str) -> tuple[trp.PPO, str]:
-    """A learner for a variant of the reference workload, and its env."""
-    env, units = w.VARIANTS.get(variant, w.VARIANTS["lstm"])
+def reference(name: str, variant: str = "") -> tuple[trp.PPO, object]:
+    """A learner for a workload, and its env. `variant` may be "overlap" or "transformer"."""
+    work = w.WORKLOADS[name]
+    env = (
+        gym.make_vec(work.env, work.envs, vectorization_mode="vector_entry_point")
+        if work.native
+        else work.env
+    )
     kind = trp.TransformerPolicy if variant == "transformer" else trp.LSTMPolicy
     options = {"num_layers": 2, "memory": 32} if variant == "transformer" else {}
-    policy = kind.from_env(env, units=units, **options, **NETWORK)
-    return trp.PPO(policy, rollout_length=w.ROLLOUT, update_epochs=w.EPOCHS, target_kl=None), env
+    if work.pixels:
+        options |= {"encoder": atari_cnn(), "normalize_observations": False}
+    policy = kind.from_env(env, units=work.units, **options, **NETWORK)
+    options = {"overlap": True} if variant == "overlap" else {}
+    return trp.PPO(
+        policy, rollout_length=work.rollout, update_epochs=work.passes, target_kl=None, **options
+    ), env
 
 
-def ppo(variant: str, rollouts: int = w.TURN_ROLLOUTS, on_rollout=None) -> dict:
-    start, marks = time.perf_counter(), []
-    learner, env = reference(variant)
+def ppo(name: str, variant: str = "", rollouts: int = w.TURN_ROLLOUTS, on_rollout=None) -> dict:
+    start, marks, work = time.perf_counter(), [], w.WORKLOADS[name]
+    learner, env = reference(name, variant)
 
     def mark(*_: object, **__: object) -> None:
         marks.append(time.perf_counter())
+        learner.stop_training = len(marks) > rollouts
         if on_rollout:
             on_rollout(learner)
 
+    # Stopped before its end, since with `overlap` the last round collects nothing.
     learner.fit(
         env,
-        env_steps=(1 + rollouts) * w.ENVS * w.ROLLOUT,
-        num_envs=w.ENVS,
-        batch_size=w.MINIBATCH // w.ROLLOUT,
+        env_steps=(3 + rollouts) * work.envs * work.rollout,
+        num_envs=work.envs,
+        batch_size=work.minibatch // work.rollout,
         epochs=1,
         callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=mark)],
         verbose=0,
         seed=0,
     )
-    return w.throughput(start, marks)
+    return w.throughput(work, start, marks)
+
+
+class Slow(gym.Wrapper):
+    """CartPole that computes for 1 ms or sleeps for 5 ms in each step."""
+
+    def __init__(self, kind: str):
+        super().__init__(gym.make("CartPole-v1"))
+        self.kind = kind
+
+    def step(self, action):
+        if self.kind == "sleeping":
+            time.sleep(0.005)
+        else:
+            until = time.thread_time() + 0.001
+            while time.thread_time() < until:
+                pass
+        return super().step(action)
+
+
+def slow_envs(kind: str, workers: str) -> dict:
+    """The default PPO on 16 slow envs."""
+    start, marks, make = time.perf_counter(), [], functools.partial(Slow, kind)
+    mark = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: marks.append(time.perf_counter())
+    )
+    learner = trp.PPO(trp.LSTMPolicy.from_env(make, seed=0), target_kl=None)
+    learner.fit(make, 2048, workers=int(workers), callbacks=[mark], verbose=0, seed=0)
+    return w.throughput(w.Workload(make, rollout=64), start, marks)
+
+
+def sweep(trials: int = 200) -> dict:
+    """For each trial, the seconds from making its policy to the end of its first rollout's updates."""
+    seconds, memory, mappings, process = [], [], [], psutil.Process()
+    for trial in range(trials):
+        start = time.perf_counter()
+        policy = trp.LSTMPolicy.from_env("CartPole-v1", seed=trial)
+        learner = trp.PPO(policy, learning_rate=1e-4 * (1 + trial), entropy_weight=1e-4 * trial)
+        learner.fit("CartPole-v1", 1024, verbose=0, seed=trial)
+        seconds.append(time.perf_counter() - start)
+        memory.append(process.memory_info().rss / 1e6)
+        if trial in (9, trials - 1):
+            mappings.append(len(process.memory_maps(grouped=False)))
+    later = {"median": float(np.median(seconds[1:])), "longest": max(seconds[1:])}
+    return {"first": seconds[0], **later, "mb": memory[9::10], "mappings": mappings}
 
 
 @contextlib.contextmanager
@@ -66,27 +130,44 @@ def timed(owner: type, method: str, seconds: list[float]):
         yield
 
 
-def where_time_goes() -> dict:
-    """Milliseconds in each rollout of the reference workload."""
-    spent, rollouts = collections.defaultdict(list), 30
+def where_time_goes(name: str) -> dict:
+    """Milliseconds in each rollout of a workload, and the updates' share of one core's matmul rate."""
+    from tfrnnpolicy.envs import plain, vector
+    from tfrnnpolicy.training.updates import Updater
+
+    spent, rollouts, work = collections.defaultdict(list), 20, w.WORKLOADS[name]
     with (
-        timed(SerialBatch, "receive", spent["envs"]),
+        timed(vector.VectorBatch if work.native else plain.PlainBatch, "receive", spent["envs"]),
         timed(trp.Collector, "_decide", spent["acting"]),
         timed(Updater, "update", spent["updates"]),
     ):
         first = iter([True])
-        rate = ppo("lstm", rollouts, lambda _: next(first, False) and [s.clear() for s in spent.values()])
-    parts = {name: 1e3 * sum(seconds) / rollouts for name, seconds in spent.items()}
-    return {**parts, "other": 1e3 * w.ENVS * w.ROLLOUT / rate["steps_per_second"] - sum(parts.values())}
+        rate = ppo(name, "", rollouts, lambda _: next(first, False) and [s.clear() for s in spent.values()])
+    parts = {part: 1e3 * sum(seconds) / rollouts for part, seconds in spent.items()}
+    steps = work.envs * work.rollout
+    # A weight takes part in one multiplication and addition forwards, and in two backwards.
+    flops = 6 * sum(x.numpy().size for x in reference(name, "")[0].trainable_weights) * steps * work.passes
+    other = 1e3 * steps / rate["steps_per_second"] - sum(parts.values())
+    return {**parts, "other": other, "update_gflops": flops / parts["updates"] / 1e6}
+
+
+def matmul_rate() -> dict:
+    """Of NumPy on matrices of 1,024 x 1,024, with as many threads as the environment gives it."""
+    matrix, seconds = np.ones((1024, 1024), "float32"), []
+    for _ in range(20):
+        start = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return {"gflops": 2 * 1024**3 / float(np.median(seconds)) / 1e9}
 
 
 def envs_alone(steps: int = 1000) -> dict:
-    envs = gym.make_vec(w.DISCRETE, w.ENVS, vectorization_mode="sync")
+    envs = gym.make_vec(w.DISCRETE, 16, vectorization_mode="sync")
     envs.reset(seed=0)
-    actions, start = np.random.default_rng(0).integers(2, size=(steps, w.ENVS)), time.perf_counter()
+    actions, start = np.random.default_rng(0).integers(2, size=(steps, 16)), time.perf_counter()
     for action in actions:
         envs.step(action)
-    return {"steps_per_second": steps * w.ENVS / (time.perf_counter() - start)}
+    return {"steps_per_second": steps * 16 / (time.perf_counter() - start)}
 
 
 @functools.cache
@@ -125,7 +206,10 @@ def until_solved(seed: str) -> dict:
 
 if __name__ == "__main__":
     harness.serve(
-        {run.__name__: run for run in (ppo, envs_alone, until_solved, where_time_goes)}
+        {
+            run.__name__: run
+            for run in (ppo, envs_alone, until_solved, where_time_goes, matmul_rate, slow_envs, sweep)
+        }
         | {
             "cloning": lambda: w.cloning_rate(cloner()),
             "keras_cloning": lambda: w.cloning_rate(keras_cloner()),

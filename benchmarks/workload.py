@@ -1,27 +1,76 @@
-"""The reference workload, in terms that every trainer here can import."""
+"""The workloads, in terms that every trainer here can import."""
 
 import functools
+import resource
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import popgym  # noqa: F401  (registers the envs)
 
 DISCRETE, CONTINUOUS = "popgym-PositionOnlyCartPoleEasy-v0", "popgym-PositionOnlyPendulumEasy-v0"
-ENVS, ROLLOUT, EPOCHS, MINIBATCH = 16, 128, 4, 512
-# name: (env, LSTM units)
-VARIANTS = {"lstm": (DISCRETE, 64), "lstm_256": (DISCRETE, 256), "continuous": (CONTINUOUS, 64)}
+
+
+class Frames(gym.Env):
+    """Stacks of four frames that cost nothing to make."""
+
+    observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    action_space = gym.spaces.Discrete(4)
+    frames = np.random.default_rng(0).integers(256, size=(16, 4, 84, 84), dtype=np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = int(self.np_random.integers(100))
+        return self.frames[0], {}
+
+    def step(self, action):
+        self.time += 1
+        return self.frames[self.time % 16], float(action == 1), self.time == 200, False, {}
+
+
+def breakout() -> gym.Env:
+    import ale_py
+
+    gym.register_envs(ale_py)
+    env = gym.make("ALE/Breakout-v5", frameskip=1)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+
+class Workload(NamedTuple):
+    """PPO with one LSTM for actor and critic. The sizes count envs, steps of each, passes and steps."""
+
+    env: str | Callable[[], gym.Env]
+    envs: int = 16
+    rollout: int = 128
+    passes: int = 4
+    minibatch: int = 512
+    units: int = 64
+    pixels: bool = False
+    native: bool = False  # whether the envs are one vector env over arrays
+
+
+WORKLOADS = {
+    "python": Workload(DISCRETE),
+    "lstm_256": Workload(DISCRETE, units=256),
+    "continuous": Workload(CONTINUOUS),
+    "arrays": Workload("CartPole-v1", 256, 64, 2, 4096, native=True),
+    "frames": Workload(Frames, 8, 32, 4, 128, pixels=True),
+    "breakout": Workload(breakout, 8, 32, 4, 128, pixels=True),
+}
 # Cloning: 32 sequences of 64 steps, each of 4 observations and one of 2 actions.
 CLONING = (32, 64, 4, 2)
 # Timed in each turn: rollouts of PPO, and updates of cloning.
-TURN_ROLLOUTS, TURN_UPDATES = 2, 40
+TURN_ROLLOUTS, TURN_UPDATES = 3, 40
 GOAL, EVERY, EPISODES = 475, 10_000, 20
 
 
-def throughput(start: float, marks: list[float]) -> dict:
+def throughput(work: Workload, start: float, marks: list[float]) -> dict:
     """Env steps a second after the first rollout, from the time at which each rollout's updates ended."""
-    rate = ENVS * ROLLOUT * (len(marks) - 1) / (marks[-1] - marks[0])
-    return {"steps_per_second": rate, "first_rollout_seconds": marks[0] - start}
+    rate = work.envs * work.rollout * (len(marks) - 1) / (marks[-1] - marks[0])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return {"steps_per_second": rate, "first_rollout_seconds": marks[0] - start, "peak_mb": peak}
 
 
 def cloning_rate(run_updates) -> dict:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
@@ -17,11 +18,24 @@ __all__ = [
     "clipped_surrogate",
     "cloning",
     "duelling_q",
+    "importance_weights",
     "log_barrier",
     "masked_mean",
+    "separable",
     "sequence_priorities",
     "squared_error",
 ]
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def separable(compute_losses: _Method) -> _Method:
+    """Marks a `compute_losses` in which no sequence's values depend on another's, and nothing is assigned.
+
+    A large batch is then shared out among the CPU's cores. An override is not marked unless it says so.
+    """
+    vars(compute_losses)["is_separable"] = True
+    return compute_losses
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
@@ -40,6 +54,11 @@ def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> Ten
     """`-min(r * A, clip(r, 1 - clip, 1 + clip) * A)`, where `r = exp(log_ratio)`."""
     ratio = tf.exp(log_ratio)
     return -tf.minimum(ratio * advantages, tf.clip_by_value(ratio, 1 - clip, 1 + clip) * advantages)
+
+
+def importance_weights(log_ratio: Tensor, limit: float = 10.0) -> Tensor:
+    """`min(exp(log_ratio), limit)`, without a gradient."""
+    return advantage_weights(log_ratio, 1.0, limit)
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

@@ -17,21 +17,30 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 
 @functools.cache
-def learner(variant: str, threads: str) -> RecurrentPPO:
+def learner(name: str, threads: str) -> RecurrentPPO:
     """One for each number of threads, so that each has learned for as long as ours."""
-    env, units = w.VARIANTS[variant]
-    network = {"lstm_hidden_size": units, "shared_lstm": True, "enable_critic_lstm": False, "net_arch": [64]}
-    sizes = {"n_steps": w.ROLLOUT, "batch_size": w.MINIBATCH, "n_epochs": w.EPOCHS}
-    return RecurrentPPO("MlpLstmPolicy", make_vec_env(env, w.ENVS), policy_kwargs=network, seed=0, **sizes)
+    work = w.WORKLOADS[name]
+    network = {
+        "lstm_hidden_size": work.units,
+        "shared_lstm": True,
+        "enable_critic_lstm": False,
+        "net_arch": [64],
+    }
+    sizes = {"n_steps": work.rollout, "batch_size": work.minibatch, "n_epochs": work.passes}
+    kind = "CnnLstmPolicy" if work.pixels else "MlpLstmPolicy"
+    return RecurrentPPO(kind, make_vec_env(work.env, work.envs), policy_kwargs=network, seed=0, **sizes)
 
 
-def ppo(variant: str, threads: str) -> dict:
+def ppo(name: str, threads: str) -> dict:
     torch.set_num_threads(int(threads))
-    start, marks = time.perf_counter(), []
-    for _ in range(1 + w.TURN_ROLLOUTS):
-        learner(variant, threads).learn(w.ENVS * w.ROLLOUT, reset_num_timesteps=False)
+    start, marks, work = time.perf_counter(), [], w.WORKLOADS[name]
+    model = learner(name, threads)
+    # It has nothing to compile, so after the first turn every rollout counts.
+    for rollout in range(2):
+        if rollout or not model.num_timesteps:
+            model.learn(work.envs * work.rollout, reset_num_timesteps=False)
         marks.append(time.perf_counter())
-    return w.throughput(start, marks)
+    return w.throughput(work, start, marks)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import devices, framework, trees
+from tfrnnpolicy._internal import devices, framework, sharing, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 
@@ -34,6 +34,7 @@ class Compiled:
         device: Where to run, as `devices.of` gives it.
         signature: Maps the argument to a matching tree of `tf.TensorSpec`s, where one trace should serve
             many shapes. By default every shape is fixed.
+        design: Gives what `function` depends on, if that is known, so that an earlier trace can serve.
     """
 
     def __init__(
@@ -42,11 +43,13 @@ class Compiled:
         mode: Mode = "auto",
         device: str | None = None,
         signature: Callable[[Argument], Tree] | None = None,
+        design: Callable[[], sharing.Design | None] = lambda: None,
     ):
         self.function = function
         self.mode = mode
         self.device = device
         self.signature = signature
+        self.design = design
         self.traces: dict[Hashable, Trace] = {}
 
     def __call__(self, argument: Argument) -> Tree:
@@ -82,15 +85,28 @@ class Compiled:
 
     def trace(self, argument: Argument) -> Trace:
         """The function for arguments like this one, from their flat arrays."""
+        is_direct = framework.has_direct_calls()
+        design = self.design() if is_direct else None
+        shapes = (shapes_of(argument), self.mode, self.device)
+        traced = sharing.find(design, shapes) if design else None
+        if traced is None:
+            traced = self._traced(argument, shares=is_direct)
+            if design:
+                sharing.keep(design, shapes, traced)
+        self.mode = traced.mode
+        call = _packed(framework.flat_call(traced.concrete, traced.captured), traced.layout)
+        # Only XLA is sure never to return one of its inputs, which the next call would overwrite. Another
+        # device keeps the copy that it first made of a tensor, and would never see the next call's inputs.
+        may_stage = self.mode != "graph" and self.signature is None and devices.is_host(self.device)
+        return _Staged(call, trees.flatten(argument)) if may_stage and is_direct else call
+
+    def _traced(self, argument: Argument, *, shares: bool) -> sharing.Traced:
         concrete, layout = self.concrete(argument)
         if self.mode == "auto" and self.is_slow_in_xla(concrete):
             self.mode = "graph"
             concrete, layout = self.concrete(argument)
-        call = _packed(framework.flat_call(concrete), layout)
-        # Only XLA is sure never to return one of its inputs, which the next call would overwrite. Another
-        # device keeps the copy that it first made of a tensor, and would never see the next call's inputs.
-        may_stage = self.mode != "graph" and self.signature is None and devices.is_host(self.device)
-        return _Staged(call, trees.flatten(argument)) if may_stage and framework.has_direct_calls() else call
+        used = sharing.compiled_alike(concrete) if shares and self.mode != "graph" else concrete
+        return sharing.Traced(used, layout, concrete.captured_inputs, self.mode)
 
     def concrete(self, argument: Argument) -> tuple[tf.types.experimental.ConcreteFunction, Tree]:
         """The traced function of the argument's flat arrays, and a tree like its result."""
@@ -109,6 +125,13 @@ class Compiled:
     def is_slow_in_xla(self, concrete: tf.types.experimental.ConcreteFunction) -> bool:
         """On a CPU, XLA's convolutions are several times slower than TensorFlow's, and worse in a loop."""
         return devices.is_host(self.device) and _convolves(concrete)
+
+
+def shapes_of(argument: Argument) -> Hashable:
+    """Equal for arguments that one trace serves."""
+    marks: list[Hashable] = []
+    _flatten(argument, [], marks, with_shapes=True)
+    return tuple(marks)
 
 
 def _flatten(tree: Tree, arrays: list[Tensor], marks: list[Hashable], *, with_shapes: bool) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import io
+import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
@@ -20,10 +21,13 @@ from tfrnnpolicy._internal.tensors import Tensor
 FlatCall = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-def flat_call(concrete: tf.types.experimental.ConcreteFunction) -> FlatCall:
-    """Runs a concrete function on a list of arrays of exactly its dtypes, and gives its list of outputs."""
+def flat_call(concrete: tf.types.experimental.ConcreteFunction, captured: Sequence[Tensor]) -> FlatCall:
+    """Runs a concrete function on a list of arrays of exactly its dtypes, and gives its list of outputs.
+
+    `captured` are its hidden inputs. They can differ from its own only if `has_direct_calls`.
+    """
     if has_direct_calls():
-        return _direct_call(concrete)
+        return _direct_call(concrete, list(captured))
 
     def public_call(arrays: list[Tensor]) -> Sequence[Tensor]:
         return concrete(*map(tf.convert_to_tensor, arrays))
@@ -37,7 +41,7 @@ def has_direct_calls() -> bool:
     try:
         with tf.init_scope(), tf.device("CPU"):
             double = tf.function(lambda x: [2 * x], autograph=False)
-            call = _direct_call(double.get_concrete_function(tf.TensorSpec([1])))
+            call = _direct_call(double.get_concrete_function(tf.TensorSpec([1])), [])
             array, tensor = shared_memory(np.zeros(1, "float32"))
             array[0] = 3
             return [call([value])[0].numpy()[0] for value in (array, tensor)] == [6, 6]
@@ -45,14 +49,13 @@ def has_direct_calls() -> bool:
         return False
 
 
-def _direct_call(concrete: tf.types.experimental.ConcreteFunction) -> FlatCall:
+def _direct_call(concrete: tf.types.experimental.ConcreteFunction, captured: list[Tensor]) -> FlatCall:
     from tensorflow.python.eager import context, execute
     from tensorflow.python.framework.ops import EagerTensor
 
     runtime = context.context()
     name = concrete.name.decode()
     count = len(concrete.outputs)
-    captured = concrete.captured_inputs
     # Options configure the graph optimiser, which XLA does not use, and cost a fifth of a small call.
     is_xla = concrete.function_def.attr["_XlaMustCompile"].b
     options = () if is_xla else sum(runtime.function_call_options.as_attrs().items(), ())
@@ -63,6 +66,17 @@ def _direct_call(concrete: tf.types.experimental.ConcreteFunction) -> FlatCall:
         return execute.quick_execute(name, count, inputs + captured, options, runtime)
 
     return call
+
+
+def forbid_ops(message: str) -> None:
+    """Makes every TensorFlow op of this process raise. After a fork, the threads that run them are gone."""
+
+    def refuse(*_: object) -> None:
+        raise RuntimeError(message)
+
+    runtime: Any = sys.modules.get("tensorflow.python.pywrap_tfe")
+    if runtime is not None:
+        runtime.TFE_Py_Execute = runtime.TFE_Py_FastPathExecute = refuse
 
 
 def dtype_and_shape(tensor: Tensor) -> tuple[Hashable, Hashable]:

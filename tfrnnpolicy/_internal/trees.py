@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -104,3 +105,39 @@ def rebucket(tree: Tree, rank: int) -> Tree:
     if isinstance(tree, dict):
         return {key: rebucket(part, rank) for key, part in tree.items()}
     return tuple(rebucket(part, rank) for part in tree) if isinstance(tree, tuple) else tree
+
+
+def even_widths(tree: Tree, rank: int) -> Tree:
+    """Widens a tree's lists until each holds about as much as the largest. `rank` counts the leading axes.
+
+    Their widths then follow from one number, so the shapes to compile do not multiply with the lists.
+    """
+    lists = _outer_lists(tree)
+    if not lists:
+        return tree
+
+    def item_cost(found: Padded) -> int:
+        # Each item becomes some 64 features, however small it is.
+        return bucket(64 + sum(math.prod(x.shape[rank + 1 :]) for x in flatten(found.values)))
+
+    def width(found: Padded) -> int:
+        return flatten(found.values)[0].shape[rank]
+
+    def widened(part: Tree) -> Tree:
+        if isinstance(part, Padded):
+            wider = max(width(part), largest // item_cost(part))
+            values = map_tree(lambda x: grow(x, (*x.shape[:rank], wider, *x.shape[rank + 1 :])), part.values)
+            return Padded(even_widths(values, rank + 1), part.lengths)
+        if isinstance(part, dict):
+            return {key: widened(child) for key, child in part.items()}
+        return tuple(map(widened, part)) if isinstance(part, tuple) else part
+
+    largest = max(width(found) * item_cost(found) for found in lists)
+    return widened(tree)
+
+
+def _outer_lists(tree: Tree) -> list[Padded]:
+    if isinstance(tree, Padded):
+        return [tree]
+    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else ()
+    return [found for part in parts for found in _outer_lists(part)]

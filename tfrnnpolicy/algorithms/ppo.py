@@ -61,6 +61,7 @@ class PPO(OnPolicyLearner):
         *,
         rollout_length: int = 64,
         update_epochs: int = 4,
+        overlap: bool = False,
         discount: Number = 0.99,
         gae_lambda: Number = 0.9,
         clip: Number = 0.2,
@@ -79,6 +80,7 @@ class PPO(OnPolicyLearner):
             policy,
             rollout_length=rollout_length,
             update_epochs=update_epochs,
+            overlap=overlap,
             learning_rate=learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
@@ -108,14 +110,17 @@ class PPO(OnPolicyLearner):
             "value_targets": advantages + rollout["value"],
         }
 
+    @losses.separable
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
         distribution = outputs.distribution
-        log_ratio = tf.where(
-            batch["loss_mask"], distribution.score(batch["actions"]) - batch["log_prob"], 0.0
-        )
+        # With `overlap` an older policy acted. The ratio is then clipped around the one that these updates
+        # began with, and weighted by how much likelier that makes the action (Hilton et al. 2022).
+        proximal = batch.get("proximal_log_prob", batch["log_prob"])
+        advantages = batch["advantages"] * losses.importance_weights(proximal - batch["log_prob"])
+        log_ratio = tf.where(batch["loss_mask"], distribution.score(batch["actions"]) - proximal, 0.0)
         return (
             Losses()
-            .add("policy_loss", losses.clipped_surrogate(log_ratio, batch["advantages"], self.clip))
+            .add("policy_loss", losses.clipped_surrogate(log_ratio, advantages, self.clip))
             .add("value_loss", losses.squared_error(outputs.value, batch["value_targets"]), self.value_weight)
             .add("entropy", distribution.entropy(), -self.entropy_weight)
             .add("barrier", losses.log_barrier(distribution), self.barrier_weight)

@@ -33,6 +33,7 @@ def evaluate(arguments: Namespace) -> Result:
         plotting.check_path(arguments.memory)
     if arguments.animation:
         save_animation(policy, make, files.local_path(arguments.animation), **options)
+    options["workers"] = arguments.workers
     found = evaluation.evaluate(policy, make, arguments.episodes, info_keys=arguments.info_keys, **options)
     lines = [str(found)]
     facts = {name: getattr(found, name) for name in ("mean_return", "std_return", "mean_length")}

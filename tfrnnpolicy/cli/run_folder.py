@@ -24,6 +24,7 @@ _FORMAT_VERSION = 1
 _ADJUSTABLE = (
     "fit_options.env_steps",
     "fit_options.epochs",
+    "fit_options.workers",
     "fit_options.checkpoint_seconds",
     "learner_options.learning_rate",
 )
@@ -113,8 +114,8 @@ class RunFolder:
         if changes and self.paths["checkpoint"].exists():
             raise ValueError(
                 f"{self.folder} holds a run with other settings: {'; '.join(changes)}. Only --env-steps, "
-                "--epochs and the learning rate may change when a run is resumed. To start afresh, pass "
-                "another --run."
+                "--epochs, --workers and the learning rate may change when a run is resumed. To start "
+                "afresh, pass another --run."
             )
 
 

@@ -23,7 +23,7 @@ from tfrnnpolicy.training.checkpoints import ResumeError
 from tfrnnpolicy.training.learner import Learner
 
 _DEFAULT_ENV_STEPS = 100_000
-_FIT_FLAGS = ("env_steps", "num_envs", "epochs", "sequence_length", "batch_size", "burn_in")
+_FIT_FLAGS = ("env_steps", "num_envs", "workers", "epochs", "sequence_length", "batch_size", "burn_in")
 
 
 def train(arguments: Namespace) -> Result:

@@ -114,8 +114,13 @@ class Replay:
             rows[stale] = self.priorities.sample(int(stale.sum()), rng)
         return rows
 
-    def batch(self, rows: np.ndarray, fresh_state: np.ndarray | None = None) -> Arrays:
-        """The windows numbered `rows`, `[B, T, ...]`; given `fresh_state`, `[S]`, with their `state`."""
+    def batch(
+        self, rows: np.ndarray, fresh_state: np.ndarray | None = None, *, numbered: bool = False
+    ) -> Arrays:
+        """The windows numbered `rows`, `[B, T, ...]`; given `fresh_state`, `[S]`, with their `state`.
+
+        If `numbered`, the field `frames` has each step's serial number.
+        """
         windows = self.windows[rows]
         index = np.empty((self.burn_in + self.sequence_length + self.lookahead, len(rows)), np.int32)
         index[0] = windows["first"] % self.capacity
@@ -129,6 +134,8 @@ class Replay:
         final = (previous >= 0) & self.steps["truncated"].take(previous, mode="clip")
         learned = (offset >= 0) & (offset < self.sequence_length) & ~final
         batch = gather_with_history(self.steps, index, previous, mask, learned)
+        if numbered:
+            batch["frames"] = self.written - 1 - (self.written - 1 - index.astype(np.int64)) % self.capacity
         if fresh_state is not None:
             batch["state"] = np.stack([self.states.get(row, fresh_state) for row in rows.tolist()])
         return batch

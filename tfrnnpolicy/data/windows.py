@@ -29,8 +29,11 @@ class Windows:
     def __len__(self) -> int:
         return int(self._first_window[-1])
 
-    def batch(self, rows: np.ndarray) -> Arrays:
-        """The windows numbered `rows`, of any shape, as arrays `[*rows.shape, T, ...]`. -1 is all padding."""
+    def batch(self, rows: np.ndarray, *, numbered: bool = False) -> Arrays:
+        """The windows numbered `rows`, of any shape, as arrays `[*rows.shape, T, ...]`. -1 is all padding.
+
+        If `numbered`, the field `frames` has a number for each different observation.
+        """
         rows = np.asarray(rows)
         if rows.dtype.kind not in "iu" or ((rows < -1) | (rows >= len(self))).any():
             raise IndexError(f"`rows`: expected integers from -1 to {len(self) - 1}, got {rows!r:.80}.")
@@ -50,7 +53,7 @@ class Windows:
         if self.lookahead:
             final = np.nonzero(mask & (step == end))
             self._put_finals(batch, final, np.broadcast_to(episode, step.shape)[final])
-        return batch
+        return {**batch, "frames": step + episode} if numbered else batch
 
     def _put_finals(self, batch: Arrays, slots: tuple[np.ndarray, ...], episodes: np.ndarray) -> None:
         rank = len(slots)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -18,6 +20,12 @@ def activity_losses(layer: keras.layers.Layer) -> list[Tensor]:
     regularized = sum(weight.regularizer is not None for weight in layer.trainable_weights)
     losses = layer.losses
     return losses[: len(losses) - regularized]
+
+
+class Encoded(NamedTuple):
+    """Stands in for an encoder's scaled input where its features, `[N, F]`, are already known."""
+
+    features: Tensor
 
 
 class UserEncoder(Encoder):
@@ -38,6 +46,8 @@ class UserEncoder(Encoder):
         self._last_graph: Callable[[], tf.Graph | None] = lambda: None
 
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
+        if isinstance(scaled, Encoded):
+            return scaled.features
         if real is None or not self.has_activity_losses:
             features = self._features(raw)
             if not self._has_run:
@@ -52,6 +62,15 @@ class UserEncoder(Encoder):
         rows = tf.where(real | (~tf.reduce_any(real) & (tf.range(count) == 0)))
         features = self._features(trees.map_tree(lambda tensor: tf.gather(tensor, rows[:, 0]), raw))
         return tf.tensor_scatter_nd_update(tf.zeros([count, features.shape[1]]), rows, features)
+
+    def fingerprint(self) -> str:
+        """Equal for copies that are given the same inputs and hold the same weights."""
+        with tf.init_scope():
+            shapes = trees.map_tree(lambda tensor: tensor.shape[1:].as_list(), self.example())
+            digests = sorted(
+                hashlib.sha256(weight.numpy().tobytes()).digest() for weight in self.layer.weights
+            )
+        return f"{self.key} {hashlib.sha256(repr((shapes, digests)).encode()).hexdigest()[:16]}"
 
     def ran_in_this_graph(self) -> bool:
         """Whether the layer's last call, and so its losses, belong to what is being computed now."""

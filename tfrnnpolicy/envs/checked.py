@@ -102,15 +102,20 @@ class CheckedEnvs:
         if self.interface.masked:
             known = step.final_action_mask
             final["action_mask"] = np.ones_like(step.action_mask) if known is None else known[rows]
-        return {**self.inputs, **final, "mask": wanted, "is_first": np.zeros(self.num_envs, bool)}
+        history = {name: self.inputs[name] for name in ("previous_action", "previous_reward")}
+        return {**history, **final, "mask": wanted, "is_first": np.zeros(self.num_envs, bool)}
 
     def _finish(self, step: Timestep) -> None:
-        infos = step.final_info or {}
-        for number, env in enumerate(np.flatnonzero(step.terminated | step.truncated).tolist()):
-            info = {key: float(infos[key][number]) if key in infos else np.nan for key in self.info_keys}
-            self.finished.append(Finished(env, float(self._returns[env]), int(self.lengths[env]), info))
-            self._returns[env] = 0
-            self.lengths[env] = 0
+        ended = np.flatnonzero(step.terminated | step.truncated)
+        known = step.final_info or {}
+        infos = [
+            {key: float(known[key][number]) if key in known else np.nan for key in self.info_keys}
+            for number in range(len(ended))
+        ]
+        totals = self._returns[ended].tolist()
+        self.finished += map(Finished, ended.tolist(), totals, self.lengths[ended].tolist(), infos)
+        self._returns[ended] = 0
+        self.lengths[ended] = 0
 
     def _show(self, step: Timestep, previous_action: Tree, previous_reward: np.ndarray) -> None:
         self._latest = step

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +12,10 @@ from gymnasium.vector import VectorEnv
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.envs.batch import EnvBatch
-from tfrnnpolicy.envs.serial import SerialBatch
+from tfrnnpolicy.envs.group import EnvGroup, Simulators
+from tfrnnpolicy.envs.plain import PlainBatch
 from tfrnnpolicy.envs.vector import VectorBatch
+from tfrnnpolicy.envs.workers import Workers
 
 EnvLike = str | Callable[[], gym.Env[Any, Any]] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | EnvBatch
 
@@ -21,28 +24,35 @@ _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
 
 
 @contextlib.contextmanager
-def opened(env: EnvLike, num_envs: int | None = None, default: int = 1) -> Iterator[EnvBatch]:
+def opened(
+    env: EnvLike, num_envs: int | None = None, default: int = 1, *, workers: int | None = None
+) -> Iterator[EnvBatch]:
     """`open_envs` for the length of a block. A caller's own `EnvBatch` stays open."""
-    batch = open_envs(env, num_envs, default)
+    batch = open_envs(env, num_envs, default, workers=workers)
     with contextlib.nullcontext() if batch is env else contextlib.closing(batch):
         yield batch
 
 
-def open_envs(env: EnvLike, num_envs: int | None = None, default: int = 1) -> EnvBatch:
+def open_envs(
+    env: EnvLike, num_envs: int | None = None, default: int = 1, *, workers: int | None = None
+) -> EnvBatch:
     """Any kind of env as an `EnvBatch`. Closing it closes only the envs that were made here.
 
     Args:
         env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`.
         num_envs: How many to make from an id or a function.
         default: How many if `num_envs` is None.
+        workers: How many processes step them. By default, or if 0, this one does.
     """
     count = checks.whole("num_envs", default if num_envs is None else num_envs, "envs")
+    workers = checks.whole("workers", workers or 0, "processes", 0)
     if isinstance(env, EnvBatch | VectorEnv | gym.Env):
         batch = _around(env)
-        if num_envs not in (None, batch.num_envs):
+        if workers or num_envs not in (None, batch.num_envs):
+            name, value = ("workers", workers) if workers else ("num_envs", num_envs)
             raise ValueError(
-                f"`num_envs` is {num_envs}, but `env` is already {batch.num_envs} env(s). "
-                "Pass its id or a function that makes it, or leave `num_envs` out."
+                f"`{name}` is {value}, but `env` is already {batch.num_envs} env(s). "
+                f"Pass its id or a function that makes it, or leave `{name}` out."
             )
         return batch
     if not (isinstance(env, str) or callable(env)):
@@ -50,6 +60,16 @@ def open_envs(env: EnvLike, num_envs: int | None = None, default: int = 1) -> En
             f"`env`: expected a Gymnasium id, a function that makes an env, an env or a vector env, "
             f"got {env!r:.80}."
         )
+    if workers > count:
+        raise ValueError(
+            f"`workers` is {workers}, and there are only {count} envs to share out. Pass at most "
+            f"`workers={count}`, or `num_envs={workers}`."
+        )
+    make = functools.partial(_make_group, env)
+    return PlainBatch(Workers(make, count, workers) if workers else make(count), owned=True)
+
+
+def _make_group(env: str | Callable[[], Any], count: int) -> Simulators:
     with contextlib.ExitStack() as cleanup:
         made = [cleanup.enter_context(contextlib.closing(make_env(env))) for _ in range(count)]
         if len({id(one.unwrapped) for one in made}) < count:
@@ -57,7 +77,7 @@ def open_envs(env: EnvLike, num_envs: int | None = None, default: int = 1) -> En
                 "The function given as `env` returned the same env twice: it must make a new one."
             )
         cleanup.pop_all()
-    return SerialBatch(made, owned=True)
+    return EnvGroup(made)
 
 
 def make_env(env: str | Callable[[], Any], **options: Any) -> gym.Env[Any, Any]:
@@ -78,4 +98,4 @@ def make_env(env: str | Callable[[], Any], **options: Any) -> gym.Env[Any, Any]:
 def _around(env: EnvBatch | VectorEnv[Any, Any, Any] | gym.Env[Any, Any]) -> EnvBatch:
     if isinstance(env, EnvBatch):
         return env
-    return VectorBatch(env) if isinstance(env, VectorEnv) else SerialBatch([env], owned=False)
+    return VectorBatch(env) if isinstance(env, VectorEnv) else PlainBatch(EnvGroup([env]), owned=False)

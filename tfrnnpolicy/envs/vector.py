@@ -163,13 +163,15 @@ class VectorBatch(GymnasiumBatch):
         return [_entry(info, MASK_KEY, row) for row in range(self.num_envs)]
 
     def _add_finals(self, step: Timestep, info: Info, ended: list[int]) -> None:
-        last_infos = [{key: _entry(info, key, row) for key in self._info_keys} for row in ended]
+        def last_info(row: int) -> dict[str, Any]:
+            return {key: _entry(info, key, row) for key in self._info_keys}
+
         if self.mode != AutoresetMode.SAME_STEP:
             step.final_observations = trees.take(step.observations, ended)
             step.final_action_mask = trees.take(step.action_mask, ended)
-            step.final_info = self._dense_info(last_infos)
+            step.final_info = self._dense_info([last_info(row) for row in ended] if self._info_keys else [])
             return
-        final_infos = [_entry(info, "final_info", row) or last for row, last in zip(ended, last_infos)]
+        final_infos = [_entry(info, "final_info", row) or last_info(row) for row in ended]
         step.final_info = self._dense_info(final_infos)
         finals = [_final_observation(info, row) for row in ended]
         if any(final is None for final in finals):

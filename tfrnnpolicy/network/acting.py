@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, devices, framework, tensors, trees
+from tfrnnpolicy._internal import checks, devices, framework, sharing, tensors, trees
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.distributions.noise import row_noise
 from tfrnnpolicy.network import network
+from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose, Decision, Network
 from tfrnnpolicy.spaces import dense
 
 # A step of more multiplications than this takes a CPU longer than the trip to an accelerator does.
 _MOST_WORK_ON_HOST = 20_000_000
+_Kept = TypeVar("_Kept")
 
 
 def sample_by_seed(distribution: ActionDistribution, inputs: Mapping[str, Tensor]) -> Tree:
@@ -35,23 +37,38 @@ class Acting:
     def __init__(self, net: Network):
         self.net = net
         self.device = devices.of(net)
-        self.steps: dict[Hashable, Compiled] = {}
+        self.steps: dict[Hashable, Any] = {}
         self._derives_constants = [layer for layer in net.user_layers() if hasattr(layer, "finalize_state")]
         self._constants = self.constants()
-        self._host_weights: list[tf.Variable] = []
+        self._copies: dict[str | None, tuple[dict[int, tf.Variable], Compiled]] = {}
 
-    def for_rollouts(self, choose: Choose, mode: Mode, rows: int) -> Compiled:
+    def for_rollouts(self, choose: Choose, mode: Mode, rows: int, *, snapshot: bool = False) -> Compiled:
         """`Network.step` for `rows` envs, from inputs to a tuple like `Decision`. Ask again after an update.
 
-        Where the weights are on an accelerator, a small step runs on the host instead, on a copy of them.
+        With `snapshot` it runs on a copy of the present weights, so that updates can go on beside it. So does
+        a small step whose weights are on an accelerator, since it runs on the host.
         """
         if mode == "auto" and not framework.keras_allows_xla(self.net):
             mode = "graph"
-        step = functools.partial(self.net.step, choose=choose)
-        if devices.is_host(self.device) or self._work(rows) > _MOST_WORK_ON_HOST:
-            return self._kept((choose, mode), lambda: Compiled(step, mode, self.device))
-        self._copy_weights_to_host()
-        return self._kept((choose, mode, "host"), lambda: Compiled(self._on_host(step), mode, devices.HOST))
+        step: Callable[[Argument], Tree] = functools.partial(self.net.step, choose=choose)
+        is_small = not devices.is_host(self.device) and self._work(rows) <= _MOST_WORK_ON_HOST
+        device = devices.HOST if is_small else self.device
+        weights = self.net.weights
+        if copied := snapshot or is_small:
+            weights = self._copy_weights(device)
+            step = _reading(step, list(zip(self.net.weights, weights)))
+
+        def design() -> sharing.Design | None:
+            is_ours = getattr(choose, "__module__", "").startswith("tfrnnpolicy.")
+            key = self.net.design() if is_ours else None
+            return None if key is None else sharing.Design((key, choose), weights)
+
+        return self._kept((choose, mode, device, copied), lambda: Compiled(step, mode, device, design=design))
+
+    def frozen_encoders(self, mode: Mode) -> FrozenEncoders:
+        """Those of the network as it is now."""
+        found = FrozenEncoders(self.net, mode)
+        return self._kept(("frozen", mode, *found.fingerprints), lambda: found)
 
     def for_any_shape(
         self, name: Hashable, step: Callable[[Argument], Tree], signature: Callable[[Argument], Tree]
@@ -79,7 +96,7 @@ class Acting:
         attributes = (value for layer in self._derives_constants for value in vars(layer).values())
         return [value.numpy().tobytes() for value in attributes if isinstance(value, tf.Tensor)]
 
-    def _kept(self, key: Hashable, make: Callable[[], Compiled]) -> Compiled:
+    def _kept(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
         if self._derives_constants and (constants := self.constants()) != self._constants:
             self._constants = constants
             self.steps.clear()
@@ -93,25 +110,38 @@ class Acting:
             return np.inf
         return rows * self.net.count_params()
 
-    def _copy_weights_to_host(self) -> None:
-        with tf.device(devices.HOST):
-            if not self._host_weights:
-                self._host_weights = [tf.Variable(weight.numpy()) for weight in self.net.weights]
-            for copy, weight in zip(self._host_weights, self.net.weights):
-                copy.assign(weight.numpy(), read_value=False)
+    def _copy_weights(self, device: str | None) -> list[tf.Variable]:
+        originals = [weight.value for weight in self.net.weights]
+        if device not in self._copies:
+            with devices.scope(device):
+                copies = [tf.Variable(weight.numpy()) for weight in originals]
 
-    def _on_host(self, step: Callable[[Argument], Tree]) -> Callable[[Argument], Tree]:
-        def step_on_host(inputs: Argument) -> Tree:
-            with keras.StatelessScope(list(zip(self.net.weights, self._host_weights))):
-                return step(inputs)
+            def copy_all(_: Argument) -> Tree:
+                for copy, original in zip(copies, originals):
+                    copy.assign(original, read_value=False)
+                return (tf.zeros(()),)
 
-        return step_on_host
+            # The order of `weights` changes when a layer is frozen.
+            self._copies[device] = dict(zip(map(id, originals), copies)), Compiled(copy_all, "graph")
+        by_original, update = self._copies[device]
+        update({})
+        return [by_original[id(original)] for original in originals]
 
     def _free_shapes(self, inputs: Argument) -> Tree:
         specs = {name: _free(value, 1) for name, value in inputs.items()}
         if self.net.interface.pointer is not None and "action_mask" in specs:
             specs["action_mask"] = tf.TensorSpec([None, None], tf.bool)
         return specs
+
+
+def _reading(
+    step: Callable[[Argument], Tree], copies: list[tuple[keras.Variable, tf.Variable]]
+) -> Callable[[Argument], Tree]:
+    def step_on_copies(inputs: Argument) -> Tree:
+        with keras.StatelessScope(copies):
+            return step(inputs)
+
+    return step_on_copies
 
 
 def _free(tree: Tree, rank: int) -> Tree:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import framework, tensors, trees
+from tfrnnpolicy._internal import framework, sharing, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.distributions import ActionDistribution
@@ -142,6 +142,14 @@ class Network(keras.layers.Layer):
         roots += [layer for layer in (getattr(core, "cell", core), head) if _is_users(layer)]
         return [layer for root in roots for layer in framework.sublayers(root) if layer.built]
 
+    def design(self) -> Hashable | None:
+        """All that the outputs depend on, apart from the weights; None if users' layers make that unknown."""
+        outline = None if self.user_layers() else sharing.outline(self)
+        if outline is None:
+            return None
+        options = {**vars(self.architecture), "interface": self.interface.to_json()}
+        return outline, repr(options), *(array.tobytes() for array in trees.flatten(self.gate.padding()))
+
     def has_own_encoder(self, leaf: Leaf) -> bool:
         """Whether a user's layer encodes this part of the observation."""
         names = self.actor.named_encoders(self.given().encoder)
@@ -208,6 +216,8 @@ class Network(keras.layers.Layer):
             critic: Whether critic-only keys are given, and a separate critic runs.
         """
         batch = self.interface.select(inputs)
+        if "encoded" in inputs:
+            batch["encoded"] = inputs["encoded"]
         batch["mask"] = inputs["mask"] if "mask" in inputs else tf.ones_like(inputs["is_first"])
         batch = trees.map_tree(lambda tensor: tf.expand_dims(tensor, 1), batch)
         batch = self.gate(batch, None if critic else self.interface.actor_observation)

@@ -15,7 +15,7 @@ from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.encoders.base import Style
 from tfrnnpolicy.encoders.nested import ItemEncoder, encoder_for
 from tfrnnpolicy.encoders.normalizer import Normalizer
-from tfrnnpolicy.encoders.user import UserEncoder
+from tfrnnpolicy.encoders.user import Encoded, UserEncoder
 from tfrnnpolicy.heads import Features, HeadSpec
 from tfrnnpolicy.network import copies
 from tfrnnpolicy.spaces import dense
@@ -93,6 +93,19 @@ class Tower(keras.layers.Layer):
     def user_encoders(self) -> list[UserEncoder]:
         return [layer for layer in framework.sublayers(self) if isinstance(layer, UserEncoder)]
 
+    def step_encoders(self) -> list[UserEncoder]:
+        """The users' encoders that are run once for each step, and not on each item of a list."""
+        names = _outside_lists(self.spec)
+        inside = framework.sublayers(self.encoder) if self.encoder is not None else []
+        return [one for one in inside if isinstance(one, UserEncoder) and one.key in names]
+
+    def features_of(self, encoder: UserEncoder, batch: Mapping[str, Tree]) -> Tensor:
+        """What one of `step_encoders` makes of a gated batch, `[B * T, F]`."""
+        raw = self._with_mask(batch, self._observations(batch))
+        for key in _outside_lists(self.spec)[encoder.key]:
+            raw = raw[key]
+        return encoder.encode(raw, None, None)
+
     def start_from(self, core: keras.layers.Layer | None, encoders: Mapping[str, keras.layers.Layer]) -> None:
         """Makes this tower's copies of users' layers compute what these originals do.
 
@@ -124,7 +137,7 @@ class Tower(keras.layers.Layer):
         """Maps a gated batch `[B, T, ...]` and a state to features, and the columns of the next state."""
         interface, leading = self.architecture.interface, tensors.shape(batch["mask"])
         real = None if acting else tf.reshape(batch["mask"], [-1])
-        raw = trees.map_tree(tensors.merge_axes, _visible(self.spec, batch["observations"]))
+        raw = self._observations(batch)
         scaled = normalizer.scale(self.spec, raw)
         observed = self._observation_features(batch, raw, scaled, real)
         values = tf.concat([*observed, *self._history_features(batch, normalizer)], -1)
@@ -146,19 +159,30 @@ class Tower(keras.layers.Layer):
         items, present = self.item_encoder.encode(interface.pointed(raw), interface.pointed(scaled), real)
         return Features(values, leading, normalizer.action_scale, items, present), columns
 
+    def _observations(self, batch: Mapping[str, Tree]) -> Tree:
+        return trees.map_tree(tensors.merge_axes, _visible(self.spec, batch["observations"]))
+
+    def _with_mask(self, batch: Mapping[str, Tree], raw: Tree) -> Tree:
+        """A user's encoder of the whole observation sees the mask in it too."""
+        interface = self.architecture.interface
+        if not (self.whole and interface.mask_in_observation):
+            return raw
+        return {**raw, interface.mask_key: _allowed(batch)}
+
     def _observation_features(
         self, batch: Mapping[str, Tree], raw: Tree, scaled: Tree, real: Tensor
     ) -> list[Tensor]:
         interface = self.architecture.interface
         features = []
-        if interface.mask_in_observation:
-            allowed = tf.cast(tensors.merge_axes(batch["action_mask"]), tf.float32)
-            if self.whole:
-                raw = {**raw, interface.mask_key: allowed}
-            elif interface.pointer is None:
-                features.append(allowed)
+        if interface.mask_in_observation and not self.whole and interface.pointer is None:
+            features.append(_allowed(batch))
+        for encoder in self.step_encoders() if "encoded" in batch else []:
+            known = None if encoder.layer.trainable_weights else batch["encoded"].get(encoder.fingerprint())
+            if known is not None:
+                path = _outside_lists(self.spec)[encoder.key]
+                scaled = _replaced(scaled, path, Encoded(tensors.merge_axes(known)))
         if self.encoder is not None:
-            features.append(self.encoder.encode(raw, scaled, real))
+            features.append(self.encoder.encode(self._with_mask(batch, raw), scaled, real))
         return features
 
     def _history_features(self, batch: Mapping[str, Tree], normalizer: Normalizer) -> list[Tensor]:
@@ -175,6 +199,25 @@ class Tower(keras.layers.Layer):
         if not history:
             return []
         return [tf.where(tf.reshape(batch["is_first"], [-1, 1]), 0.0, tf.concat(history, -1))]
+
+
+def _allowed(batch: Mapping[str, Tree]) -> Tensor:
+    return tf.cast(tensors.merge_axes(batch["action_mask"]), tf.float32)
+
+
+def _outside_lists(spec: Spec, path: tuple[Any, ...] = ()) -> dict[str, tuple[Any, ...]]:
+    """The keys that lead to each node that is not inside a list, by the node's name."""
+    found = {spec.name: path}
+    for key, child in spec.children.items() if isinstance(spec, Group) else ():
+        found |= _outside_lists(child, (*path, key))
+    return found
+
+
+def _replaced(tree: Tree, path: tuple[Any, ...], value: Tree) -> Tree:
+    if not path:
+        return value
+    parts = dict(tree) if isinstance(tree, dict) else dict(enumerate(tree))
+    return parts | {path[0]: _replaced(parts[path[0]], path[1:], value)}
 
 
 def _unpacked(core: keras.layers.Layer, state: Tensor) -> Tree:

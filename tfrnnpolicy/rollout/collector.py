@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
+import tensorflow as tf
 
 from tfrnnpolicy._internal import checks, files, trees
 from tfrnnpolicy._internal.compiled import Mode
@@ -20,8 +21,11 @@ from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.network import network
+from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.policy.policy import Policy, acting_of
+from tfrnnpolicy.rollout.storage import RolloutStorage
+from tfrnnpolicy.spaces.spec import Items, walk
 
 # The actions, their log-probabilities and the values, all NumPy `[N, ...]`, and the next state.
 _Decided = tuple[Tree, np.ndarray, np.ndarray, Tensor]
@@ -37,6 +41,7 @@ class Collector:
         policy: A policy, or the path of an export.
         env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`.
         num_envs: How many envs to make from an id or a function; by default 1.
+        workers: How many processes step those. By default this one does.
         seed: Seeds env `i` with `seed + i`, and the sampling.
         greedy: Whether to take the likeliest action instead of sampling.
         info_keys: Keys of `info` whose numbers are kept at the end of each episode.
@@ -55,6 +60,7 @@ class Collector:
         env: EnvLike,
         *,
         num_envs: int | None = None,
+        workers: int | None = None,
         seed: int | None = None,
         greedy: bool = False,
         info_keys: Sequence[str] = (),
@@ -63,6 +69,7 @@ class Collector:
     ):
         seed = checks.seed(seed)
         self.extras: Steps = {}
+        self._has_snapshot = False
         self._rng = sampling_generator(seed)
         self._player: _LivePlayer | _ExportPlayer
         if isinstance(policy, Policy):
@@ -72,7 +79,7 @@ class Collector:
         else:
             raise TypeError(f"`policy`: expected a Policy or the path of an export, got {policy!r:.80}.")
         with contextlib.ExitStack() as cleanup:
-            batch = cleanup.enter_context(opened(env, num_envs))
+            batch = cleanup.enter_context(opened(env, num_envs, workers=workers))
             self.envs = CheckedEnvs(batch, self._player.interface, seed, checks.names("info_keys", info_keys))
             self._cleanup = cleanup.pop_all()
         self._state = self._player.initial_state(batch.num_envs)
@@ -87,10 +94,13 @@ class Collector:
             the memory before the step, as a tensor.
         """
         self.recover()
-        self._player.refresh(self.envs.num_envs)
+        if not self._has_snapshot:
+            self._player.refresh(self.envs.num_envs, snapshot=False)
+        self._has_snapshot = False
         for _ in itertools.count() if count is None else range(count):
             state = self._state
-            actions, log_prob, value, following = self._decide(self.envs.inputs, self._rng)
+            self._player.encode(self.envs.inputs)
+            actions, log_prob, value, following = self._decide(self.envs.inputs, self._state, self._rng)
             record = self.envs.step(actions)
             self._state = following
             record["log_prob"] = log_prob
@@ -104,23 +114,30 @@ class Collector:
         It also has `next_value`: the value of what each step led to, which is 0 after a terminal step. Its
         `state` is the memory before the rollout, `[N, S]`; or before each of `states_at`, `[N, len, S]`.
         """
-        records, states, final_values = [], {}, {}
+        storage = RolloutStorage(checks.whole("length", length, "time steps"))
         times = [0] if states_at is None else states_at
-        for time, record in enumerate(self.steps(checks.whole("length", length, "time steps"))):
+        states, cut_short = {}, []
+        for time, record in enumerate(self.steps(storage.length)):
             state = record.pop("state")
             if time in times:
                 states[time] = np.asarray(state)
-            records.append(record)
+            storage.write(time, record)
             if np.count_nonzero(record["truncated"]):
-                # The state is still the ending episode's: it is reset only when the next step is consumed.
-                final_values[time] = self._value(self.envs.final_inputs(record["truncated"]))
-        rollout = trees.stack(records, axis=1)
-        following = np.concatenate([rollout["value"][:, 1:], self._value(self.envs.inputs)[:, None]], 1)
-        for time, values in final_values.items():
-            following[:, time] = np.where(rollout["truncated"][:, time], values, following[:, time])
+                cut_short.append(self._cut_short(record["truncated"], time))
+        rollout = storage.arrays()
+        last_values = self._value(self.envs.inputs, self._state)
+        following = np.concatenate([rollout["value"][:, 1:], last_values[:, None]], 1)
+        if cut_short:
+            finals = trees.concatenate(cut_short)
+            following[finals["env"], finals["time"]] = self._final_values(finals)
         rollout["next_value"] = np.where(rollout["terminated"], np.float32(0), following)
         rollout["state"] = states[0] if states_at is None else np.stack([states[time] for time in times], 1)
         return rollout
+
+    def take_snapshot(self) -> None:
+        """Has the next `steps` or `collect` act with the present weights, even while those are updated."""
+        self._player.refresh(self.envs.num_envs, snapshot=True)
+        self._has_snapshot = True
 
     def recover(self) -> bool:
         """Starts new episodes if something else has used the envs, as an evaluation may. True if it did."""
@@ -140,35 +157,71 @@ class Collector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _value(self, inputs: Steps) -> np.ndarray:
-        """The value, `[N]`, of seeing `inputs` next with the present memory, which stays as it is."""
-        return self._decide(inputs, None)[2]
+    def _cut_short(self, truncated: np.ndarray, time: int) -> Steps:
+        """The final inputs of the episodes that were just truncated, a row for each."""
+        rows = np.flatnonzero(truncated)
+        inputs = self.envs.final_inputs(truncated)
+        # The state is still the ending episode's: it is reset only when the next step is consumed.
+        kept = {name: inputs[name] for name in (*self._input_names, "mask")} | {
+            "state": np.asarray(self._state)
+        }
+        return trees.take(kept, rows) | {"env": rows, "time": np.full(len(rows), time)}
 
-    def _decide(self, inputs: Steps, rng: np.random.Generator | None) -> _Decided:
+    def _final_values(self, finals: Steps) -> np.ndarray:
+        """The values of those rows, in as few acting calls as hold them."""
+        count, size = len(finals["env"]), self.envs.num_envs
+        values = []
+        for start in range(0, count, size):
+            inputs = trees.take(finals, np.minimum(start + np.arange(size), count - 1))
+            values.append(self._value(inputs, self._player.as_state(inputs["state"])))
+        return np.concatenate(values)[:count]
+
+    def _value(self, inputs: Steps, state: Tensor) -> np.ndarray:
+        self._player.encode(inputs)
+        return self._decide(inputs, state, None)[2]
+
+    def _decide(self, inputs: Steps, state: Tensor, rng: np.random.Generator | None) -> _Decided:
         given = {name: inputs[name] for name in self._input_names}
-        given["state"] = self._state
+        given["state"] = state
+        if "encoded" in inputs:
+            given["encoded"] = inputs["encoded"]
         return self._player.decide(given | self.extras if self.extras else given, rng)
 
 
 class _LivePlayer:
+    as_state = staticmethod(tf.convert_to_tensor)
+
     def __init__(self, policy: Policy, choose: Choose, mode: Mode):
         self.interface = policy.network.interface
         self.initial_state = policy.initial_state
         self.acting = acting_of(policy)
         self.choose = choose
         self.mode = mode
+        self.has_lists = any(isinstance(node, Items) for node in walk(self.interface.observation))
 
-    def refresh(self, rows: int) -> None:
-        self.step = self.acting.for_rollouts(self.choose, self.mode, rows)
+    def refresh(self, rows: int, *, snapshot: bool) -> None:
+        self.step = self.acting.for_rollouts(self.choose, self.mode, rows, snapshot=snapshot)
+        self.frozen: FrozenEncoders = self.acting.frozen_encoders(self.mode)
         self.no_noise = np.full((rows, self.acting.net.noise_size), 0.5, np.float32)
+
+    def encode(self, inputs: Steps) -> None:
+        """Adds the features of any frozen encoders, which then travel with the step."""
+        if not self.frozen:
+            inputs.pop("encoded", None)
+        elif list(inputs.get("encoded", ())) != self.frozen.fingerprints:
+            inputs["encoded"] = self.frozen(inputs)
 
     def decide(self, inputs: Steps, rng: np.random.Generator | None) -> _Decided:
         inputs["noise"] = self.no_noise if rng is None else rng.random(self.no_noise.shape, np.float32)
+        if self.has_lists:
+            inputs["observations"] = trees.even_widths(inputs["observations"], 1)
         actions, log_prob, value, state = self.step(inputs)
         return trees.map_tree(lambda tensor: tensor.numpy(), actions), log_prob.numpy(), value.numpy(), state
 
 
 class _ExportPlayer:
+    as_state = staticmethod(np.asarray)
+
     def __init__(self, runner: runtime.Runner, greedy: bool):
         self.interface = runner.interface
         self.runner = runner
@@ -177,8 +230,11 @@ class _ExportPlayer:
     def initial_state(self, rows: int) -> np.ndarray:
         return np.zeros((rows, self.runner.state_size), np.float32)
 
-    def refresh(self, rows: int) -> None:
+    def refresh(self, rows: int, *, snapshot: bool) -> None:
         """An export never changes."""
+
+    def encode(self, inputs: Steps) -> None:
+        """Its encoders are built in."""
 
     def decide(self, inputs: Steps, rng: np.random.Generator | None) -> _Decided:
         rows = len(inputs["state"])

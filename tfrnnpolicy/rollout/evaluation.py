@@ -68,6 +68,7 @@ def evaluate(
     seed: int | None = None,
     greedy: bool = True,
     num_envs: int | None = None,
+    workers: int | None = None,
     max_episode_steps: int = 1_000_000,
     info_keys: Sequence[str] = (),
     forget_every: int | None = None,
@@ -82,6 +83,7 @@ def evaluate(
         seed: Seeds env `i` with `seed + i`, and the sampling.
         greedy: Whether to take the likeliest action instead of sampling.
         num_envs: How many envs to make from an id or a function; by default up to 20.
+        workers: How many processes step those. By default this one does.
         max_episode_steps: An episode that lasts longer is taken for one that never ends, and is an error.
         info_keys: Keys of `info` whose numbers are kept at the end of each episode.
         forget_every: If given, the memory is wiped whenever an episode's steps are a multiple of this.
@@ -89,7 +91,7 @@ def evaluate(
     """
     if forget_every is not None:
         forget_every = checks.whole("forget_every", forget_every, "time steps")
-    with _playing(policy, env, episodes, seed, greedy, num_envs, info_keys) as play:
+    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, info_keys) as play:
         envs = play.collector.envs
         for _ in play.steps(max_episode_steps, checks.verbosity(verbose)):
             if forget_every is not None:
@@ -109,14 +111,16 @@ def record(
     seed: int | None = None,
     greedy: bool = True,
     num_envs: int | None = None,
+    workers: int | None = None,
     max_episode_steps: int = 1_000_000,
 ) -> Episodes:
     """Plays as `evaluate` does, and returns the episodes with their masks and final observations."""
     records = []
-    with _playing(policy, env, episodes, seed, greedy, num_envs) as play:
+    with _playing(policy, env, episodes, seed, greedy, num_envs, workers) as play:
         envs = play.collector.envs
         for step, counted in play.steps(max_episode_steps):
             del step["state"]
+            step.pop("encoded", None)
             ended = step["terminated"] | step["truncated"]
             following = envs.final_inputs(ended) if ended.any() else envs.inputs
             records.append({**step, "mask": counted, "following": following})
@@ -208,10 +212,11 @@ def _playing(
     seed: int | None,
     greedy: bool,
     num_envs: int | None,
+    workers: int | None,
     info_keys: Sequence[str] = (),
 ) -> Iterator[_Play]:
     episodes = checks.whole("episodes", episodes, "episodes")
-    with opened(env, num_envs, min(episodes, _MAX_ENVS)) as batch:
+    with opened(env, num_envs, min(episodes, _MAX_ENVS), workers=workers) as batch:
         yield _Play(Collector(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys), episodes)
 
 

@@ -68,20 +68,21 @@ def memory_curve(
     every: Sequence[int] | None = None,
     seed: int | None = None,
     greedy: bool = True,
+    workers: int | None = None,
     path: files.PathLike | None = None,
 ) -> MemoryCurve:
     """Evaluates a policy with its memory intact, and wiped every k steps as at the start of an episode.
 
     Args:
         policy: A policy, or the path of an export.
-        env: As in `evaluate`, like `episodes`, `seed` and `greedy`.
+        env: As in `evaluate`, like `episodes`, `seed`, `greedy` and `workers`.
         every: The values of k; by default the powers of two, up to one that spares the longest episode.
         path: If given, the curve is drawn there.
     """
     if path is not None:
         plotting.check_path(path)
     intervals = None if every is None else sorted(checks.whole("every", k, "time steps") for k in every)
-    options: dict[str, Any] = {"seed": checks.seed(seed), "greedy": greedy, "verbose": 0}
+    options: dict[str, Any] = {"seed": checks.seed(seed), "greedy": greedy, "workers": workers, "verbose": 0}
     intact = evaluate(policy, env, episodes, **options)
     if intervals is None:
         longest = int(intact.lengths.max()) - 1

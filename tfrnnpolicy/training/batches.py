@@ -51,7 +51,9 @@ def split_burn_in(batch: Arrays, burn_in: int | None = None) -> Arrays:
     if burn_in is None and not counts.any():
         return batch
     width = min(trees.bucket(int(counts.max())), steps) if burn_in is None else burn_in
-    earlier = trees.take({name: batch[name] for name in SEEN if name in batch}, np.s_[:, :width])
+    earlier = trees.take(
+        {name: batch[name] for name in (*SEEN, "encoded") if name in batch}, np.s_[:, :width]
+    )
     earlier["mask"] = batch["mask"][:, :width] & (np.arange(width) < counts)
     # A rollout's rows can have holes, and so start their loss steps late; they are cut at the same place.
     counts = np.minimum(counts, width)

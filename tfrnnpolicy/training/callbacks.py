@@ -32,6 +32,7 @@ class EvaluateInEnv(keras.callbacks.Callback):
         seed: Every evaluation plays the same episodes, so that epochs are compared fairly.
         greedy: Whether to take the likeliest action instead of sampling.
         info_keys: Keys of `info` whose mean at the end of the episodes is logged, after `eval_`.
+        workers: How many processes step the envs. By default this one does.
 
     Attributes:
         best_return: The best mean return so far.
@@ -48,11 +49,13 @@ class EvaluateInEnv(keras.callbacks.Callback):
         seed: int = 0,
         greedy: bool = True,
         info_keys: Sequence[str] = (),
+        workers: int | None = None,
     ):
         super().__init__()
         self.greedy = greedy
         self.best_return = -math.inf
         self._env = env
+        self._workers = workers
         self._episodes = checks.whole("episodes", episodes, "episodes")
         self._seed = checks.seed(seed) if seed is not None else None
         self._info_keys = checks.names("info_keys", info_keys)
@@ -68,7 +71,7 @@ class EvaluateInEnv(keras.callbacks.Callback):
                 raise ValueError(f"`filepath` must end in .keras, got {os.fspath(self._filepath)!r}.")
             files.check_writable("filepath", self._filepath)
             self.model.policy.get_config()
-        with opened(self._env) as envs:
+        with opened(self._env, default=self._workers or 1, workers=self._workers) as envs:
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
@@ -80,6 +83,7 @@ class EvaluateInEnv(keras.callbacks.Callback):
             seed=self._seed,
             greedy=self.greedy,
             info_keys=self._info_keys,
+            workers=self._workers,
             verbose=0,
         )
         if logs is not None:

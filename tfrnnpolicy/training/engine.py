@@ -11,11 +11,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import devices, framework, tensors, trees
+from tfrnnpolicy._internal import devices, framework, sharing, tensors, trees
 from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy.data.batch import SEEN, Arrays, Batch
 from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.network.tower import Tower
 from tfrnnpolicy.policy.policy import acting_of
 from tfrnnpolicy.training import optimizers
@@ -23,7 +24,9 @@ from tfrnnpolicy.training.batches import split_burn_in
 from tfrnnpolicy.training.distributed import DistributedUpdater
 from tfrnnpolicy.training.layer_losses import needs_real_rows
 from tfrnnpolicy.training.means import Logs, RunningMeans
+from tfrnnpolicy.training.objective import Losses
 from tfrnnpolicy.training.settings import SettingValues
+from tfrnnpolicy.training.shares import TwoCoreUpdater
 from tfrnnpolicy.training.sources.base import Minibatches
 from tfrnnpolicy.training.updates import PRIORITIES, Updatable, Updater
 
@@ -34,11 +37,12 @@ class Trainable(Updatable, Protocol):
     learning_rate: float
     stop_training: bool
     history: keras.callbacks.History
-    trainable_variables: list[keras.Variable]
+    weights: list[keras.Variable]
     metrics: list[keras.metrics.Metric]
 
     @property
     def envs(self) -> EnvBatch | None: ...
+    def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses: ...
     def prepare_batch(self, arrays: Arrays, rng: np.random.Generator) -> Arrays: ...
     def learning_rate_factor(self, progress: float) -> float: ...
 
@@ -90,7 +94,7 @@ class Engine:
                 variable.assign(self.settings.read("learning_rate"))
         factor = learner.learning_rate_factor(self.settings.progress) if scheduled else 1.0
         with optimizers.scaled_rate(optimizer, factor) as rate:
-            outcome = self._current_updater().update(windows, _rows(minibatches))
+            outcome = self._current_updater().update(windows, _rows(minibatches), minibatches.meanwhile)
         self._constants = self._python_values()  # a step may have changed them while it was traced
         if minibatches.report is not None:
             minibatches.report(outcome)
@@ -196,6 +200,7 @@ class Engine:
             for name, x in minibatches.windows.items()
             if name in inputs or name not in (*SEEN, "seq_lens")
         }
+        used["observations"] = trees.even_widths(used["observations"], 2)
         return dict(self.learner.prepare_batch(Batch(split_burn_in(used, minibatches.burn_in)), rng))
 
     def _python_values(self) -> Hashable:
@@ -214,8 +219,40 @@ class Engine:
             if self.cluster.replicas > 1:
                 self.updater = DistributedUpdater(self.learner, self.settings, mode, self.cluster)
             else:
-                self.updater = Updater(self.learner, self.settings, mode, devices.of(self.learner.policy))
+                device = devices.of(self.learner.policy)
+                kind = TwoCoreUpdater if mode != "eager" and self._may_split(device) else Updater
+                self.updater = kind(self.learner, self.settings, mode, device, self._design)
         return self.updater
+
+    def _may_split(self, device: str | None) -> bool:
+        """Whether the halves of a batch give the same update as the whole, and a second core can take one."""
+        learner = self.learner
+        steps = (learner.train_step, learner.compute_gradients)
+        return (
+            devices.is_host(device)
+            and devices.usable_cores() > 1
+            and getattr(learner.compute_losses, "is_separable", False)
+            and all(getattr(step, "__module__", "").startswith("tfrnnpolicy.") for step in steps)
+            and all(metric.name == "loss" for metric in learner.metrics)
+            and not needs_real_rows(learner)
+        )
+
+    def _design(self) -> sharing.Design | None:
+        """What the updates depend on, if the learner and its optimiser are stock ones."""
+        learner, optimizer = self.learner, self.learner.optimizer
+        parts = learner.policy.network.design(), sharing.outline(learner)
+        is_plain = optimizers.innermost(optimizer) == [optimizer] and optimizers.rate_variables(optimizer)
+        if None in parts or not (is_plain and sharing.is_stock(optimizer)) or optimizer.weight_decay:
+            return None
+        if any(metric.name != "loss" for metric in learner.metrics):
+            return None
+        options = {
+            name: x for name, x in optimizer.get_config().items() if name not in ("name", "learning_rate")
+        }
+        weights = {id(weight): number for number, weight in enumerate(learner.weights)}
+        optimized = tuple(weights.get(id(variable)) for variable in self.optimized_variables)
+        key = (parts, type(optimizer), repr(options), optimized, self._python_values())
+        return sharing.Design(key, [*learner.weights, *optimizer.variables])
 
     def _usable_mode(self) -> Mode:
         if self.mode not in ("auto", "xla"):

@@ -89,6 +89,7 @@ class Learner(LearnerModel):
         burn_in: int | None = None,
         steps_per_epoch: int | None = None,
         num_envs: int | None = None,
+        workers: int | None = None,
         prefill: Episodes | None = None,
         info_keys: Sequence[str] | None = None,
         validation_split: float | None = None,
@@ -114,6 +115,7 @@ class Learner(LearnerModel):
             burn_in: Earlier time steps replayed, without gradients, to warm up each sequence's memory.
             steps_per_epoch: For logs: updates in each epoch, in place of one pass.
             num_envs: How many envs to make from an id or a function.
+            workers: How many processes step those. By default this one does. Results do not depend on it.
             prefill: For a learner with a replay: episodes to put into it first.
             info_keys: For an env: keys of `info` whose mean at the end of episodes is logged.
             validation_split: For `Episodes`: the share of episodes to hold out.
@@ -132,7 +134,7 @@ class Learner(LearnerModel):
             The logs of each epoch. Its `hints` name any known trouble that they show.
         """
         cut = Cut(sequence_length, batch_size, burn_in)
-        on_envs = EnvOptions(env_steps, num_envs, prefill, info_keys)
+        on_envs = EnvOptions(env_steps, num_envs, prefill, info_keys, workers)
         on_logs = LogOptions(steps_per_epoch, validation_split or None, validation_data, validation_freq)
         arguments.check_applicable(type(self), source, epochs, cut, on_envs, on_logs)
         seed = None if seed is None else checks.seed(seed)
@@ -153,7 +155,9 @@ class Learner(LearnerModel):
             elif isinstance(source, Episodes | tf.data.Dataset):
                 feed, validation = self._log_sources(source, epochs, cut, on_logs)
             else:
-                self._envs = cleanup.enter_context(opened(source, num_envs, self.default_num_envs))
+                self._envs = cleanup.enter_context(
+                    opened(source, num_envs, self.default_num_envs, workers=workers)
+                )
                 cleanup.callback(setattr, self, "_envs", None)
                 self.policy.network.interface.check_fits(
                     self._envs.observation_space, self._envs.action_space, "`env`"

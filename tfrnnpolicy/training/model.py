@@ -83,6 +83,10 @@ class LearnerModel(Storable):
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
         """Sees NumPy steps before it first learns from them, for statistics. Count those that are `real`."""
 
+    def before_updates(self, batch: Batch) -> dict[str, Tensor]:
+        """More fields `[W, T, ...]`, computed in the graph from all the sequences of one compiled call."""
+        return {}
+
     def after_update(self, logs: TensorLogs) -> None:
         """Runs in the graph after each update that was applied, with its logs over all replicas."""
 

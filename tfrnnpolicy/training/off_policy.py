@@ -66,6 +66,7 @@ class OffPolicyLearner(Learner):
         priority_exponent: 0 samples evenly; 1 in proportion to each sequence's `Losses.priorities`.
         importance_exponent: How fully importance weights make up for uneven sampling.
         checkpoint_replay: Whether checkpoints hold the replay. Without it, a resumed run warms up again.
+        overlap: Whether envs are stepped during the updates, with the weights from before those.
         learning_rate: As in `Learner`, like the remaining arguments.
 
     Attributes:
@@ -87,6 +88,7 @@ class OffPolicyLearner(Learner):
     priority_exponent = Setting.number(0, 1)
     importance_exponent = Setting.number(0, 1)
     checkpoint_replay = Setting.flag()
+    overlap = Setting.flag()
 
     def __init__(
         self,
@@ -102,6 +104,7 @@ class OffPolicyLearner(Learner):
         priority_exponent: Number = 0.0,
         importance_exponent: Number = 0.6,
         checkpoint_replay: bool = False,
+        overlap: bool = False,
         learning_rate: Number = 1e-3,
         learning_rate_schedule: str = "constant",
         max_gradient_norm: Number | None = 10.0,
@@ -129,6 +132,7 @@ class OffPolicyLearner(Learner):
         self.priority_exponent = priority_exponent
         self.importance_exponent = importance_exponent
         self.checkpoint_replay = checkpoint_replay
+        self.overlap = overlap
         self._reward_scale = RewardScale()
         self._replay: Replay | None = None
         self._targets = _Targets()

@@ -6,7 +6,8 @@ import dataclasses
 
 import numpy as np
 
-from tfrnnpolicy.data.batch import Arrays
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.encoders.statistics import Moments, Summary
 from tfrnnpolicy.envs.batch import EnvBatch
@@ -30,6 +31,8 @@ class OnPolicyLearner(Learner):
         policy: The policy to train.
         rollout_length: Time steps collected from each env between updates.
         update_epochs: Passes over each rollout.
+        overlap: Whether the next rollout is collected during the updates. Its actions then come from weights
+            one rollout old, and batches also hold `proximal_log_prob`: theirs before these updates.
         learning_rate: As in `Learner`, like the remaining arguments.
     """
 
@@ -38,6 +41,7 @@ class OnPolicyLearner(Learner):
 
     rollout_length = Setting.whole("time steps of each env")
     update_epochs = Setting.whole("passes over each rollout")
+    overlap = Setting.flag()
 
     def __init__(
         self,
@@ -45,6 +49,7 @@ class OnPolicyLearner(Learner):
         *,
         rollout_length: int = 64,
         update_epochs: int = 1,
+        overlap: bool = False,
         learning_rate: Number = 1e-3,
         learning_rate_schedule: str = "linear",
         max_gradient_norm: Number | None = 0.5,
@@ -59,6 +64,7 @@ class OnPolicyLearner(Learner):
         )
         self.rollout_length = rollout_length
         self.update_epochs = update_epochs
+        self.overlap = overlap
         self._return_moments = Moments()
         self._running_returns = np.zeros(0)
 
@@ -68,6 +74,11 @@ class OnPolicyLearner(Learner):
         If they include `value_targets`, `fit` logs how much of their variance the values explain.
         """
         return {}
+
+    def before_updates(self, batch: Batch) -> dict[str, Tensor]:
+        if not self.overlap or self.envs is None:
+            return {}
+        return {"proximal_log_prob": self.policy.network.unroll(batch).distribution.score(batch["actions"])}
 
     def scaled_rewards(self, rollout: Arrays, discount: float) -> np.ndarray:
         """The rewards `[N, T]` over the discounted return's running deviation. Call it once a rollout."""
@@ -91,6 +102,10 @@ class OnPolicyLearner(Learner):
         return (values - seen.mean) / (max(float(np.sqrt(seen.variance)), least_deviation) or 1.0)
 
     def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> RolloutSource:
+        if self.overlap and self._cluster.replicas > 1:
+            raise ValueError(
+                "`overlap` cannot be used with several replicas. Leave it out, or use `workers`."
+            )
         return RolloutSource(self._context(), self, envs, epochs, cut, options)
 
     def _test_on_env(self, env: EnvLike, played: Episodes, cut: Cut, seed: int) -> Logs:

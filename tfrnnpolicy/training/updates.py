@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 import keras
@@ -11,7 +12,8 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.cluster import outside_scope
-from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
+from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode, shapes_of
+from tfrnnpolicy._internal.sharing import Design
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Batch
@@ -21,6 +23,7 @@ from tfrnnpolicy.training.optimizers import Gradients
 from tfrnnpolicy.training.settings import SettingValues
 
 TensorLogs = dict[str, Tensor]
+Work = Callable[[], None]
 # The key under which a step hands over `Losses.priorities`, the one log that is no scalar.
 PRIORITIES = "priorities"
 # The loop over updates carries this many sums, since it needs their number before it has their names.
@@ -32,11 +35,13 @@ class Updatable(Protocol):
 
     policy: Policy
     optimizer: keras.optimizers.Optimizer
+    trainable_variables: list[keras.Variable]
 
     def train_step(self, batch: Batch) -> TensorLogs: ...
     def test_step(self, batch: Batch) -> TensorLogs: ...
     def compute_gradients(self, batch: Batch) -> tuple[Gradients, TensorLogs]: ...
     def apply_gradients(self, gradients: Gradients) -> TensorLogs: ...
+    def before_updates(self, batch: Batch) -> dict[str, Tensor]: ...
     def after_update(self, logs: TensorLogs) -> None: ...
     def should_stop(self, logs: TensorLogs) -> Tensor: ...
 
@@ -52,25 +57,49 @@ class Outcome(NamedTuple):
 class Updater:
     """Compiles a learner's steps. It traces on first use, and must be replaced when the learner changes."""
 
-    def __init__(self, learner: Updatable, settings: SettingValues, mode: Mode, device: str | None):
+    def __init__(
+        self,
+        learner: Updatable,
+        settings: SettingValues,
+        mode: Mode,
+        device: str | None,
+        design: Callable[[], Design | None] = lambda: None,
+    ):
         self.learner = learner
         self.settings = settings
-        self.compiled_updates = Compiled(self._with_settings(self._run_updates), mode, device)
-        self._compiled_test = Compiled(self._with_settings(self._run_test), mode, device)
+        self.mode = mode
+        self.device = device
+        self._design = design
+        self._thread = ThreadPoolExecutor(1, "updates")
+        self._known_shapes: set[Hashable] = set()
+        self.compiled_updates = self.compiled(self._run_updates)
+        self._compiled_test = self.compiled(self._run_test)
 
-    def update(self, windows: Arrays, rows: np.ndarray) -> Outcome:
+    def compiled(self, method: Callable[[Argument], Tree], mode: Mode | None = None) -> Compiled:
+        """One of the updater's methods, which reads the learner's settings from its argument."""
+
+        def design() -> Design | None:
+            found = self._design()
+            return found and Design((method.__qualname__, found.key), found.variables)
+
+        return Compiled(self._with_settings(method), mode or self.mode, self.device, design=design)
+
+    def update(self, windows: Arrays, rows: np.ndarray, meanwhile: Work | None = None) -> Outcome:
         """Makes one update for each row of `rows`, or fewer if the learner stops early.
 
         Args:
             windows: NumPy sequences `[W, T, ...]`.
             rows: `[updates, B]`, the sequences of each batch; -1 for none.
+            meanwhile: What this thread does while they run.
         """
         # Room for every batch that the windows hold, so that a short last call is not compiled anew.
         room = max(len(rows), len(windows["mask"]) // rows.shape[1])
         argument = self._argument(windows, trees.grow(rows, (room, rows.shape[1])))
         argument["updates"] = np.array(len(rows), np.int32)
         # Outside a strategy's scope, a Keras optimiser changes each copy of a variable and sends nothing.
-        sums, updates, priorities, healthy = outside_scope(self._updates, argument)
+        sums, updates, priorities, healthy = (
+            self._updates_beside(argument, meanwhile) if meanwhile else outside_scope(self._updates, argument)
+        )
         if not healthy:
             raise FloatingPointError(
                 "A gradient was NaN or infinite, and was not applied. Lower the learning rate, and look for "
@@ -85,6 +114,21 @@ class Updater:
 
     def _updates(self, argument: Argument) -> Tree:
         return self.compiled_updates(argument)
+
+    def _updates_beside(self, argument: Argument, work: Work) -> Tree:
+        """Compiled calls release Python's lock. The first of each shape is traced, and so runs alone."""
+        shapes = shapes_of(argument)
+        if shapes not in self._known_shapes or self.mode == "eager" or tf.config.functions_run_eagerly():
+            result = outside_scope(self._updates, argument)
+            self._known_shapes.add(shapes)
+            work()
+            return result
+        running = self._thread.submit(self._updates, argument)
+        try:
+            work()
+        finally:
+            running.exception()  # waits, so that no error leaves the updates running
+        return running.result()
 
     def _argument(self, windows: Arrays, rows: np.ndarray) -> Argument:
         numbers = self.settings.numbers()
@@ -107,12 +151,13 @@ class Updater:
 
     def _run_updates(self, argument: Argument) -> Tree:
         room, size = argument["rows"].shape
+        windows = argument["windows"] | self._fields_before_updates(argument["windows"])
         names: list[str] = []
         has_priorities = False
 
         def update(index: Tensor, _: Tensor, sums: Tensor, priorities: Tensor, healthy: Tensor) -> Tree:
             nonlocal has_priorities
-            batch = self._batch(argument["windows"], argument["rows"][index])
+            batch = self._batch(windows, argument["rows"][index])
             logs = checked_logs("train_step", self.learner.train_step(batch))
             if has_priorities := PRIORITIES in logs:
                 priorities = tf.where(tf.range(room)[:, None] == index, logs.pop(PRIORITIES), priorities)
@@ -134,6 +179,10 @@ class Updater:
             priorities if has_priorities else None,
             healthy,
         )
+
+    def _fields_before_updates(self, windows: Arrays) -> Arrays:
+        everything = self._batch(windows, tf.range(windows["mask"].shape[0]))
+        return self.learner.before_updates(everything)
 
     def _finish(self, logs: TensorLogs) -> tuple[Tensor, Tensor]:
         """Does what follows an update. Returns whether that was healthy, and whether to make no more."""

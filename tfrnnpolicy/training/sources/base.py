@@ -33,12 +33,14 @@ class Minibatches:
         rows: `[updates, B]`, the windows of each update, with -1 for none. By default one update takes all.
         burn_in: The most steps that come before a window's `loss_mask` begins, if that is known.
         report: Is told what came of the updates.
+        meanwhile: Is called once, on `fit`'s own thread, while they run. It must not read the weights.
     """
 
     windows: Arrays
     rows: np.ndarray | None = None
     burn_in: int | None = None
     report: Callable[[Outcome], None] | None = None
+    meanwhile: Callable[[], None] | None = None
 
 
 class Source(abc.ABC):
@@ -132,3 +134,4 @@ class EnvOptions:
     num_envs: int | None = None
     prefill: Episodes | None = None
     info_keys: Sequence[str] | None = None
+    workers: int | None = None

@@ -13,6 +13,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.rollout.evaluation import warn_of_absent_keys
@@ -157,8 +158,18 @@ class EnvSource(Source):
         """One round. `restarted`: whether all envs have just begun new episodes.
 
         Returns:
-            The `rewards` and the `mask` of the steps taken, and any more numbers to sum over the epoch.
+            The `rewards` and the `mask` of the steps taken, the `episodes` that ended in them, and any more
+            numbers to sum over the epoch.
         """
+
+    def _is_last_round(self, steps: int) -> bool:
+        """Whether this worker's `steps`, and as many from each other, use up the budget."""
+        return self.done + self.context.cluster.total(steps) >= self.total
+
+    def _take_episodes(self) -> list[Finished]:
+        """The episodes that have ended since the last call."""
+        finished, self.collector.envs.finished = self.collector.envs.finished, []
+        return finished
 
     def _round(self, goal: float) -> Iterator[Minibatches]:
         began = time.perf_counter()
@@ -166,7 +177,7 @@ class EnvSource(Source):
         self._on_first_episode |= restarted
         taken, own = yield from self._collect_and_learn(restarted)
         found = {"steps": taken["mask"].sum(), "reward": taken["rewards"].sum(dtype=np.float64)}
-        found |= own | self._episode_sums() | {"seconds": time.perf_counter() - began}
+        found |= own | self._episode_sums(taken["episodes"]) | {"seconds": time.perf_counter() - began}
         on_first, *totals = self.context.cluster.total(
             [self._on_first_episode.sum(), *found.values()]
         ).tolist()
@@ -182,8 +193,7 @@ class EnvSource(Source):
         rounds = int(self.sums["steps"]) // self.stride
         self.step = self.steps if self.done >= goal else min(rounds, self.steps - 1)
 
-    def _episode_sums(self) -> Logs:
-        finished = self.collector.envs.finished
+    def _episode_sums(self, finished: list[Finished]) -> Logs:
         self._on_first_episode[[episode.env for episode in finished]] = False
         sums = {
             "episodes": float(len(finished)),
@@ -193,7 +203,6 @@ class EnvSource(Source):
         for key in self.info_keys:
             known = [episode.info[key] for episode in finished if not math.isnan(episode.info[key])]
             sums |= {f"{key} sum": sum(known), f"{key} count": len(known)}
-        finished.clear()
         return sums
 
     def _ratio(self, numerator: str, denominator: str) -> float:

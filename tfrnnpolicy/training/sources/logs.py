@@ -19,6 +19,7 @@ from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.encoders.normalizer import RealSteps
+from tfrnnpolicy.network import frozen
 from tfrnnpolicy.network.inputs import for_statistics
 from tfrnnpolicy.policy.adapting import all_steps, checked_store
 from tfrnnpolicy.training.batches import shuffled_rows
@@ -140,6 +141,7 @@ class EpisodeSource(LogSource):
         self.sequence_length = self.plan.sequence_length
         self.windows = Windows(self.store, self.plan.sequence_length, self.plan.burn_in, algorithm.lookahead)
         self._order_seed: int | None = None
+        self._cache: frozen.FeatureCache | None = None
 
     def end_epoch(self) -> None:
         super().end_epoch()
@@ -198,10 +200,13 @@ class EpisodeSource(LogSource):
         window_bytes = sum(array.nbytes for array in trees.flatten(self.windows.batch(np.array([0]))))
         at_once = max(min(most_at_once, _BYTES_PER_CALL // (size * window_bytes)), 1)
         filled = np.pad(order, [(0, -len(order) % at_once), (0, 0)], constant_values=-1)
+        frames = self.plan.real_steps + self.plan.episodes
+        self._cache = frozen.renewed(self._cache, self.context.policy.network, self.context.mode, frames)
         for start in range(0, len(order), at_once):
             chosen = filled[start : start + at_once]
             rows = np.arange(chosen.size).reshape(chosen.shape)[: len(order) - start]
-            yield Minibatches(self.windows.batch(chosen.ravel()), rows, self.plan.burn_in)
+            windows = self.windows.batch(chosen.ravel(), numbered=self._cache is not None)
+            yield Minibatches(frozen.with_features(windows, self._cache), rows, self.plan.burn_in)
 
 
 class DatasetSource(LogSource):

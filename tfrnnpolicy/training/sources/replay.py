@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+import dataclasses
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.network import frozen
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.policy.adapting import all_steps, checked_store
 from tfrnnpolicy.spaces import dense
@@ -27,6 +29,8 @@ _STEPS_PER_ROUND = 128
 _DEFAULT_CUT = Cut(sequence_length=32, batch_size=32, burn_in=8)
 # Keeps a sequence without error from never being drawn again. Errors are in the units of scaled rewards.
 _LEAST_PRIORITY = 1e-4
+# A step of every env, and the final inputs of any episodes that it truncated.
+_Step = tuple[Steps, Steps | None]
 
 
 class ReplayAlgorithm(Protocol):
@@ -40,6 +44,7 @@ class ReplayAlgorithm(Protocol):
     priority_exponent: float
     importance_exponent: float
     checkpoint_replay: bool
+    overlap: bool
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None: ...
     def exploration_inputs(self, num_envs: int, warming_up: bool) -> Steps: ...
@@ -77,6 +82,7 @@ class ReplaySource(EnvSource):
         self.sequence_length = self.replay.sequence_length
         self._fresh_state = np.asarray(net.initial_state(1))[0] if algorithm.stored_state else None
         self._updates_owed = 0.0
+        self._cache: frozen.FeatureCache | None = None
         super().__init__(context, envs, max(_STEPS_PER_ROUND // envs.num_envs, 1), epochs, options)
 
     def describe(self) -> str:
@@ -98,6 +104,11 @@ class ReplaySource(EnvSource):
         self.replay.begin(self.envs.num_envs)
         return first
 
+    def rounds(self, epoch: int) -> Iterator[Iterable[Minibatches]]:
+        net = self.context.policy.network
+        self._cache = frozen.renewed(self._cache, net, self.context.mode, self.replay.capacity)
+        return super().rounds(epoch)
+
     def get_state(self) -> State:
         kept = {"replay": self.replay.to_arrays()} if self.algorithm.checkpoint_replay else {}
         return super().get_state() | kept
@@ -108,37 +119,55 @@ class ReplaySource(EnvSource):
             self.replay.from_arrays(state["replay"])
 
     def _collect_and_learn(self, restarted: bool) -> Generator[Minibatches, None, tuple[Steps, Logs]]:
-        algorithm = self.algorithm
+        algorithm, net = self.algorithm, self.context.policy.network
         if restarted:
             self.replay.begin(self.envs.num_envs)
         warming_up = self.replay.written < algorithm.warmup_steps
-        taken = self._collect(acts_at_random=warming_up and not self.context.policy.is_trained)
-        self.context.policy.network.normalizer.update(taken, taken["mask"])
+        at_random = warming_up and not self.context.policy.is_trained
+        self.collector.extras = algorithm.exploration_inputs(self.envs.num_envs, at_random)
+        collected: list[_Step] = []
+        if algorithm.overlap and self._updates_owed >= self._updates_at_once():
+            # The updates that the round before has earned run beside this one's steps.
+            self.collector.take_snapshot()
+            yield from self._earned_updates(lambda: collected.extend(self._steps()))
+        taken = self._store(collected or list(self._steps()))
+        net.normalizer.update(taken, taken["mask"])
         algorithm.observe(taken, taken["mask"])
+        steps = int(taken["mask"].sum())
         if not warming_up:
-            self._updates_owed += int(taken["mask"].sum()) * algorithm.updates_per_step
-        at_once = int(np.clip(taken["mask"].size * algorithm.updates_per_step, 1, UPDATES_PER_CALL))
+            self._updates_owed += steps * algorithm.updates_per_step
+        if not algorithm.overlap or self._is_last_round(steps):
+            yield from self._earned_updates(None)
+        return {**taken, "episodes": self._take_episodes()}, {}
+
+    def _updates_at_once(self) -> int:
+        return int(np.clip(self.stride * self.algorithm.updates_per_step, 1, UPDATES_PER_CALL))
+
+    def _earned_updates(self, meanwhile: Callable[[], None] | None) -> Iterator[Minibatches]:
+        at_once = self._updates_at_once()
         while self._updates_owed >= at_once:
             self._updates_owed -= at_once
-            yield self._drawn(at_once)
-        return taken, {}
+            yield dataclasses.replace(self._drawn(at_once), meanwhile=meanwhile)
+            meanwhile = None
 
-    def _collect(self, *, acts_at_random: bool) -> Steps:
-        collector, records = self.collector, []
-        collector.extras = self.algorithm.exploration_inputs(self.envs.num_envs, acts_at_random)
-        for record in collector.steps(self.length):
+    def _steps(self) -> Iterator[_Step]:
+        for record in self.collector.steps(self.length):
             truncated = record["truncated"]
-            finals = collector.envs.final_inputs(truncated) if truncated.any() else None
+            yield record, self.collector.envs.final_inputs(truncated) if truncated.any() else None
+
+    def _store(self, steps: list[_Step]) -> Steps:
+        for record, finals in steps:
             self.replay.add(
                 record, finals, None if self._fresh_state is None else np.asarray(record["state"])
             )
-            records.append({name: record[name] for name in ("observations", "rewards", "mask")})
-        return trees.concatenate(records)
+        names = ("observations", "rewards", "mask")
+        return trees.concatenate([{name: record[name] for name in names} for record, _ in steps])
 
     def _drawn(self, updates: int) -> Minibatches:
         replay, exponent = self.replay, self.algorithm.priority_exponent
         drawn = replay.sample(updates * self.batch_size, self.rng)
-        windows = replay.batch(drawn, self._fresh_state)
+        windows = replay.batch(drawn, self._fresh_state, numbered=self._cache is not None)
+        windows = frozen.with_features(windows, self._cache)
         rows = np.arange(len(drawn)).reshape(updates, -1)
         if not exponent:
             return Minibatches(windows, rows, replay.burn_in)

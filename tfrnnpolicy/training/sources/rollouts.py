@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Generator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy.data.batch import Arrays, Steps, gather
 from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.training.batches import shuffled_rows
 from tfrnnpolicy.training.means import Logs
 from tfrnnpolicy.training.sources.base import Context, Cut, EnvOptions, Minibatches
@@ -27,7 +29,15 @@ class RolloutAlgorithm(Protocol):
     def rollout_length(self) -> int: ...
     @property
     def update_epochs(self) -> int: ...
+    @property
+    def overlap(self) -> bool: ...
     def process_rollout(self, rollout: Arrays) -> Arrays: ...
+
+
+class _Collected(NamedTuple):
+    sequences: _Sequences
+    rollout: Arrays
+    episodes: list[Finished]
 
 
 class RolloutSource(EnvSource):
@@ -49,6 +59,7 @@ class RolloutSource(EnvSource):
             )
         self.algorithm = algorithm
         self.cut = cut
+        self._ahead: list[_Collected] = []  # the rollout that was collected during the last updates
         self.sequences = _Sequences(context.name, envs.num_envs, algorithm.rollout_length, cut)
         self.sequence_length = self.sequences.span
         super().__init__(context, envs, algorithm.rollout_length, epochs, options)
@@ -69,13 +80,8 @@ class RolloutSource(EnvSource):
         return logs
 
     def minibatches(self) -> tuple[Arrays, Minibatches]:
-        """Collects a rollout, and returns it with its updates."""
-        if self.algorithm.rollout_length != self.sequences.length:
-            self.sequences = _Sequences(
-                self.context.name, self.envs.num_envs, self.algorithm.rollout_length, self.cut
-            )
-        sequences = self.sequences
-        rollout = self.collector.collect(sequences.length, sequences.starts)
+        """The next rollout, and its updates."""
+        sequences, rollout, self._episodes = self._ahead.pop() if self._ahead else self._collect()
         states = rollout.pop("state")
         rollout |= _checked_fields(self.algorithm.process_rollout(dict(rollout)), rollout["mask"].shape)
         windows = sequences.cut_from(rollout)
@@ -87,18 +93,31 @@ class RolloutSource(EnvSource):
 
         return rollout, Minibatches(windows, rows, sequences.burn_in, report)
 
+    def _collect(self) -> _Collected:
+        if self.algorithm.rollout_length != self.sequences.length:
+            self.sequences = _Sequences(
+                self.context.name, self.envs.num_envs, self.algorithm.rollout_length, self.cut
+            )
+        rollout = self.collector.collect(self.sequences.length, self.sequences.starts)
+        return _Collected(self.sequences, rollout, self._take_episodes())
+
     def _collect_and_learn(self, restarted: bool) -> Generator[Minibatches, None, tuple[Steps, Logs]]:
         rollout, minibatches = self.minibatches()
+        real = rollout["mask"]
+        if self.algorithm.overlap and not self._is_last_round(int(real.sum())):
+            self.collector.take_snapshot()
+            minibatches = dataclasses.replace(
+                minibatches, meanwhile=lambda: self._ahead.append(self._collect())
+            )
         yield minibatches
         # Only now, or the first update would not see what acting saw.
-        real = rollout["mask"]
         self.context.policy.network.normalizer.update(rollout, real, self.context.cluster.total)
         sums = {"rollouts": 1.0, "stopped": float(self._stopped_early)}
         if "value_targets" in rollout:
             targets = rollout["value_targets"][real].astype(np.float64)
             for name, values in (("target", targets), ("error", targets - rollout["value"][real])):
                 sums |= {name: values.sum(), f"{name} squared": values.dot(values)}
-        return rollout, sums
+        return {**rollout, "episodes": self._episodes}, sums
 
     def _variance(self, name: str) -> float:
         return self._ratio(f"{name} squared", "steps") - self._ratio(name, "steps") ** 2
@@ -141,6 +160,9 @@ class _Sequences:
             )
 
     def cut_from(self, rollout: Arrays) -> Arrays:
+        if not self.burn_in and self.length % self.span == 0:  # the steps already lie in that order
+            windows = trees.map_tree(lambda array: array.reshape(-1, self.span, *array.shape[2:]), rollout)
+            return {**trees.rebucket(windows, 2), "loss_mask": windows["mask"]}
         flat = trees.map_tree(lambda array: array.reshape(-1, *array.shape[2:]), rollout)
         return gather(flat, self._index, self._inside & flat["mask"][self._index], self._learned)
 
