@@ -26,6 +26,8 @@ from tfrnnpolicy.training.engine import Engine
 from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL
 from tfrnnpolicy.training.updates import Updater
 
+PYTHON = w.WORKLOADS["python"]
+
 
 def resident(field: str = "VmRSS") -> float:
     """This process's memory in MB, now or (VmHWM) at its peak. Linux only."""
@@ -45,7 +47,7 @@ def update_costs(cases: list[tuple[trp.Policy, dict]]) -> list[dict]:
     for policy, batch in cases:
         learner = trp.BC(policy)
         learner._get_ready()
-        windows = learner._engine._prepared(trp.Minibatches(learner.check_batch(batch)), None)
+        windows = learner._engine._prepared(learner.check_batch(batch), None, None)
         rows = np.tile(np.arange(len(windows["mask"])), (UPDATES_PER_CALL, 1))  # as many as `fit` makes
         updates.append(functools.partial(learner._engine._current_updater().update, windows, rows))
         updates[-1]()
@@ -96,13 +98,13 @@ def masks() -> dict:
     learners = {
         name: trp.PPO(
             trp.LSTMPolicy.from_env(make, masked_actions=name == "masked", **ours.NETWORK),
-            rollout_length=w.ROLLOUT,
+            rollout_length=PYTHON.rollout,
             target_kl=None,
             learning_rate=0.0,
         )
         for name in ("plain", "masked")
     }
-    rates, steps = collections.defaultdict(list), 8 * w.ENVS * w.ROLLOUT
+    rates, steps = collections.defaultdict(list), 8 * PYTHON.envs * PYTHON.rollout
     for _ in range(10):
         for name, learner in learners.items():
             start = time.perf_counter()
@@ -129,9 +131,10 @@ def long_run() -> dict:
 
     def read(learner: trp.PPO) -> None:
         compiled = [learner._engine.updater.compiled_updates, *learner.policy._acting.steps.values()]
+        compiled = [function for function in compiled if hasattr(function, "traces")]
         readings.append((resident(), sum(len(function.traces) for function in compiled)))
 
-    ours.ppo("lstm", 2_000_000 // (w.ENVS * w.ROLLOUT), read)
+    ours.ppo("python", "", 2_000_000 // (PYTHON.envs * PYTHON.rollout), read)
     return {"mb": [mb for mb, _ in readings[::97]], "traces": [readings[0][1], readings[-1][1]]}
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -21,21 +20,9 @@ __all__ = [
     "importance_weights",
     "log_barrier",
     "masked_mean",
-    "separable",
     "sequence_priorities",
     "squared_error",
 ]
-
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def separable(compute_losses: _Method) -> _Method:
-    """Marks a `compute_losses` in which no sequence's values depend on another's, and nothing is assigned.
-
-    A large batch is then shared out among the CPU's cores. An override is not marked unless it says so.
-    """
-    vars(compute_losses)["is_separable"] = True
-    return compute_losses
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ import workload as w
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
+WORK = w.WORKLOADS["python"]
+
 
 @functools.cache
 def learner():
@@ -24,14 +26,22 @@ def learner():
         log_to_driver=False,
     )
     model = DefaultModelConfig(
-        fcnet_hiddens=[64], use_lstm=True, lstm_cell_size=64, max_seq_len=w.ROLLOUT, head_fcnet_hiddens=[64]
+        fcnet_hiddens=[64],
+        use_lstm=True,
+        lstm_cell_size=64,
+        max_seq_len=WORK.rollout,
+        head_fcnet_hiddens=[64],
     )
     return (
         PPOConfig()
         .environment(w.DISCRETE)
-        .env_runners(num_env_runners=0, num_envs_per_env_runner=w.ENVS, rollout_fragment_length=w.ROLLOUT)
+        .env_runners(
+            num_env_runners=0, num_envs_per_env_runner=WORK.envs, rollout_fragment_length=WORK.rollout
+        )
         .training(
-            train_batch_size_per_learner=w.ENVS * w.ROLLOUT, minibatch_size=w.MINIBATCH, num_epochs=w.EPOCHS
+            train_batch_size_per_learner=WORK.envs * WORK.rollout,
+            minibatch_size=WORK.minibatch,
+            num_epochs=WORK.passes,
         )
         .rl_module(model_config=model)
         .build_algo()
@@ -43,7 +53,7 @@ def ppo() -> dict:
     for _ in range(1 + w.TURN_ROLLOUTS):
         learner().train()
         marks.append(time.perf_counter())
-    return w.throughput(start, marks)
+    return w.throughput(WORK, start, marks)
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def watch(learner, update=True, before=None):
     """
     calls, current = [], learner._engine._current_updater
 
-    def spy(windows, rows):
+    def spy(windows, rows, meanwhile=None):
         rate = learner.optimizer.learning_rate.numpy() / (learner._settings.given["learning_rate"] or 1)
         calls.append(
             (windows, rows, {"rate": rate, "behavior_weight": getattr(learner, "cloning_weight", 0)})
@@ -107,7 +107,7 @@ def watch(learner, update=True, before=None):
         if before:
             before(current(), windows, rows)
         if update:
-            return current().update(windows, rows)
+            return current().update(windows, rows, meanwhile)
         return Outcome(RunningMeans({"loss": 1.0}, 1), len(rows), np.ones(rows.shape))
 
     learner._engine._current_updater = lambda: types.SimpleNamespace(update=spy, test=current().test)

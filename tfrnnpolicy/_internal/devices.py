@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 
 import keras
 import tensorflow as tf
@@ -25,8 +24,3 @@ def is_host(device: str | None) -> bool:
 
 def scope(device: str | None) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if device is None else tf.device(device)
-
-
-def usable_cores() -> int:
-    """The CPU cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,7 +15,6 @@ class BC(Learner):
     It takes the arguments of `Learner`, and leaves the policy's value as it is.
     """
 
-    @losses.separable
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
         return Losses().add(
             "loss", losses.cloning(outputs.distribution, batch["actions"], batch["loss_mask"])

@@ -110,7 +110,6 @@ class PPO(OnPolicyLearner):
             "value_targets": advantages + rollout["value"],
         }
 
-    @losses.separable
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
         distribution = outputs.distribution
         # With `overlap` an older policy acted. The ratio is then clipped around the one that these updates

@@ -13,6 +13,8 @@ from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.base import Core
 from tfrnnpolicy.cores.scan import State, recur, time_major
 
+_NARROW_INPUTS = 16
+
 
 class _Stack(Core):
     """Layers of one gated cell. Each has a kernel, a recurrent kernel and a bias, in that order."""
@@ -45,15 +47,19 @@ class _Stack(Core):
         values, is_first, mask = time_major(inputs), time_major(is_first), time_major(mask)
         final = []
         for layer in range(self.num_layers):
-            projected = self._add_bias(tensors.merge_axes(values) @ self.kernels[layer], self.biases[layer])
-            projected = tensors.split_axis(projected, tensors.shape(mask))
-            states = recur(self._cell, projected, state[layer], is_first, mask, self.recurrent_kernels[layer])
+            values, kernel = self._for_loop(values, layer)
+            states = recur(self._cell, values, state[layer], is_first, mask, kernel)
             values = states[0]
             final.append(tuple(part[-1] for part in states))
         return time_major(values), tuple(final)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "units": self.units, "num_layers": self.num_layers}
+
+    def _for_loop(self, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        """The `inputs` and the `kernel` of `recur`, from a layer's values `[T, B, D]`."""
+        projected = self._add_bias(tensors.merge_axes(values) @ self.kernels[layer], self.biases[layer])
+        return tensors.split_axis(projected, tensors.shape(values)[:2]), self.recurrent_kernels[layer]
 
     def _initial_bias(self) -> np.ndarray:
         raise NotImplementedError
@@ -77,11 +83,20 @@ class LSTM(_Stack):
     def _add_bias(self, projected: Tensor, bias: Tensor) -> Tensor:
         return projected + bias
 
+    def _for_loop(self, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        steps, _, width = tensors.shape(values)
+        if tensors.is_one(steps) or width > _NARROW_INPUTS:
+            return super()._for_loop(values, layer)
+        # Projecting so few numbers in the loop costs less than storing every step's gates twice does.
+        kernel = tf.concat([self.recurrent_kernels[layer], self.kernels[layer], self.biases[layer][None]], 0)
+        return tf.concat([values, tf.ones_like(values[..., :1])], -1), kernel
+
     def _cell(self, inputs: Tensor, recurrent: Tensor, state: State) -> State:
         # One tanh serves all gates, as sigmoid(x) = (1 + tanh(x / 2)) / 2. XLA does not vectorise a
         # function of a slice, so this is twice as fast as four calls.
         scale = np.repeat(np.array([0.5, 0.5, 1, 0.5], "float32"), self.units)
-        gates = tf.tanh((inputs + recurrent) * scale) * scale + (1 - scale)
+        total = recurrent if inputs is None else inputs + recurrent
+        gates = tf.tanh(total * scale) * scale + (1 - scale)
         write, forget, candidate, read = tf.split(gates, 4, -1)
         cell = forget * state[1] + write * candidate
         return [read * tf.tanh(cell), cell]

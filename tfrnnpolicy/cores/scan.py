@@ -11,7 +11,7 @@ from tfrnnpolicy._internal import tensors
 from tfrnnpolicy._internal.tensors import Tensor
 
 State = Sequence[Tensor]
-# (the step's projected input, the projected output of the step before or None, state) -> next state
+# (the step's projected input or None, the projected output of the step before or None, state) -> next state
 Cell = Callable[[Tensor, Tensor, State], State]
 
 
@@ -68,19 +68,22 @@ def recur(
         state: Parts `[B, H]`.
         is_first: `[T, B]`.
         mask: `[T, B]`.
-        kernel: `[H, G']`, or None for a recurrence without a matmul.
+        kernel: `[H, G']`, or None for a recurrence without a matmul. If it is `[H + G, G']`, it projects the
+            inputs too, and the cell gets None in their place.
 
     Returns:
         Each part of the state after each step, `[T, B, H]`.
     """
     kept, real, parts = tf.expand_dims(~(is_first & mask), -1), tf.expand_dims(mask, -1), len(state)
     kernels = [] if kernel is None else [tf.convert_to_tensor(kernel)]
+    is_joint = kernel is not None and kernel.shape[0] > state[0].shape[1]
 
     def forward(inputs: Tensor, state: State, kernels: Sequence[Tensor]) -> list[Tensor]:
         def advance(state: State, inputs: Tensor, kept: Tensor, real: Tensor) -> tuple[State, list[Tensor]]:
             before = [tf.where(kept, part, 0.0) for part in state]
-            projected = [before[0] @ kernel for kernel in kernels]
-            after = cell(inputs, projected[0] if projected else None, before)
+            multiplied = tf.concat([before[0], inputs], -1) if is_joint else before[0]
+            projected = [multiplied @ kernel for kernel in kernels]
+            after = cell(None if is_joint else inputs, projected[0] if projected else None, before)
             after = [tf.where(real, new, old) for new, old in zip(after, before)]
             return after, [*after, *projected]
 
@@ -96,7 +99,23 @@ def recur(
                 tf.where(kept, tf.concat([first[None], rest[:-1]], 0), 0.0)
                 for first, rest in zip(state, stacks)
             ]
-            return _backward(cell, upstream, befores, [kept, real, inputs, *stacks[parts:]], kernels)
+            units = befores[0].shape[-1]
+            given = [None if is_joint else inputs, stacks[parts] if kernels else None]
+            recurrent = [kernel[:units] for kernel in kernels]
+            d_state, d_steps = _backward(cell, upstream, befores, kept, real, given, recurrent)
+            if not kernels:
+                return [d_steps[0], *d_state]
+            d_inputs, d_projected = d_steps[0], tensors.merge_axes(d_steps[-1])
+            multiplied = befores[0]
+            if is_joint:
+                d_inputs = tf.matmul(d_projected, kernels[0][units:], transpose_b=True)
+                d_inputs = tf.reshape(d_inputs, tensors.shape(inputs))
+                multiplied = tf.concat([multiplied, inputs], -1)
+            return [
+                d_inputs,
+                *d_state,
+                tf.matmul(tensors.merge_axes(multiplied), d_projected, transpose_a=True),
+            ]
 
         return stacks[:parts], backward
 
@@ -106,19 +125,26 @@ def recur(
 
 
 def _backward(
-    cell: Cell, upstream: State, befores: State, saved: Sequence[Tensor], kernels: Sequence[Tensor]
-) -> list[Tensor]:
-    """Gradients for the inputs, the starting state and the kernel."""
+    cell: Cell,
+    upstream: State,
+    befores: State,
+    kept: Tensor,
+    real: Tensor,
+    given: Sequence[Tensor],
+    kernels: Sequence[Tensor],
+) -> tuple[State, list[Tensor]]:
+    """Gradients for the starting state, and for those of the cell's first two arguments that are `given`."""
     parts, transposed = len(befores), [tf.transpose(kernel) for kernel in kernels]
 
     def retreat(later: State, *step: Tensor) -> tuple[State, list[Tensor]]:
-        before, (kept, real, inputs, *projected) = step[:parts], step[2 * parts :]
+        before, (kept, real, *arguments) = step[:parts], step[2 * parts :]
         totals = [carried + own for carried, own in zip(later, step[parts : 2 * parts])]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch([before, inputs, projected])
-            after = cell(inputs, projected[0] if projected else None, before)
+            tape.watch([before, arguments])
+            inputs = None if given[0] is None else arguments[0]
+            after = cell(inputs, None if given[1] is None else arguments[-1], before)
         seeds = [tf.where(real, total, 0.0) for total in totals]
-        d_before, d_step = tape.gradient(after, [list(before), [inputs, *projected]], seeds, "zero")
+        d_before, d_step = tape.gradient(after, [list(before), arguments], seeds, "zero")
         for matrix in transposed:
             d_before[0] += d_step[-1] @ matrix
         earlier = [tf.where(kept, tf.where(real, d, total), 0.0) for d, total in zip(d_before, totals)]
@@ -127,6 +153,5 @@ def _backward(
 
     upstream = [tf.ensure_shape(tf.convert_to_tensor(d), part.shape) for d, part in zip(upstream, befores)]
     zeros = [tf.zeros_like(part[0]) for part in befores]
-    d_state, d_steps = scan(retreat, zeros, [*befores, *upstream, *saved], reverse=True)
-    outputs, d_projected = tensors.merge_axes(befores[0]), tensors.merge_axes(d_steps[-1])
-    return [d_steps[0], *d_state, *(tf.matmul(outputs, d_projected, transpose_a=True) for _ in kernels)]
+    saved = [tensor for tensor in given if tensor is not None]
+    return scan(retreat, zeros, [*befores, *upstream, kept, real, *saved], reverse=True)

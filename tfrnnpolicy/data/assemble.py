@@ -10,14 +10,15 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrnnpolicy._internal import checks, trees
-from tfrnnpolicy.data import boundaries, convert, inference
+from tfrnnpolicy.data import boundaries, convert, inference, validation
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.log import Column, Log, Where, count_rows, naming, take_rows
-from tfrnnpolicy.data.store import Store, join
-from tfrnnpolicy.spaces import dense, masks
-from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Spec, action_spec, holds_mask, observation_spec
+from tfrnnpolicy.data.naming import settle_names
+from tfrnnpolicy.data.store import Store, join, offsets_of
+from tfrnnpolicy.spaces import masks
+from tfrnnpolicy.spaces.names import Choice, Names, checked_names
+from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Spec, action_spec, holds_mask, leaves, observation_spec
 
-_REWARD = dataclasses.replace(observation_spec(spaces.Box(-np.inf, np.inf, ())), name="reward")
 _PER_STEP = (
     "observations",
     "actions",
@@ -27,8 +28,6 @@ _PER_STEP = (
     "action_mask",
     "next_observations",
 )
-# Values are checked this many bytes at a time, so that the checks need little memory of their own.
-_CHUNK_BYTES = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +38,8 @@ class Settings:
     action_space: spaces.Space[Any] | None = None
     time_limit: int | None = None
     action_scale: str = "env"
+    choices: Mapping[str, Sequence[Choice]] | None = None
+    drops_masks: bool = False
 
     def __post_init__(self) -> None:
         for name in ("observation_space", "action_space"):
@@ -48,6 +49,7 @@ class Settings:
                 )
         if self.time_limit is not None:
             object.__setattr__(self, "time_limit", checks.whole("time_limit", self.time_limit, "steps"))
+        object.__setattr__(self, "choices", _checked_choices(self.choices))
         checks.one_of("action_scale", self.action_scale, convert.ACTION_SCALES)
         if self.action_scale != "env" and self.action_space is None:
             raise ValueError(
@@ -61,50 +63,75 @@ def assemble(logs: Sequence[Log], settings: Settings, source: str = "") -> tuple
         with naming(log.source):
             if not count_rows({name: getattr(log, name) for name in _PER_STEP}):
                 raise ValueError("The log has no steps: expected at least one.")
-            if log.action_mask is None:
+            if settings.drops_masks:
+                log.action_mask = log.final_action_mask = None
+            elif log.action_mask is None:
                 log.action_mask = _mask_inside(log.observations)
+            if isinstance(settings.action_space, spaces.Discrete):
+                log.actions = convert.one_hot_to_choices(log.actions, int(settings.action_space.n), log.notes)
     notes: list[str] = []
+    names = settle_names(logs, settings.choices or {})
     with naming(source):
-        observation_space, action_space = _spaces(logs, settings, notes)
+        observation_space, action_space = _spaces(logs, settings, names, notes)
+        specs = observation_spec(observation_space), action_spec(action_space)
+        kept = {leaf.name for spec in specs for leaf in leaves(spec)}
+        names = checked_names({name: part for name, part in names.items() if name in kept}, *specs)
     stores = []
     for log in logs:
         with naming(log.source):
-            stores.append(_store(log, observation_space, action_space, settings))
-    return join(stores, [log.source for log in logs]), _merged_notes(logs) + notes
+            stores.append(_store(log, observation_space, action_space, names, settings))
+    return join(stores, [log.source for log in logs], names), _merged_notes(logs) + notes
 
 
-def _spaces(logs: Sequence[Log], settings: Settings, notes: list[str]) -> tuple[Any, Any]:
+def _spaces(logs: Sequence[Log], settings: Settings, names: Names, notes: list[str]) -> tuple[Any, Any]:
     def stated(name: str) -> Any:
         return next((s for holder in (settings, *logs) if (s := getattr(holder, name)) is not None), None)
 
     observation_space, action_space = stated("observation_space"), stated("action_space")
     if observation_space is None:
         inferred = inference.infer_observation_space([log.observations for log in logs])
-        observation_space = inference.supported_part(inferred, notes)
+        observation_space = inference.supported_part(
+            inference.with_choices(inferred, names, "observation"), notes
+        )
         notes.append(
             f"Inferred the observation space {observation_space}; `observation_space=` overrides it."
         )
     else:
         observation_space = inference.supported_part(observation_space, notes)
+    if settings.drops_masks and holds_mask(observation_space):
+        observation_space = spaces.Dict([pair for pair in observation_space.items() if pair[0] != MASK_KEY])
     if action_space is None:
         first = logs[0]
         flat_mask = isinstance(first.action_mask, list | np.ndarray)
         width = np.size(first.action_mask[0]) if flat_mask and np.ndim(first.action_mask[0]) else None
         action_space = inference.infer_action_space([log.actions for log in logs], width, first.zero_based)
+        action_space = inference.with_choices(action_space, names, "action")
         notes.append(f"Inferred the action space {action_space}; `action_space=` overrides it.")
     return observation_space, action_space
 
 
-def _store(log: Log, observation_space: Any, action_space: Any, settings: Settings) -> Store:
+def _store(log: Log, observation_space: Any, action_space: Any, names: Names, settings: Settings) -> Store:
     observation, action = observation_spec(observation_space), action_spec(action_space)
-    terminated, truncated = boundaries.label_ends(
-        log, count_rows({"rewards": log.rewards}), settings.time_limit
-    )
+    count = count_rows({"rewards": log.rewards})
+    # A process runs on past its time limit, so it is cut there only once its observations are converted.
+    time_limit = None if log.is_timed else settings.time_limit
+    if log.next_observations is not None:
+        boundaries.cut_at_jumps(log, count, time_limit)
+    terminated, truncated = boundaries.label_ends(log, count, time_limit)
     last = np.flatnonzero(terminated | truncated)
     where = log.where or (lambda row: f"episode {np.searchsorted(last, row)}, row {row}")
     if log.next_observations is not None:
         log.final_steps, log.final_observations = last, take_rows(log.next_observations, last)
         log.next_observations = None
+    if (
+        log.from_table
+        and not log.is_timed
+        and boundaries.are_next_starts(log.final_observations, log.observations, last)
+    ):
+        log.final_steps = log.final_observations = None
+        log.notes.append(
+            "Dropped the final observations: each is the first of the next episode, as after a reset."
+        )
     if isinstance(log.observations, Mapping) and isinstance(observation, Group):
         unused = [key for key in log.observations if key not in observation.children and key != MASK_KEY]
         if unused:
@@ -114,7 +141,7 @@ def _store(log: Log, observation_space: Any, action_space: Any, settings: Settin
     steps = {
         "observations": convert.to_dense(observation, log.observations, where),
         "actions": convert.to_env_scale(action, actions, settings.action_scale, log.notes),
-        "rewards": convert.to_dense(_REWARD, log.rewards, where),
+        "rewards": convert.to_dense(validation.REWARD, log.rewards, where),
         "terminated": terminated,
         "truncated": truncated,
     }
@@ -127,14 +154,19 @@ def _store(log: Log, observation_space: Any, action_space: Any, settings: Settin
             f"`observation_space` has the key {MASK_KEY!r}, and the log has no masks. "
             "Give them as `action_mask`, or take the key out of the space."
         )
-    stride = max(1, _CHUNK_BYTES * len(terminated) // sum(array.nbytes for array in trees.flatten(steps)))
-    for start in range(0, len(terminated), stride):
-        _check_steps(observation, action, trees.take(steps, slice(start, start + stride)), start, where)
+    validation.check_steps(observation, action, steps, where, from_table=log.from_table)
 
     final_steps = last[:0] if log.final_steps is None else log.final_steps
     finals = _finals(log, observation, action, steps, lambda i: f"the end of {where(int(final_steps[i]))}")
-    offsets = np.concatenate([[0], last + 1])
-    return Store(steps, offsets, np.isin(last, final_steps), finals, observation_space, action_space)
+    lengths = np.diff(last, prepend=-1)
+    starts, has_final = offsets_of(lengths)[:-1], np.isin(last, final_steps)
+    store = Store(
+        steps, starts, lengths, has_final, finals, observation_space, action_space, names, log.is_timed
+    )
+    if log.is_timed and settings.time_limit:
+        age = np.arange(count) - np.repeat(starts, lengths)
+        return store.cut(np.flatnonzero(age % settings.time_limit == 0))
+    return store
 
 
 def _finals(log: Log, observation: Spec, action: Spec, steps: Steps, where: Where) -> Steps:
@@ -145,7 +177,7 @@ def _finals(log: Log, observation: Spec, action: Spec, steps: Steps, where: Wher
         }
     count_rows({"final steps": log.final_steps, "final observations": log.final_observations})
     finals = {"observations": convert.to_dense(observation, log.final_observations, where)}
-    _check_observations(observation, finals["observations"], np.ones(count, bool), where)
+    validation.check_values(observation, finals["observations"], where)
     if MASK_KEY in steps:
         logged = (
             _mask_inside(log.final_observations) if log.final_action_mask is None else log.final_action_mask
@@ -156,28 +188,16 @@ def _finals(log: Log, observation: Spec, action: Spec, steps: Steps, where: Wher
     return finals
 
 
-def _check_steps(observation: Spec, action: Spec, steps: Steps, start: int, where_in_log: Where) -> None:
-    def where(row: int) -> str:
-        return where_in_log(start + row)
-
-    real = np.ones(len(steps["rewards"]), bool)
-    _check_observations(observation, steps["observations"], real, where)
-    dense.check_values(_REWARD, steps["rewards"], real, where)
-    dense.check_values(action, steps["actions"], real, where)
-    try:
-        dense.check_values(action, steps["actions"], real, where, bounds=True)
-    except ValueError as error:
-        raise ValueError(
-            f"{error} If actions were logged before the env's scaling, pass `action_scale=`."
-        ) from None
-    if MASK_KEY in steps:
-        masks.check_choices(action, steps[MASK_KEY], real, where)
-        masks.check_allowed(action, steps["actions"], steps[MASK_KEY], real, where)
-
-
-def _check_observations(observation: Spec, values: Any, real: np.ndarray, where: Where) -> None:
-    dense.check_lengths(observation, values, real, where)
-    dense.check_values(observation, values, real, where)
+def _checked_choices(choices: Any) -> dict[str, list[Choice]]:
+    if not isinstance(choices, Mapping | None):
+        raise TypeError(f"`choices`: expected a dict such as {{'action': [-10, 10]}}, got {choices!r:.60}.")
+    checked = {}
+    for name, given in (choices or {}).items():
+        listed = [getattr(x, "item", lambda x=x: x)() for x in given] if np.ndim(given) == 1 else []
+        if not listed or len(set(listed)) < len(listed):
+            raise ValueError(f"`choices[{name!r}]`: expected a list of different values, got {given!r:.60}.")
+        checked[name] = listed
+    return checked
 
 
 def _mask_inside(observations: Column) -> Column:

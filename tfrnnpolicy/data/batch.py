@@ -66,7 +66,7 @@ def gather(steps: Steps, index: np.ndarray, mask: np.ndarray, loss_mask: np.ndar
     """Cuts windows out of flat steps. Rollouts, logs and replays all make their batches here.
 
     Args:
-        steps: Fields of shape `[N, ...]`.
+        steps: Fields of shape `[N, ...]`, with `Packed` lists.
         index: `[..., T]`, the step in each slot of each window. Anything where `mask` is false.
         mask: `[..., T]`, the slots that hold a real observation.
         loss_mask: `[..., T]`, the real slots to learn from: neither burn-in nor lookahead.
@@ -76,7 +76,7 @@ def gather(steps: Steps, index: np.ndarray, mask: np.ndarray, loss_mask: np.ndar
     """
     # Padded slots repeat a real step, so that they hold valid values even before the gate replaces them.
     index = np.where(mask, index, index[mask][0] if mask.any() else 0)
-    batch = trees.rebucket(trees.map_tree(lambda array: array.take(index, axis=0), steps), index.ndim)
+    batch = trees.map_tree(lambda array: array.take(index, axis=0), steps)
     return {**batch, "mask": mask, "loss_mask": loss_mask & mask, "seq_lens": mask.sum(-1, dtype=np.int32)}
 
 
@@ -89,7 +89,7 @@ def gather_with_history(
     gives `is_first`, `previous_action` and `previous_reward`.
     """
     batch = gather(steps, index, mask, loss_mask)
-    before = np.where(mask, np.maximum(previous, 0), 0)
+    before = np.where(mask & (previous >= 0), previous, index[mask][0] if mask.any() else 0)
     batch["is_first"] = mask & (previous < 0)
     batch["previous_action"] = trees.map_tree(lambda array: array.take(before, axis=0), steps["actions"])
     batch["previous_reward"] = np.where(previous < 0, np.float32(0), steps["rewards"].take(before))

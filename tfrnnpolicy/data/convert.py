@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import lists
+from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.data.log import Column, Where, counted
 from tfrnnpolicy.spaces import dense, masks
@@ -17,19 +19,22 @@ ACTION_SCALES = ("env", "unit", "unclipped")
 
 
 def to_dense(spec: Spec, column: Column, where: Where) -> Tree:
-    """The dense form `[N, ...]` of a column. Arrays that already have it are not copied."""
+    """A column as arrays `[N, ...]` and `Packed` lists.
+
+    Arrays that already have their form are not copied.
+    """
     if isinstance(column, np.ndarray) and column.dtype == object:
         column = column.tolist()
     if isinstance(spec, Group):
         parts = _split(spec, column, where)
         return spec.pack({key: to_dense(child, parts[key], where) for key, child in spec.children.items()})
-    if isinstance(spec, Items) and isinstance(column, np.ndarray) and column.ndim > 1 and column.shape[1]:
-        column = Padded(column, np.full(len(column), column.shape[1], np.int32))
+    if isinstance(spec, Items):
+        return _packed(spec, column, where)
 
     def convert(rows: Column) -> Tree:
-        return dense.dense(spec, _shaped(spec, rows) if isinstance(spec, Leaf) else rows, 1)
+        return dense.dense(spec, _shaped(spec, rows), 1)
 
-    return trees.map_tree(np.ascontiguousarray, _by_row_on_failure(convert, column, where))
+    return np.ascontiguousarray(_by_row_on_failure(convert, column, where))
 
 
 def to_mask(action: Spec, column: Column, where: Where) -> np.ndarray:
@@ -37,7 +42,7 @@ def to_mask(action: Spec, column: Column, where: Where) -> np.ndarray:
 
     def convert(rows: Column) -> np.ndarray:
         rows = _numbers(rows)
-        if isinstance(rows, Padded):
+        if isinstance(rows, Padded | Packed):
             row = int((rows.lengths != sum(masks.choices(action))).argmax())
             raise ValueError(
                 f"`action_mask` has {rows.lengths[row]} entries at {where(row)}: "
@@ -80,10 +85,58 @@ def to_env_scale(action: Spec, actions: Tree, scale: str, notes: list[str]) -> T
     return dense.map_leaves(rescale, action, actions)
 
 
+def item_places(lengths: np.ndarray, where: Where) -> Where:
+    """Names an item of lists of these lengths by the step that its list belongs to."""
+    return lambda item: where(int(np.cumsum(lengths).searchsorted(item, "right")))
+
+
+def _packed(spec: Items, column: Column, where: Where) -> Packed:
+    if isinstance(column, Padded):
+        given = dense.dense(spec, column, 1)
+        dense.check_lengths(spec, given, np.ones(len(given.lengths), bool), where)
+        return lists.packed(given)
+    if isinstance(column, np.ndarray) and column.ndim > 1:
+        count, width, *shape = column.shape
+        items, lengths = column.reshape(count * width, *shape), np.full(count, width)
+    elif isinstance(column, Packed):
+        items, lengths = column.real_items(), column.lengths
+    elif isinstance(column, list):
+        rows = _by_row_on_failure(lambda rows: [dense.items_of(spec, row) for row in rows], column, where)
+        items, lengths = _items(rows), np.fromiter(map(len, rows), np.int32, len(rows))
+    else:
+        return lists.packed(dense.dense(spec, column, 1))
+    dense.check_list_size(spec, int(lengths.max(initial=0)))
+    if not lengths.any():
+        return Packed(lists.packed(dense.from_samples(spec.element, [])), lengths)
+    return Packed(to_dense(spec.element, items, item_places(lengths, where)), lengths)
+
+
+def _items(rows: list[Any]) -> Column:
+    filled = [row for row in rows if len(row)]
+    if filled and all(isinstance(row, np.ndarray) and row.shape[1:] == filled[0].shape[1:] for row in filled):
+        return np.concatenate(filled)
+    return list(itertools.chain.from_iterable(filled))
+
+
+def one_hot_to_choices(actions: Column, count: int | None, notes: list[str]) -> Column:
+    """Actions `[N, count]` with a single 1 in each row as the place of that. Any others stay as they are."""
+    if not (isinstance(actions, np.ndarray) and actions.ndim == 2 and actions.dtype.kind in "biuf"):
+        return actions
+    if actions.shape[1] < 2 or count not in (None, actions.shape[1]):
+        return actions
+    if not (np.isin(actions, (0, 1)).all() and (actions.sum(1) == 1).all()):
+        return actions
+    notes.append("Read the one-hot actions as choices.")
+    return actions.argmax(1)
+
+
 def _split(spec: Group, column: Column, where: Where) -> dict[Any, Column]:
     """A column for each part of a dict or tuple."""
     if isinstance(column, np.ndarray) and not spec.is_dict and column.ndim > 1:
         column = tuple(np.moveaxis(column, 1, 0))
+
+    if not spec.is_dict and isinstance(column, Mapping) and list(column) == list(map(str, spec.children)):
+        column = tuple(column.values())  # a table holds a tuple as a struct
 
     def split(rows: Column) -> dict[Any, Column]:
         if isinstance(rows, list):
@@ -96,7 +149,7 @@ def _split(spec: Group, column: Column, where: Where) -> dict[Any, Column]:
 def _shaped(leaf: Leaf, column: Column) -> Column:
     """Restores the shape of values that were stored flat, or with more or fewer axes of size 1."""
     array = _numbers(column)
-    if isinstance(array, Mapping | Padded):
+    if isinstance(array, Mapping | Padded | Packed):
         found = f"the keys {list(array)}" if isinstance(array, Mapping) else "lists of varying length"
         raise ValueError(f"`{leaf.name}` holds {found}: expected members of {leaf.space}. Correct the space.")
     if not isinstance(array, np.ndarray):
@@ -109,7 +162,7 @@ def _shaped(leaf: Leaf, column: Column) -> Column:
 
 def _numbers(column: Column) -> Column:
     """A column as one array if it is a regular block of numbers, and otherwise as it is."""
-    if isinstance(column, Mapping | tuple):
+    if isinstance(column, Mapping | tuple | Packed):
         return column
     try:
         array = np.asarray(column)

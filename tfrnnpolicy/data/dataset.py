@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.data.windows import Windows
@@ -22,7 +22,7 @@ def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | N
     def batches() -> Iterator[Arrays]:
         order = rng.permutation(len(windows)) if shuffle else np.arange(len(windows))
         for start in range(0, len(order), batch_size):
-            yield windows.batch(order[start : start + batch_size])
+            yield lists.padded(windows.batch(order[start : start + batch_size]))
 
     def signature(tree: Tree, leading: tuple[int | None, ...]) -> Tree:
         if isinstance(tree, Padded):
@@ -33,7 +33,7 @@ def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | N
             return tuple(signature(part, leading) for part in tree)
         return tf.TensorSpec((*leading, *tree.shape[len(leading) :])[: tree.ndim], tree.dtype)
 
-    example = windows.batch(np.zeros(1, int))
+    example = lists.padded(windows.batch(np.zeros(1, int)))
     specs = signature(example, (None, example["mask"].shape[1]))
     # The generator yields flat tuples, which TensorFlow converts the same way whatever the nesting.
     dataset = tf.data.Dataset.from_generator(

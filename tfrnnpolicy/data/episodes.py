@@ -2,36 +2,56 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+import datetime
 import functools
 import logging
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
-from tfrnnpolicy._internal import checks, files
+from tfrnnpolicy._internal import checks, files, lists
 from tfrnnpolicy._internal.files import PathLike
-from tfrnnpolicy.data import readers
+from tfrnnpolicy.data import readers, unloading
 from tfrnnpolicy.data.assemble import Settings, assemble
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.dataset import make_dataset
-from tfrnnpolicy.data.log import Column, Log, counted, marked
+from tfrnnpolicy.data.log import Column, Log, counted, marked, naming
+from tfrnnpolicy.data.naming import aligned, shared_names
+from tfrnnpolicy.data.padded import unpadded
 from tfrnnpolicy.data.plan import Plan, make_plan
-from tfrnnpolicy.data.readers import saved
-from tfrnnpolicy.data.readers.names import check_columns
-from tfrnnpolicy.data.readers.source import DEFAULT_MAX_BYTES, Request
+from tfrnnpolicy.data.readers import memory, saved
+from tfrnnpolicy.data.readers.roles import check_columns
+from tfrnnpolicy.data.readers.source import DEFAULT_MAX_BYTES, Request, RewardFunction
+from tfrnnpolicy.data.readers.steps import read_table
+from tfrnnpolicy.data.readers.tables import Table
 from tfrnnpolicy.data.store import Store, join
 from tfrnnpolicy.data.summary import summarize
 from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.spaces.names import Choice, Names, PartNames, checked_names
+from tfrnnpolicy.spaces.spec import action_spec, observation_spec
 
 _logger = logging.getLogger("tfrnnpolicy")
 
 
-class Episodes:
-    """One or more logged episodes. Make them with `load` or `from_arrays`.
+class DataFrame(Protocol):
+    """A pandas, Polars or Arrow table."""
 
-    `len`, indexing and `+` work by episode, and give new `Episodes`.
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
+Loadable = PathLike | DataFrame | Mapping[str, Column] | Iterable[Mapping[str, Column]] | Table
+
+
+class Episodes:
+    """One or more logged episodes. Make them with `load`, `from_list` or `from_arrays`.
+
+    `len`, indexing and `+` work by episode, and give new `Episodes`. A selection copies no step.
 
     Attributes:
         notes: What was dropped, assumed or inferred on the way in, a sentence each.
@@ -44,11 +64,17 @@ class Episodes:
     @classmethod
     def load(
         cls,
-        path: PathLike,
+        path: Loadable,
         *,
         observation_space: spaces.Space[Any] | None = None,
         action_space: spaces.Space[Any] | None = None,
         columns: Mapping[str, Any] | None = None,
+        choices: Mapping[str, Sequence[Choice]] | None = None,
+        reward: RewardFunction | None = None,
+        missing: str = "error",
+        max_gap: float | datetime.timedelta | None = None,
+        time_format: str | None = None,
+        header: Sequence[str] | None = None,
         time_limit: int | None = None,
         action_scale: str = "env",
         max_bytes: int = DEFAULT_MAX_BYTES,
@@ -56,14 +82,25 @@ class Episodes:
         """Reads a log, and reports what it dropped, assumed or inferred to the `tfrnnpolicy` logger.
 
         Args:
-            path: A file written by `save`, an npz, HDF5, RLlib JSON lines, MATLAB, CSV, TSV or Parquet file,
-                a Minari dataset, or a folder of those. The content decides which, not the name.
+            path: A file or a folder, whose content decides how it is read; a pandas, Polars or Arrow table; a
+                dict of columns; or a `tf.data.Dataset` of RLDS episodes.
             observation_space: The env's. By default the one that the file states, or else it is inferred.
             action_space: Likewise. An inferred one holds only what was logged.
             columns: Where to find what has no usual name, such as `{"reward": "profit", "observation":
                 {"pos": ["x", "y"], "jobs": "jobs"}}`. None for a role says that the log lacks it.
-            time_limit: The env's limit in steps. Episodes of this length become truncated, and a log that
-                marks no time limits is cut at it.
+            choices: The logged values that stand for 0, 1, ..., such as `{"action": [-10, 10]}` or
+                `{"observation/mode": ["off", "heat"]}`. By default texts are numbered in sorted order.
+            reward: Computes the rewards `[N]` from `(step, following)`, each a mapping from the columns'
+                names to arrays `[N, ...]`. If it reads `following`, an episode's last row is only its final
+                observation.
+            missing: What an empty cell or NaN gets: an "error"; the "previous" value in its episode; or its
+                row is left out and the episode cut there, with "drop".
+            max_gap: Episodes are cut where more time than this passes, in seconds or the column's own units.
+                By default a log with a fixed rate and no episode ids is cut wherever it lacks a row.
+            time_format: As in `datetime.strptime`, for times that are not ISO 8601.
+            header: The columns' names, for a text table that has none.
+            time_limit: The env's limit in steps. A log with one end flag has its episodes of this length
+                truncated, and one that marks no time limits is cut at it.
             action_scale: How continuous actions were logged: "env", as executed; "unit", from -1 to 1, before
                 they were scaled to `action_space`; "unclipped", before they were clipped to it.
             max_bytes: A log that would unpack to more than this is refused.
@@ -71,15 +108,34 @@ class Episodes:
         Raises:
             ValueError: For a damaged or inconsistent log, naming the file, episode and row.
         """
-        settings = Settings(observation_space, action_space, time_limit, action_scale)
+        columns = check_columns(columns)
+        drops_masks = columns.get("action_mask", "") is None
+        settings = Settings(observation_space, action_space, time_limit, action_scale, choices, drops_masks)
         request = Request(
-            check_columns(columns), settings.time_limit, checks.whole("max_bytes", max_bytes, "bytes")
+            columns, settings.time_limit, max_bytes, reward, missing, max_gap, time_format, header
         )
-        store, notes = assemble(readers.read(files.local_path(path), request), settings, str(path))
+        if isinstance(path, str | os.PathLike):
+            source, logs = str(path), readers.read(files.local_path(path), request)
+        elif header is not None:
+            raise ValueError("`header` applies only to text tables. Leave it out.")
+        else:
+            table = path if isinstance(path, Table) else memory.table_of(path, request)
+            source, logs = "", [read_table(table, request)]
+        store, notes = assemble(logs, settings, source)
         episodes = cls(store, request.notes + notes)
         if episodes.notes:
-            _logger.warning("Loaded %s:%s", path, "".join(f"\n  - {note}" for note in episodes.notes))
+            listed = "".join(f"\n  - {note}" for note in episodes.notes)
+            _logger.warning("Loaded %s:%s", source or "the log", listed)
         return episodes
+
+    @classmethod
+    def from_list(cls, episodes: Iterable[Mapping[str, Column]], **options: Any) -> Episodes:
+        """Makes episodes from a dict of arrays `[T, ...]` for each, under the usual column names.
+
+        Observations may have one more row, which is the final one, and a flag may be a single value.
+        `options` are those of `load`.
+        """
+        return cls.load(memory.episodes_table(episodes), **options)
 
     def save(self, path: PathLike) -> None:
         """Writes one file that `load` reads back exactly. What was at `path` survives a failed write."""
@@ -91,9 +147,11 @@ class Episodes:
         observations: Column,
         actions: Column,
         rewards: Column,
-        terminated: Column,
+        terminated: Column = None,
         truncated: Column = None,
         *,
+        seq_lens: ArrayLike | None = None,
+        choices: Mapping[str, Sequence[Choice]] | None = None,
         next_observations: Column = None,
         action_mask: Column = None,
         observation_space: spaces.Space[Any] | None = None,
@@ -111,6 +169,8 @@ class Episodes:
             terminated: `[N]`, true on a step that reached a terminal state.
             truncated: `[N]`, true on a step after which the episode was cut short. Steps after the last flag
                 are kept as a truncated episode.
+            seq_lens: If given, all arrays are padded, `[episodes, T, ...]`, and this counts each row's real
+                steps. Observations may then have `T + 1`, and flags may be `[episodes]`.
             next_observations: `[N, ...]`, what each step led to. Only each episode's last is kept.
             action_mask: `[N, M]`, true where a choice was allowed. By default, the observations' key of that
                 name, if they have one.
@@ -125,15 +185,28 @@ class Episodes:
             action_mask=action_mask,
             next_observations=next_observations,
         )
-        return cls(*assemble([log], Settings(observation_space, action_space, time_limit, action_scale)))
+        if seq_lens is not None:
+            log = unpadded(log, seq_lens)
+        elif terminated is None and truncated is None and next_observations is None and not time_limit:
+            raise ValueError(
+                "Nothing shows where episodes end. Pass `terminated`, `seq_lens` or `time_limit`."
+            )
+        return cls(
+            *assemble([log], Settings(observation_space, action_space, time_limit, action_scale, choices))
+        )
 
     @classmethod
     def concatenate(cls, parts: Iterable[Episodes]) -> Episodes:
-        """All the episodes of `parts`, whose spaces may differ only in their bounds."""
+        """All the episodes of `parts`, joined by name. Their spaces may differ only in their bounds."""
         parts = list(parts)
         if not parts or not all(isinstance(part, Episodes) for part in parts):
             raise ValueError(f"`parts`: expected a list of one or more Episodes, got {parts!r:.80}.")
-        store = join([store_of(part) for part in parts], [f"part {i}" for i in range(len(parts))])
+        stores, sources = [store_of(part) for part in parts], [f"part {i}" for i in range(len(parts))]
+        names = shared_names(stores)
+        for index, source in enumerate(sources):
+            with naming(source):
+                stores[index] = aligned(stores[index], names, "in an earlier part")
+        store = join(stores, sources, names)
         return cls(store, dict.fromkeys(note for part in parts for note in part.notes))
 
     @property
@@ -145,19 +218,24 @@ class Episodes:
         return self._store.action_space
 
     @property
+    def names(self) -> Names:
+        """What each part's `entries` and `choices` are called, as in `{"action": {"choices": ["down", "up"]}}`."""
+        return copy.deepcopy(self._store.names)
+
+    @property
     def masked(self) -> bool:
         """Whether every step has an action mask."""
-        return "action_mask" in self._steps
+        return "action_mask" in self._store.steps
 
     @property
     def num_steps(self) -> int:
         """Steps in all episodes together."""
-        return int(self._store.offsets[-1])
+        return self._store.num_steps
 
     @property
     def lengths(self) -> np.ndarray:
         """Steps in each episode, `[len(self)]`."""
-        return self._store.lengths
+        return self._store.lengths.copy()
 
     @functools.cached_property
     def returns(self) -> np.ndarray:
@@ -173,10 +251,10 @@ class Episodes:
 
     @property
     def _steps(self) -> Steps:
-        return self._store.steps
+        return lists.padded(self._store.in_order())
 
     def __len__(self) -> int:
-        return len(self._store.offsets) - 1
+        return len(self._store.lengths)
 
     def __getitem__(self, index: int | slice | Sequence[int] | np.ndarray) -> Episodes:
         """The episodes at an index, a slice, a list of indices, or a boolean for each episode."""
@@ -190,17 +268,51 @@ class Episodes:
     def __add__(self, other: Episodes) -> Episodes:
         return self.concatenate([self, other]) if isinstance(other, Episodes) else NotImplemented
 
-    def split(self, validation_fraction: float, seed: int | None = 0) -> tuple[Episodes, Episodes]:
-        """Training and validation episodes, drawn at random and kept in order, at least one of each."""
+    def split(
+        self, validation_fraction: float, seed: int | None = 0, *, by: str | None = None
+    ) -> tuple[Episodes, Episodes]:
+        """Training and validation episodes, at least one step of each. No step is copied.
+
+        Args:
+            validation_fraction: The share to hold out.
+            seed: Of the draw.
+            by: "episode" draws whole episodes, and keeps their order. "time" holds out the last steps, and is
+                the default for a time series or a single episode.
+        """
         fraction = checks.within("validation_fraction", validation_fraction, 0, 1)
-        if fraction in (0, 1) or len(self) < 2:
+        by = checks.one_of(
+            "by", by or ("time" if self._store.is_timed or len(self) < 2 else "episode"), ["episode", "time"]
+        )
+        total, unit = (self.num_steps, "step") if by == "time" else (len(self), "episode")
+        if fraction in (0, 1) or total < 2:
             raise ValueError(
-                f"Cannot hold out {fraction:g} of {counted(len(self), 'episode')}: a split is by episode, "
-                "so it needs at least two episodes and a fraction above 0 and below 1."
+                f"Cannot hold out {fraction:g} of {counted(total, unit)}: a split by {by} needs at least two "
+                f"{unit}s, and a fraction above 0 and below 1."
             )
-        count = min(max(round(fraction * len(self)), 1), len(self) - 1)
-        held_out = marked(len(self), np.random.default_rng(seed).permutation(len(self))[:count])
-        return self[~held_out], self[held_out]
+        count = min(max(round(fraction * total), 1), total - 1)
+        if by == "episode":
+            held_out = marked(total, np.random.default_rng(seed).permutation(total)[:count])
+            return self[~held_out], self[held_out]
+        pieces = type(self)(self._store.cut(np.array([total - count])), self.notes)
+        held_out = np.cumsum(pieces.lengths) > total - count
+        return pieces[~held_out], pieces[held_out]
+
+    def with_names(self, names: Mapping[str, PartNames]) -> Episodes:
+        """The same numbers under other `names`, such as a policy's. `{}` leaves them without."""
+        specs = observation_spec(self.observation_space), action_spec(self.action_space)
+        return type(self)(dataclasses.replace(self._store, names=checked_names(names, *specs)), self.notes)
+
+    def to_list(self) -> list[dict[str, Any]]:
+        """A dict of arrays `[T, ...]` for each episode, as `from_list` takes them.
+
+        The keys are `observations`, `actions`, `rewards`, `terminated` and `truncated`, and where they are
+        known `action_mask` and `final_observation`. Lists are `Padded`, and choices are numbers.
+        """
+        return [unloading.episode(self._store, index) for index in range(len(self))]
+
+    def to_table(self) -> DataFrame:
+        """A `pyarrow.Table` with a step in each row, whose `to_pandas()` gives a data frame."""
+        return unloading.table(self._store)
 
     def plan(
         self, sequence_length: int | None = None, batch_size: int | None = None, burn_in: int = 0

@@ -10,8 +10,10 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded
 from tfrnnpolicy.data.log import Column, take_rows
+from tfrnnpolicy.spaces.names import Names
 from tfrnnpolicy.spaces.spec import MASK_KEY, MAX_DEPTH
 
 # Whole numbers that span more values than this are taken for quantities, not for categories.
@@ -41,6 +43,16 @@ def supported_part(space: Any, notes: list[str], name: str = "observation") -> s
     return space
 
 
+def with_choices(space: Any, names: Names, name: str) -> spaces.Space[Any]:
+    """An inferred space, in which each part with named choices holds all of those."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, with_choices(part, names, f"{name}/{key}")) for key, part in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([with_choices(part, names, f"{name}/{i}") for i, part in enumerate(space)])
+    choices = names.get(name, {}).get("choices")
+    return spaces.Discrete(max(len(choices), 2)) if choices else space
+
+
 def infer_observation_space(columns: Sequence[Column]) -> spaces.Space[Any]:
     """The space of the observations in `columns`, one column for each file. Text gets a Text space."""
 
@@ -50,7 +62,8 @@ def infer_observation_space(columns: Sequence[Column]) -> spaces.Space[Any]:
             return spaces.Box(0, 255, shape, np.uint8)
         if dtype.kind in "biu" and not shape and not in_list:
             low, high = _range(arrays)
-            if low >= 0 and high < MAX_CATEGORIES:
+            # Numbers that keep away from zero, such as a set point of 20 or 21, are quantities.
+            if 0 <= low <= max(high - low, 8) and high < MAX_CATEGORIES:
                 return spaces.Discrete(max(int(high) + 1, 2))
         return spaces.Box(-np.inf, np.inf, shape if in_list else shape or (1,), np.float32)
 
@@ -64,7 +77,7 @@ def infer_action_space(
 
     def leaf(arrays: list[np.ndarray], in_list: bool) -> spaces.Space[Any]:
         low, high = _range(arrays)
-        if not _are_choices(arrays, low, high):
+        if not _are_choices(arrays, low, high, max(mask_width or 0, MAX_CATEGORIES)):
             return _box(np.atleast_1d(low), np.atleast_1d(high))
         start = (np.minimum(low, 0) if zero_based else low).astype(np.int64)
         count = np.maximum(high.astype(np.int64) - start + 1, 2)
@@ -87,7 +100,7 @@ def _infer(
     if depth > MAX_DEPTH:
         raise ValueError(f"`{name}` is nested more than {MAX_DEPTH} levels deep. Flatten it.")
     parts = [_by_part(column) for column in columns]
-    if any(isinstance(part, list | Padded) for part in parts):
+    if any(isinstance(part, list | Padded | Packed) for part in parts):
         items = [_items(part) for part in parts]
         if any(part is None for part in items):
             raise ValueError(f"`{name}` mixes lists with single or missing values, so has no space. {remedy}")
@@ -115,7 +128,7 @@ def _infer(
         if "/" in name and name.startswith("observation"):
             return spaces.Text(1)
         raise ValueError(
-            f"`{name}` holds text or other objects: expected numbers. Replace names with indices."
+            f"`{name}` holds text or other objects: expected numbers, or one name for each step."
         )
     return leaf(arrays, in_list)
 
@@ -125,7 +138,7 @@ def _by_part(column: Column) -> Column:
     if isinstance(column, np.ndarray) and column.dtype == object:
         column = column.tolist()
     if not isinstance(column, list):
-        return column if isinstance(column, Mapping | tuple) else np.asarray(column)
+        return column if isinstance(column, Mapping | tuple | Packed) else np.asarray(column)
     # A missing value has no say in the space; the conversion reports it with its row.
     column = [row for row in column if row is not None]
     if column and all(isinstance(row, Mapping) for row in column):
@@ -141,6 +154,8 @@ def _by_part(column: Column) -> Column:
 
 def _items(column: Column) -> Column:
     """The items of all the lists in a column as one column, or None if some row is no list."""
+    if isinstance(column, Packed):
+        return column.real_items()
     if isinstance(column, Padded):
         width = trees.flatten(column.values)[0].shape[1]
         return take_rows(column.values, np.arange(width) < np.asarray(column.lengths)[:, None])
@@ -164,12 +179,12 @@ def _range(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return np.where(low <= high, low, 0), np.where(low <= high, high, 0)
 
 
-def _are_choices(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray) -> bool:
+def _are_choices(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray, most: int) -> bool:
     """Whether actions are whole numbers that stand for choices. Floats such as -2 and 2 alone are forces."""
+    if max(high.max(initial=0), -low.min(initial=0)) >= most:
+        return False
     if np.result_type(*arrays).kind in "biu":
         return True
-    if max(high.max(initial=0), -low.min(initial=0)) >= MAX_CATEGORIES:
-        return False
     if any(((array != np.rint(array)) & np.isfinite(array)).any() for array in arrays):
         return False
     if (low >= 0).all():

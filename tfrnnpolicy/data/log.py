@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from tfrnnpolicy._internal import lists, trees
+from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded
+from tfrnnpolicy.spaces.names import Names
 
-# One value for each step: an array `[N, ...]`, a list of N members of a space, or a dict, tuple or `Padded`
-# of columns.
+# One value for each step: an array `[N, ...]`, a list of N members of a space, `Packed` lists, or a dict,
+# tuple or `Padded` of columns.
 Column = Any
 # Turns a step's index into words, such as "episode 3, row 120".
 Where = Callable[[int], str]
@@ -25,10 +28,16 @@ class Log:
 
     Attributes:
         ends: `[N]`, true on last steps that the source marks by other means than its two flags.
+        cuts: `[N]`, true on steps after which the source has a gap, so that their episode is truncated.
         next_observations: One for every step. A source that has only final ones gives the three below.
         final_steps: `[K]`, the last steps of the episodes whose final observation is known.
         final_observations: `[K, ...]`, what those steps led to.
         final_action_mask: `[K, ...]`, the masks that came with them.
+        names: Those that the source gives to entries and choices.
+        categorical: The parts of the observation that are columns of their own, whose text names choices.
+        has_ids: Whether `ends` are sure, so that other evidence cannot cut an episode.
+        is_timed: Whether the steps are one process in order of time, and its episodes only pieces of that.
+        from_table: Whether the options of `Episodes.load` for tables apply.
         zero_based: Whether discrete actions count from 0, as they do everywhere but in MATLAB.
         source: The file's name, for messages.
         where: Names a step in the source's own terms, if those are not plain indices.
@@ -41,6 +50,7 @@ class Log:
     terminated: Column = None
     truncated: Column = None
     ends: np.ndarray | None = None
+    cuts: np.ndarray | None = None
     action_mask: Column = None
     next_observations: Column = None
     final_steps: np.ndarray | None = None
@@ -48,6 +58,11 @@ class Log:
     final_action_mask: Column = None
     observation_space: spaces.Space[Any] | None = None
     action_space: spaces.Space[Any] | None = None
+    names: Names = dataclasses.field(default_factory=dict)
+    categorical: Collection[str] = ()
+    has_ids: bool = False
+    is_timed: bool = False
+    from_table: bool = False
     zero_based: bool = True
     source: str = ""
     where: Where | None = None
@@ -92,7 +107,61 @@ def take_rows(column: Column, rows: np.ndarray) -> Column:
         return Padded(*parts) if isinstance(column, Padded) else tuple(parts)
     if isinstance(column, list):
         return [column[row] for row in rows.tolist()]
-    return None if column is None else np.asarray(column)[rows]
+    return None if column is None else (column if isinstance(column, Packed) else np.asarray(column))[rows]
+
+
+def join_columns(name: str, parts: Sequence[Column]) -> Column:
+    """Columns end to end."""
+    first = parts[0]
+    if all(isinstance(part, np.ndarray) and part.shape[1:] == first.shape[1:] for part in parts):
+        return np.concatenate(parts)
+    if all(isinstance(part, list | np.ndarray | Packed | Padded) for part in parts):
+        return [row for part in parts for row in _samples(part)]
+    if all(isinstance(part, Mapping) and part.keys() == first.keys() for part in parts):
+        return {key: join_columns(name, [part[key] for part in parts]) for key in first}
+    if all(isinstance(part, tuple) and len(part) == len(first) for part in parts):
+        return tuple(join_columns(name, group) for group in zip(*parts))
+    raise ValueError(f"The column {name!r} changes its structure from part to part: expected one space.")
+
+
+def equal_rows(first: Column, second: Column) -> np.ndarray:
+    """`[N]`, where two columns hold the same values, apart from rounding."""
+    count = count_rows({"first": first})
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        pairs = [(first[key], second[key]) for key in first if key in second]
+    elif type(first) is tuple and type(second) is tuple:
+        pairs = list(zip(first, second))
+    elif not all(isinstance(one, np.ndarray) and one.dtype != object for one in (first, second)):
+        return np.array([_same(*pair) for pair in zip(_samples(first), _samples(second))], bool)
+    elif first.size != second.size or not count:
+        return np.zeros(count, bool)
+    else:
+        ours, theirs = first.reshape(count, -1), second.reshape(count, -1)
+        is_float = ours.dtype.kind == "f" and theirs.dtype.kind in "biuf"
+        return (np.isclose(ours, theirs, 1e-5, 0, equal_nan=True) if is_float else ours == theirs).all(1)
+    return np.all([np.ones(count, bool), *(equal_rows(*pair) for pair in pairs)], 0)
+
+
+def _samples(column: Column) -> list[Any]:
+    """A column as a list with a value for each row."""
+    if isinstance(column, Padded):
+        column = lists.packed(trees.map_tree(np.asarray, column))
+    if isinstance(column, Packed):
+        items = _samples(column.items)
+        return [items[start : start + length] for start, length in zip(column.starts, column.lengths)]
+    if isinstance(column, Mapping):
+        return [dict(zip(column, row)) for row in zip(*map(_samples, column.values()))]
+    return list(zip(*map(_samples, column))) if isinstance(column, tuple) else list(column)
+
+
+def _same(first: Any, second: Any) -> bool:
+    if isinstance(first, Mapping) and isinstance(second, Mapping):
+        return all(_same(first[key], second[key]) for key in first if key in second)
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray) and first.dtype != object:
+        return bool(equal_rows(first[None], second[None])[0])
+    if isinstance(first, list | tuple | np.ndarray) and isinstance(second, list | tuple | np.ndarray):
+        return len(first) == len(second) and all(map(_same, first, second))
+    return bool(np.all(first == second))
 
 
 def marked(count: int, rows: Any) -> np.ndarray:

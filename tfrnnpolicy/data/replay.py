@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy.data.batch import SEEN, Arrays, Steps, gather_with_history
 from tfrnnpolicy.data.priorities import Priorities
 from tfrnnpolicy.data.store import Store
@@ -33,9 +33,7 @@ class Replay:
     def __init__(self, example: Steps, capacity: int, sequence_length: int, burn_in: int, lookahead: int):
         self.capacity, self.written = capacity, 0
         self.sequence_length, self.burn_in, self.lookahead = sequence_length, burn_in, lookahead
-        self.steps = trees.map_tree(
-            lambda array: np.zeros((capacity, *array.shape[1:]), array.dtype), example
-        )
+        self.steps = lists.zeros(lists.packed(example), capacity)
         # The slot of each step's successor. `capacity` stands for none, and leads to itself.
         self.following = np.full(capacity + 1, capacity, np.int32)
         self.windows, self.priorities = np.zeros(0, _WINDOW), Priorities()
@@ -88,13 +86,13 @@ class Replay:
     def add_episodes(self, store: Store) -> None:
         """Stores logged episodes. Their windows start from a fresh state."""
         final_rows = np.cumsum(store.has_final) - 1
-        needed = int(store.offsets[-1]) + int((store.has_final & ~store.terminated).sum())
+        needed = store.num_steps + int((store.has_final & ~store.terminated).sum())
         if needed > self.capacity:
             raise ValueError(
                 f"`prefill` needs room for {needed:,} steps, and `replay_capacity` is {self.capacity:,}. "
                 "Raise the capacity, or pass a slice of the episodes."
             )
-        for number, (start, end) in enumerate(zip(store.offsets, store.offsets[1:])):
+        for number, (start, end) in enumerate(zip(store.starts, store.starts + store.lengths)):
             previous = np.append(-1, self.written + np.arange(end - start - 1))
             serials = self._write(
                 trees.take({n: store.steps[n] for n in self.steps}, slice(start, end)), previous
@@ -142,7 +140,8 @@ class Replay:
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """Everything needed to go on sampling, for a checkpoint."""
-        arrays = {f"steps/{i}": array[: len(self)] for i, array in enumerate(trees.flatten(self.steps))}
+        held = lists.to_stored(trees.take(self.steps, slice(len(self))))
+        arrays = {f"packed/{i}": array for i, array in enumerate(trees.flatten(held))}
         arrays |= {"following": self.following[: len(self)], "windows": self.windows}
         arrays |= {
             "priorities": self.priorities.values[: len(self._by_age)],
@@ -162,9 +161,11 @@ class Replay:
                 f"its replay has the capacity, sequence length and burn-in {sizes}, and this run "
                 f"{[self.capacity, self.sequence_length, self.burn_in]}"
             )
-        stored = [arrays[f"steps/{i}"] for i in range(len(trees.flatten(self.steps)))]
-        self._write(trees.unflatten(self.steps, stored), np.full(len(stored[0]), -1))
-        self.written, self.following[: len(stored[0])] = written, arrays["following"]
+        like, count = lists.to_stored(self.steps), len(arrays["following"])
+        form = "packed" if "packed/0" in arrays else "steps"  # version 1 padded its lists
+        stored = trees.unflatten(like, [arrays[f"{form}/{i}"] for i in range(len(trees.flatten(like)))])
+        self._write(lists.from_stored(stored) if form == "packed" else stored, np.full(count, -1))
+        self.written, self.following[:count] = written, arrays["following"]
         self.windows, self._by_age = arrays["windows"], collections.deque(arrays["by_age"].tolist())
         self.priorities.set(np.arange(len(arrays["priorities"])), arrays["priorities"])
         self.states = dict(zip(arrays["state_rows"].tolist(), arrays["states"]))
@@ -176,17 +177,7 @@ class Replay:
         serials = self.written + np.arange(len(previous))
         slots = serials % self.capacity
 
-        def put(held: np.ndarray, values: np.ndarray) -> np.ndarray:
-            if held.shape[1:] != values.shape[1:]:  # a list of another width
-                widest = tuple(map(max, held.shape[1:], values.shape[1:]))
-                held, values = (
-                    trees.grow(held, (len(held), *widest)),
-                    trees.grow(values, (len(values), *widest)),
-                )
-            held[slots] = values
-            return held
-
-        self.steps = trees.map_tree(put, self.steps, steps)
+        trees.map_tree(lambda held, values: held.__setitem__(slots, values), self.steps, steps)
         self.written += len(serials)
         self.following[slots] = self.capacity
         linked = previous >= max(self.written - self.capacity, 0)
@@ -194,7 +185,7 @@ class Replay:
         return serials
 
     def _write_finals(self, seen: Steps, last: np.ndarray) -> None:
-        blank = trees.map_tree(np.zeros_like, trees.take(self.steps, last % self.capacity))
+        blank = lists.zeros(self.steps, len(last))
         self._write(
             {**blank, "actions": trees.take(self.steps["actions"], last % self.capacity), **seen}, last
         )

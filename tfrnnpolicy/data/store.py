@@ -1,69 +1,114 @@
-"""How checked episodes are held in memory: flat arrays of steps, and where each episode begins."""
+"""How checked episodes are held: flat arrays of steps, and where each episode lies in them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy.data.batch import Steps
-from tfrnnpolicy.data.log import marked
+from tfrnnpolicy.spaces.names import Names
 from tfrnnpolicy.spaces.spec import action_spec, describe, difference, leaves, observation_spec
+
+_CHUNK_BYTES = 1 << 23
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Store:
-    """E episodes of N steps in all.
+    """E episodes. A selection of them shares its arrays, which may be memory-mapped, and so has unused rows.
 
     Attributes:
-        steps: `[N, ...]`: `observations`, `actions`, `rewards`, `terminated`, `truncated` and, where actions
-            are masked, `action_mask`. A flag is set on each episode's last step and on no other.
-        offsets: `[E + 1]`; episode `i` is the steps from `offsets[i]` up to `offsets[i + 1]`.
+        steps: `[N, ...]` with `Packed` lists: `observations`, `actions`, `rewards`, `terminated`, `truncated`
+            and, where actions are masked, `action_mask`. A flag is set on each episode's last step only.
+        starts: `[E]`, the row of each episode's first step.
+        lengths: `[E]`, its steps.
         has_final: `[E]`, whether the observation after the episode's last step is known.
         finals: `[has_final.sum(), ...]`: those `observations`, and their `action_mask` where steps have one.
+        is_timed: Whether the episodes are pieces of one process, in order of time.
     """
 
     steps: Steps
-    offsets: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
     has_final: np.ndarray
     finals: Steps
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
+    names: Names
+    is_timed: bool
 
     @property
-    def lengths(self) -> np.ndarray:
-        """Steps in each episode, `[E]`."""
-        return np.diff(self.offsets)
+    def num_steps(self) -> int:
+        return int(self.lengths.sum())
 
     @property
     def terminated(self) -> np.ndarray:
         """Whether each episode reached a terminal state, `[E]`."""
-        return self.steps["terminated"][self.offsets[1:] - 1]
+        return self.steps["terminated"][self.starts + self.lengths - 1]
 
     def returns(self) -> np.ndarray:
         """The undiscounted sum of each episode's rewards, `[E]`."""
-        return np.add.reduceat(self.steps["rewards"], self.offsets[:-1], dtype=np.float64)
+        rewards = self.in_order(["rewards"])["rewards"]
+        return np.add.reduceat(rewards, offsets_of(self.lengths)[:-1], dtype=np.float64)
+
+    def in_order(self, fields: Collection[str] | None = None) -> Steps:
+        """The episodes' own steps, end to end. Unless they already lie so, that is a copy."""
+        return next(self.chunks(fields, self.num_steps))
+
+    def chunks(self, fields: Collection[str] | None = None, size: int | None = None) -> Iterator[Steps]:
+        """The same, `size` steps at a time; by default a few megabytes' worth."""
+        steps = {name: part for name, part in self.steps.items() if fields is None or name in fields}
+        step_bytes = sum(part.nbytes for part in trees.flatten(steps)) / len(self.steps["rewards"])
+        size = size or max(int(_CHUNK_BYTES / (step_bytes + 16)), 1)
+        offsets = offsets_of(self.lengths)
+        shifts = self.starts - offsets[:-1]
+        are_neighbours = (shifts == shifts[0]).all()
+        for start in range(0, offsets[-1], size):
+            end = min(start + size, offsets[-1])
+            if are_neighbours:
+                yield trees.take(steps, slice(start + shifts[0], end + shifts[0]))
+            else:
+                rows = np.arange(start, end)
+                yield trees.take(steps, rows + shifts[offsets.searchsorted(rows, "right") - 1])
 
     def select(self, episodes: np.ndarray) -> Store:
-        """The given episodes, in that order. A run of neighbours shares this store's memory."""
-        all_lengths = self.lengths
-        lengths, gaps = all_lengths[episodes], np.diff(episodes)
-        offsets = offsets_of(lengths)
-        rows: Any
-        if (gaps == 1).all():
-            rows = slice(self.offsets[episodes[0]], self.offsets[episodes[-1] + 1])
-        elif (gaps > 0).all():
-            rows = np.repeat(marked(len(all_lengths), episodes), all_lengths)
-        else:
-            rows = np.repeat(self.offsets[episodes] - offsets[:-1], lengths) + np.arange(offsets[-1])
+        """The given episodes, in that order."""
         has_final = self.has_final[episodes]
-        finals = trees.take(self.finals, (np.cumsum(self.has_final) - 1)[episodes[has_final]])
         return dataclasses.replace(
-            self, steps=trees.take(self.steps, rows), offsets=offsets, has_final=has_final, finals=finals
+            self,
+            starts=self.starts[episodes],
+            lengths=self.lengths[episodes],
+            has_final=has_final,
+            finals=trees.take(self.finals, (np.cumsum(self.has_final) - 1)[episodes[has_final]]),
+        )
+
+    def cut(self, places: np.ndarray) -> Store:
+        """With an episode starting at each of these steps, counted over all. What it ends is truncated."""
+        offsets = offsets_of(self.lengths)
+        bounds = np.union1d(offsets, places)
+        episode = offsets.searchsorted(bounds[:-1], "right") - 1
+        starts, lengths = self.starts[episode] + bounds[:-1] - offsets[episode], np.diff(bounds)
+        is_new = ~np.isin(bounds[1:], offsets)
+        following = (starts + lengths)[is_new]
+        truncated = self.steps["truncated"].copy()
+        truncated[following - 1] = True
+
+        seen = trees.take({name: self.steps[name] for name in self.finals}, following)
+        has_final = is_new | self.has_final[episode]
+        rows = (
+            np.where(is_new, self.has_final.sum() + np.cumsum(is_new), np.cumsum(self.has_final)[episode]) - 1
+        )
+        return dataclasses.replace(
+            self,
+            steps={**self.steps, "truncated": truncated},
+            starts=starts,
+            lengths=lengths,
+            has_final=has_final,
+            finals=trees.take(lists.concatenate([self.finals, seen]), rows[has_final]),
         )
 
 
@@ -72,22 +117,29 @@ def offsets_of(lengths: Any) -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
-def join(stores: Sequence[Store], names: Sequence[str]) -> Store:
-    """One store with the episodes of all. `names` says what to call each in an error."""
+def join(stores: Sequence[Store], sources: Sequence[str], names: Names) -> Store:
+    """One store with the episodes of all, which follow `names`.
+
+    `sources` says what to call each in an error.
+    """
     first = stores[0]
     action_space = first.action_space
-    for store, name in zip(stores[1:], names[1:]):
-        _check_alike(first, names[0], store, name)
+    for store, source in zip(stores[1:], sources[1:]):
+        _check_alike(first, sources[0], store, source)
         action_space = _hull(action_space, store.action_space)
     if len(stores) == 1:
         return first
+    lengths = np.concatenate([store.lengths for store in stores])
     return Store(
-        steps=trees.concatenate([store.steps for store in stores]),
-        offsets=offsets_of(np.concatenate([store.lengths for store in stores])),
+        steps=lists.concatenate([store.in_order() for store in stores]),
+        starts=offsets_of(lengths)[:-1],
+        lengths=lengths,
         has_final=np.concatenate([store.has_final for store in stores]),
-        finals=trees.concatenate([store.finals for store in stores]),
+        finals=lists.concatenate([store.finals for store in stores]),
         observation_space=first.observation_space,
         action_space=action_space,
+        names=names,
+        is_timed=all(store.is_timed for store in stores),
     )
 
 

@@ -1,4 +1,4 @@
-"""The printed summary of logged store."""
+"""The printed summary of logged episodes."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ def summarize(store: Store, notes: Sequence[str]) -> str:
     }
     lines = [f"{counted(len(lengths), 'episode')}, {counted(int(lengths.sum()), 'step')}"]
     lines += [f"  {name:<19}{value}" for name, value in rows.items()]
+    for name, part in store.names.items():
+        lines += [f"  {name} {kind}: {listed!s:.300}" for kind, listed in part.items()]
     if notes:
         lines += ["Notes", *(f"  - {note}" for note in notes)]
     return "\n".join(lines)

@@ -24,6 +24,7 @@ class Windows:
         self.lookahead = checks.whole("lookahead", lookahead, "time steps", minimum=0)
         self._store = store
         self._first_window = offsets_of(-(-store.lengths // self.sequence_length))
+        self._first_frame = offsets_of(store.lengths + 1)
         self._final_row = np.cumsum(self._store.has_final) - 1
 
     def __len__(self) -> int:
@@ -32,14 +33,15 @@ class Windows:
     def batch(self, rows: np.ndarray, *, numbered: bool = False) -> Arrays:
         """The windows numbered `rows`, of any shape, as arrays `[*rows.shape, T, ...]`. -1 is all padding.
 
-        If `numbered`, the field `frames` has a number for each different observation.
+        Lists stay `Packed`. If `numbered`, the field `frames` has a number for each different observation.
         """
         rows = np.asarray(rows)
         if rows.dtype.kind not in "iu" or ((rows < -1) | (rows >= len(self))).any():
             raise IndexError(f"`rows`: expected integers from -1 to {len(self) - 1}, got {rows!r:.80}.")
         store, window = self._store, np.maximum(rows, 0).astype(np.int64)[..., None]
         episode = np.searchsorted(self._first_window, window, side="right") - 1
-        start, end = store.offsets[episode], store.offsets[episode + 1]
+        start = store.starts[episode]
+        end = start + store.lengths[episode]
         loss_start = start + (window - self._first_window[episode]) * self.sequence_length
         loss_end = np.minimum(loss_start + self.sequence_length, end)
         real_end = np.minimum(loss_end + self.lookahead, end + store.has_final[episode])
@@ -53,20 +55,11 @@ class Windows:
         if self.lookahead:
             final = np.nonzero(mask & (step == end))
             self._put_finals(batch, final, np.broadcast_to(episode, step.shape)[final])
-        return {**batch, "frames": step + episode} if numbered else batch
+        frames = self._first_frame[episode] + step - start
+        return {**batch, "frames": frames} if numbered else batch
 
     def _put_finals(self, batch: Arrays, slots: tuple[np.ndarray, ...], episodes: np.ndarray) -> None:
-        rank = len(slots)
-
-        def put(array: np.ndarray, values: np.ndarray) -> np.ndarray:
-            # A final observation's lists may be wider or narrower than the batch's.
-            shape = tuple(map(max, array.shape[rank:], values.shape[1:]))
-            array = trees.grow(array, (*array.shape[:rank], *shape))
-            array[slots] = trees.grow(values, (len(values), *shape))
-            return array
-
-        finals = trees.rebucket(trees.take(self._store.finals, self._final_row[episodes]), 1)
-        for key, values in finals.items():
-            batch[key] = trees.map_tree(put, batch[key], values)
+        for key, values in trees.take(self._store.finals, self._final_row[episodes]).items():
+            trees.map_tree(lambda array, final: array.__setitem__(slots, final), batch[key], values)
         for key in ("rewards", "terminated", "truncated"):
             batch[key][slots] = 0

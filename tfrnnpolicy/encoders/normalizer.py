@@ -110,6 +110,7 @@ class Normalizer(keras.layers.Layer):
 
     def _scale_leaf(self, leaf: Leaf, values: Tensor) -> Tensor:
         index = self._index(leaf)
+        values = values if leaf.discrete else tf.cast(values, tf.float32)
         if index is None:
             return values / 255 if leaf.dtype == np.uint8 else values
         first_rules = self.rules.are_first

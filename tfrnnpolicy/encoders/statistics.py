@@ -39,8 +39,15 @@ class Summary:
         def sums_about(centre: np.ndarray, rows: np.ndarray) -> np.ndarray:
             sums = np.zeros((3, *shape))
             for chunk in _chunks(rows):
+                count = chunk.size / centre.size
+                sums[0] += count
+                if chunk.dtype == np.uint8:  # whole sums are exact, and need no float copy of the pixels
+                    plain = chunk.sum(pooled, np.int64).reshape(shape)
+                    squares = np.square(chunk, dtype=np.uint16).sum(pooled, np.int64).reshape(shape)
+                    sums[1] += plain - count * centre
+                    sums[2] += squares - centre * (2 * plain - count * centre)
+                    continue
                 offsets = chunk - centre
-                sums[0] += offsets.size / centre.size
                 sums[1] += offsets.sum(pooled).reshape(shape)
                 sums[2] += np.square(offsets, out=offsets).sum(pooled).reshape(shape)
             return total(sums)

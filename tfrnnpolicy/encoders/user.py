@@ -48,6 +48,7 @@ class UserEncoder(Encoder):
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
         if isinstance(scaled, Encoded):
             return scaled.features
+        raw = trees.map_tree(lambda x: tf.cast(x, tf.float32) if x.dtype == tf.uint8 else x, raw)
         if real is None or not self.has_activity_losses:
             features = self._features(raw)
             if not self._has_run:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import psutil
 
-from tfrnnpolicy._internal import devices, trees
+from tfrnnpolicy._internal import devices, lists, trees
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Steps
@@ -90,7 +90,7 @@ class FeatureCache:
     def _encode(self, windows: Arrays, places: tuple[np.ndarray, ...]) -> dict[str, np.ndarray]:
         count = len(places[0])
         names = [name for name in ("observations", "action_mask", "mask") if name in windows]
-        steps = trees.take({name: windows[name] for name in names}, places)
+        steps = lists.padded(trees.take({name: windows[name] for name in names}, places))
         # To one of a few sizes, since each is traced anew.
         steps = trees.map_tree(lambda x: trees.grow(x, (trees.bucket(count), *x.shape[1:])), steps)
         return trees.take(self.encoders(steps), slice(count))

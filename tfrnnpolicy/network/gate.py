@@ -119,6 +119,8 @@ def _fill(spec: Spec, value: Tree, real: Tensor, padding: Tree, slots: tuple[Ten
         )
     if not isinstance(spec, Items):
         dtype = "int32" if spec.discrete else "float32"
+        if spec.dtype == np.uint8 and value.dtype == tf.uint8:
+            dtype = "uint8"  # pixels stay small until their encoder
         return choose(tf.cast(value, dtype), padding.astype(dtype))
     axis = len(real.shape)
     # Wide enough for the padding list, and never zero wide, which reductions and exports cannot take.

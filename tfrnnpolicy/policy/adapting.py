@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -12,7 +12,9 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.episodes import Episodes, store_of
-from tfrnnpolicy.data.store import Store
+from tfrnnpolicy.data.log import naming
+from tfrnnpolicy.data.naming import aligned
+from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.batches import check_actions
@@ -25,17 +27,30 @@ def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
     """The arrays of episodes that a policy can learn from. `what` names them in an error."""
     if not isinstance(episodes, Episodes):
         raise TypeError(f"{what}: expected Episodes, got {episodes!r:.80}. Load a log with `Episodes.load`.")
-    interface.check_fits(episodes.observation_space, episodes.action_space, what, acts=False)
-    store = store_of(episodes)
-    real = np.broadcast_to(True, episodes.num_steps)
+    with naming(what):
+        store = aligned(store_of(episodes), interface.names, "in the policy")
+    interface.check_fits(store.observation_space, store.action_space, what, acts=False)
+    is_unchecked = interface.masked and not episodes.masked
+    if is_unchecked:
+        store = _with_masks_from_observations(interface, store, what)
+
+    offsets, first = offsets_of(store.lengths), 0
 
     def where(row: int) -> str:
-        episode = np.searchsorted(store.offsets, row, side="right") - 1
-        return f"episode {episode}, step {row - store.offsets[episode]} of {what}"
+        episode = np.searchsorted(offsets, first + row, side="right") - 1
+        return f"episode {episode}, step {first + row - offsets[episode]} of {what}"
 
-    check_actions(interface, store.steps, real, where)
-    if not interface.masked or episodes.masked:
-        return store
+    for steps, real in all_steps(
+        store, ["actions", "action_mask", *(["observations"] if interface.pointer is not None else [])]
+    ):
+        check_actions(interface, steps, real, where)
+        if is_unchecked:
+            masks.check_allowed(interface.action, steps["actions"], steps["action_mask"], real, where)
+        first += len(real)
+    return store
+
+
+def _with_masks_from_observations(interface: Interface, store: Store, what: str) -> Store:
     if not interface.mask_in_observation or interface.mask_key not in store.steps["observations"]:
         raise ValueError(
             f"The policy's actions are masked, but {what} holds no `action_mask`. Log the masks too."
@@ -47,12 +62,13 @@ def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
         }
         for part in (store.steps, store.finals)
     )
-    masks.check_allowed(interface.action, steps["actions"], steps["action_mask"], real, where)
     return dataclasses.replace(store, steps=steps, finals=finals)
 
 
-def all_steps(store: Store) -> RealSteps:
-    return store.steps, np.broadcast_to(True, store.offsets[-1])
+def all_steps(store: Store, fields: Collection[str] | None = None) -> Iterator[RealSteps]:
+    """A store's steps, in pieces that take little memory."""
+    for steps in store.chunks(fields):
+        yield steps, np.ones(len(trees.flatten(steps)[0]), bool)
 
 
 def named(interface: Interface, x: Any) -> dict[str, Any]:
@@ -66,7 +82,7 @@ def named(interface: Interface, x: Any) -> dict[str, Any]:
 def real_steps(net: Network, data: Any) -> Iterator[RealSteps]:
     """What `Policy.adapt` takes, in checked pieces."""
     if isinstance(data, Episodes):
-        yield all_steps(checked_store(net.interface, data, "`data`"))
+        yield from all_steps(checked_store(net.interface, data, "`data`"))
     elif not isinstance(data, tf.data.Dataset):
         yield _checked(net, named(net.interface, data))
     elif data.cardinality() == tf.data.INFINITE_CARDINALITY:

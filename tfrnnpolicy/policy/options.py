@@ -91,6 +91,7 @@ def plain_config(net: Network, padding_observation: Any) -> dict[str, Any]:
         "previous_reward": interface.previous_reward,
         "ignore_keys": list(interface.ignore_keys),
         "critic_keys": list(interface.critic_keys),
+        **({"names": interface.names} if interface.names else {}),
     }
 
 

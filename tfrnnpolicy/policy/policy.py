@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import gymnasium as gym
@@ -34,6 +35,7 @@ from tfrnnpolicy.policy.supervised import Supervised, plain
 from tfrnnpolicy.policy.symbolic import PolicyLayer, SymbolicOutputs
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.names import Names, PartNames
 from tfrnnpolicy.spaces.spec import MASK_KEY, holds_mask
 
 
@@ -71,6 +73,8 @@ class Policy(Supervised):
         previous_reward: Whether the reward before each observation is an input.
         ignore_keys: Keys of the observation that nothing sees.
         critic_keys: Keys that only critics see, and that serving does not need.
+        names: What the entries and the choices of the spaces are called, as in `Episodes.names`. Logs are
+            then matched by name, and exports list the names.
         seed: Seeds the initial weights, except those of layers that were made beforehand. By default, and
             for those, they follow `keras.utils.set_random_seed`.
         name: The model's name.
@@ -105,6 +109,7 @@ class Policy(Supervised):
         previous_reward: bool = False,
         ignore_keys: Sequence[str] = (),
         critic_keys: Sequence[str] = (),
+        names: Mapping[str, PartNames] | None = None,
         seed: int | None = None,
         name: str | None = None,
     ):
@@ -132,6 +137,7 @@ class Policy(Supervised):
             ignore_keys=ignore_keys,
             critic_keys=critic_keys,
             mask_key=mask_key,
+            names=dict(names or {}),
         )
         units = checks.whole("units", units, "features")
         checks.one_of("set_pooling", set_pooling, ["max", "attention"])
@@ -161,7 +167,8 @@ class Policy(Supervised):
 
     @classmethod
     def from_episodes(cls, episodes: Episodes, **options: Any) -> Self:
-        """A policy for the spaces of `Episodes`, masked if they hold action masks."""
+        """A policy for the spaces and names of `Episodes`, masked if they hold action masks."""
+        options.setdefault("names", episodes.names)
         if episodes.masked:
             options.setdefault("masked_actions", True)
         return cls(episodes.observation_space, episodes.action_space, **options)
@@ -173,6 +180,10 @@ class Policy(Supervised):
     @property
     def action_space(self) -> gym.Space[Any]:
         return self.network.interface.action_space
+
+    @property
+    def names(self) -> Names:
+        return copy.deepcopy(self.network.interface.names)
 
     @property
     def masked_actions(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, files, trees
+from tfrnnpolicy._internal import checks, files, lists, trees
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy._internal.tensors import Tensor
@@ -25,6 +25,7 @@ from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.policy.policy import Policy, acting_of
 from tfrnnpolicy.rollout.storage import RolloutStorage
+from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import Items, walk
 
 # The actions, their log-probabilities and the values, all NumPy `[N, ...]`, and the next state.
@@ -83,6 +84,7 @@ class Collector:
             self.envs = CheckedEnvs(batch, self._player.interface, seed, checks.names("info_keys", info_keys))
             self._cleanup = cleanup.pop_all()
         self._state = self._player.initial_state(batch.num_envs)
+        self._has_lists = _has_lists(self._player.interface)
         self._input_names = self._player.interface.input_names + (["mask"] if batch.can_idle else [])
 
     def steps(self, count: int | None = None) -> Iterator[Steps]:
@@ -108,13 +110,14 @@ class Collector:
             record["state"] = state
             yield record
 
-    def collect(self, length: int, states_at: Sequence[int] | None = None) -> Arrays:
+    def collect(self, length: int, states_at: Sequence[int] | None = None, *, packed: bool = False) -> Arrays:
         """A rollout `[N, length, ...]` of the fields of `steps`, which a learner takes as a batch.
 
         It also has `next_value`: the value of what each step led to, which is 0 after a terminal step. Its
         `state` is the memory before the rollout, `[N, S]`; or before each of `states_at`, `[N, len, S]`.
+        With `packed`, lists are held by their real items, and `.padded()` gives each as `Padded`.
         """
-        storage = RolloutStorage(checks.whole("length", length, "time steps"))
+        storage = RolloutStorage(checks.whole("length", length, "time steps"), has_lists=self._has_lists)
         times = [0] if states_at is None else states_at
         states, cut_short = {}, []
         for time, record in enumerate(self.steps(storage.length)):
@@ -132,7 +135,7 @@ class Collector:
             following[finals["env"], finals["time"]] = self._final_values(finals)
         rollout["next_value"] = np.where(rollout["terminated"], np.float32(0), following)
         rollout["state"] = states[0] if states_at is None else np.stack([states[time] for time in times], 1)
-        return rollout
+        return rollout if packed else lists.padded(rollout)
 
     def take_snapshot(self) -> None:
         """Has the next `steps` or `collect` act with the present weights, even while those are updated."""
@@ -188,6 +191,10 @@ class Collector:
         return self._player.decide(given | self.extras if self.extras else given, rng)
 
 
+def _has_lists(interface: Interface) -> bool:
+    return any(isinstance(node, Items) for node in walk(interface.observation))
+
+
 class _LivePlayer:
     as_state = staticmethod(tf.convert_to_tensor)
 
@@ -197,7 +204,7 @@ class _LivePlayer:
         self.acting = acting_of(policy)
         self.choose = choose
         self.mode = mode
-        self.has_lists = any(isinstance(node, Items) for node in walk(self.interface.observation))
+        self.has_lists = _has_lists(self.interface)
 
     def refresh(self, rows: int, *, snapshot: bool) -> None:
         self.step = self.acting.for_rollouts(self.choose, self.mode, rows, snapshot=snapshot)

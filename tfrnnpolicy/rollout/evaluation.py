@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy._internal import checks, files, trees
+from tfrnnpolicy._internal import checks, files, lists, trees
 from tfrnnpolicy.data.assemble import Settings, assemble
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.episodes import Episodes
@@ -24,6 +24,7 @@ from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
 _MAX_ENVS = 20
+_RECORDED = ("observations", "actions", "rewards", "terminated", "truncated", "action_mask")
 # An env without a time limit is suspected of never ending once an episode is this long.
 _SUSPICIOUS_LENGTH = 5_000
 
@@ -115,19 +116,20 @@ def record(
     max_episode_steps: int = 1_000_000,
 ) -> Episodes:
     """Plays as `evaluate` does, and returns the episodes with their masks and final observations."""
-    records = []
+    records, endings = [], []
     with _playing(policy, env, episodes, seed, greedy, num_envs, workers) as play:
         envs = play.collector.envs
+        rows = np.arange(envs.num_envs)
         for step, counted in play.steps(max_episode_steps):
-            del step["state"]
-            step.pop("encoded", None)
-            ended = step["terminated"] | step["truncated"]
-            following = envs.final_inputs(ended) if ended.any() else envs.inputs
-            records.append({**step, "mask": counted, "following": following})
-    stacked = trees.stack(records, axis=1)
-    steps = trees.take(stacked, stacked["mask"])
+            kept = {name: step[name] for name in _RECORDED if name in step}
+            records.append(lists.packed(trees.take({**kept, "env": rows}, counted)))
+            if (ended := counted & (step["terminated"] | step["truncated"])).any():
+                endings.append(lists.packed(trees.take({**envs.final_inputs(ended), "env": rows}, ended)))
+    steps, finals = (
+        trees.take(joined, np.argsort(joined["env"], kind="stable"))
+        for joined in map(lists.concatenate, (records, endings))
+    )
     last = np.flatnonzero(steps["terminated"] | steps["truncated"])
-    finals = trees.take(steps["following"], last)
     interface = envs.interface
     if interface.mask_in_observation and interface.mask_key != MASK_KEY:
         # To a log, that key is an observation like any other.
@@ -139,6 +141,7 @@ def record(
         final_steps=last,
         final_observations=finals["observations"],
         final_action_mask=finals.get("action_mask"),
+        names=interface.names,
     )
     seen = _without(envs.batch.observation_space, interface.ignore_keys)
     return Episodes(*assemble([log], Settings(seen, envs.batch.action_space, None, "env")))

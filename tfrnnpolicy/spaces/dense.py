@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.spaces.spec import MAX_ITEMS, Group, Items, Leaf, Spec, describe
 
@@ -30,7 +31,7 @@ def from_samples(spec: Spec, samples: Sequence[Any]) -> Tree:
                 for key, child in spec.children.items()
             }
         )
-    lists = [_elements(spec, sample) for sample in samples]
+    lists = [items_of(spec, sample) for sample in samples]
     lengths = np.array([len(items) for items in lists], np.int32)
     check_list_size(spec, int(lengths.max(initial=0)))
     filled = [items for items in lists if len(items)]
@@ -38,7 +39,7 @@ def from_samples(spec: Spec, samples: Sequence[Any]) -> Tree:
         elements = trees.concatenate([dense(spec.element, items, 1) for items in filled])
     else:
         elements = from_samples(spec.element, list(itertools.chain.from_iterable(filled)))
-    return Padded(_scatter(elements, lengths, trees.bucket(int(lengths.max(initial=0)))), lengths)
+    return Packed(elements, lengths).padded()
 
 
 def dense(spec: Spec, value: Any, rank: int, seq_lens: list[np.ndarray] | None = None) -> Tree:
@@ -104,7 +105,10 @@ def map_leaves(function: Callable[..., Any], spec: Spec, tree: Tree) -> Tree:
 
 def real_leaves(spec: Spec, tree: Tree, real: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray, np.ndarray]]:
     """Yields each leaf, its array and which of its leading positions are real: `real`, and within a list."""
-    if isinstance(spec, Items):
+    if isinstance(spec, Items) and isinstance(tree, Packed):
+        chosen = tree[real]
+        yield from real_leaves(spec.element, chosen.real_items(), np.ones(chosen.lengths.sum(), bool))
+    elif isinstance(spec, Items):
         slots = np.arange(trees.flatten(tree.values)[0].shape[real.ndim])
         yield from real_leaves(spec.element, tree.values, real[..., None] & (slots < tree.lengths[..., None]))
     elif isinstance(spec, Group):
@@ -245,7 +249,7 @@ def _rows(spec: Spec, value: Any) -> Sequence[Any]:
     return value
 
 
-def _elements(spec: Items, sample: Any) -> Sequence[Any]:
+def items_of(spec: Items, sample: Any) -> Sequence[Any]:
     """The items of one list, whether it comes stacked or item by item."""
     element = spec.element
     if isinstance(sample, Padded):
@@ -256,17 +260,6 @@ def _elements(spec: Items, sample: Any) -> Sequence[Any]:
     ):
         return to_samples(element, dense(element, sample, 1))
     return _rows(spec, sample)
-
-
-def _scatter(elements: Tree, lengths: np.ndarray, width: int) -> Tree:
-    real = np.arange(width) < lengths[:, None]
-
-    def scatter(array: np.ndarray) -> np.ndarray:
-        padded = np.zeros((*real.shape, *array.shape[1:]), array.dtype)
-        padded[real] = array
-        return padded
-
-    return trees.map_tree(scatter, elements)
 
 
 def _lengths(spec: Items, lengths: Any, shape: tuple[int, ...]) -> np.ndarray:

@@ -15,6 +15,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces import spec as specs
+from tfrnnpolicy.spaces.names import Names, checked_names
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, Spec
 
@@ -49,6 +50,7 @@ class Interface:
     ignore_keys: tuple[str, ...] = ()
     critic_keys: tuple[str, ...] = ()
     mask_key: str = MASK_KEY
+    names: Names = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, keys in (("ignore_keys", self.ignore_keys), ("critic_keys", self.critic_keys)):
@@ -77,6 +79,9 @@ class Interface:
                 f"`masked_actions` is false, but observations hold {self.mask_key!r}. To leave the mask "
                 f"unused, pass `ignore_keys=[{self.mask_key!r}]`."
             )
+        hidden = tuple(f"observation/{key}/" for key in self.ignore_keys)
+        seen = {name: part for name, part in self.names.items() if not f"{name}/".startswith(hidden)}
+        object.__setattr__(self, "names", checked_names(seen, self.observation, self.action))
         if self.pointer is not None:
             self._check_pointer()
         elif self.mask_in_observation:
@@ -265,6 +270,8 @@ class Interface:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         if self.mask_key == MASK_KEY:
             del fields["mask_key"]  # so that earlier releases can read it
+        if not self.names:
+            del fields["names"]
         return fields | {name: space_to_json(fields[name]) for name in ("observation_space", "action_space")}
 
     @classmethod

@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from tfrnnpolicy._internal import trees
-from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal import lists, trees
+from tfrnnpolicy._internal.lists import Packed
+from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.data.batch import PER_SEQUENCE, SEEN, Arrays
+
+# Padding up to this many item slots in one call costs little, whatever the lists are like.
+_HARMLESS_SLOTS = 1 << 20
+_FAR_LONGER = 16
 
 
 def shuffled_rows(count: int, batch_size: int, passes: int, rng: np.random.Generator) -> np.ndarray:
@@ -69,3 +76,42 @@ def split_burn_in(batch: Arrays, burn_in: int | None = None) -> Arrays:
         **{name: later[name] & (columns < steps) for name in ("mask", "loss_mask")},
         "burn_in": earlier,
     }
+
+
+def apart_from_long_lists(
+    windows: Arrays, rows: np.ndarray, *, may_part: bool
+) -> Iterator[tuple[Arrays, np.ndarray, np.ndarray]]:
+    """Pads the `Packed` lists of some updates. A window with a far longer list gets an update of its own.
+
+    Args:
+        windows: `[W, T, ...]`.
+        rows: `[updates, B]`, the windows of each update, with -1 for none.
+        may_part: False where workers must make equally many updates.
+
+    Yields:
+        Padded windows, their rows, and which slots of the given `rows` those stand for.
+    """
+    slots = lists.slots(windows["observations"]) * windows["mask"]
+    widths = slots.max(1)
+    is_long = np.zeros(len(widths), bool)
+    if may_part and widths.max() * slots.size > _HARMLESS_SLOTS:
+        is_long = widths > _FAR_LONGER * max(np.percentile(slots[windows["mask"]], 90), 1)
+        is_long &= widths > _FAR_LONGER * widths[windows["mask"].any(1)].min()
+    apart = (rows >= 0) & is_long[rows]
+    yield _padded(windows, windows["mask"] & ~is_long[:, None]), np.where(apart, -1, rows), ~apart
+    for window in np.unique(rows[apart]):
+        alone = trees.take(windows, [window])
+        yield _padded(alone, alone["mask"]), np.zeros((1, 1), int), rows == window
+
+
+def _padded(windows: Arrays, wanted: np.ndarray) -> Arrays:
+    """With the lists of the steps that are not `wanted` left empty."""
+
+    def pad(part: np.ndarray | Packed) -> np.ndarray | Padded:
+        return (
+            Packed(part.items, part.lengths * wanted, part.starts).padded()
+            if isinstance(part, Packed)
+            else part
+        )
+
+    return {**windows, "observations": trees.map_tree(pad, windows["observations"])}

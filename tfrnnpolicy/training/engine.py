@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Protocol
 
 import keras
@@ -16,19 +16,16 @@ from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy.data.batch import SEEN, Arrays, Batch
 from tfrnnpolicy.envs.batch import EnvBatch
-from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.network.tower import Tower
 from tfrnnpolicy.policy.policy import acting_of
 from tfrnnpolicy.training import optimizers
-from tfrnnpolicy.training.batches import split_burn_in
+from tfrnnpolicy.training.batches import apart_from_long_lists, split_burn_in
 from tfrnnpolicy.training.distributed import DistributedUpdater
 from tfrnnpolicy.training.layer_losses import needs_real_rows
 from tfrnnpolicy.training.means import Logs, RunningMeans
-from tfrnnpolicy.training.objective import Losses
 from tfrnnpolicy.training.settings import SettingValues
-from tfrnnpolicy.training.shares import TwoCoreUpdater
 from tfrnnpolicy.training.sources.base import Minibatches
-from tfrnnpolicy.training.updates import PRIORITIES, Updatable, Updater
+from tfrnnpolicy.training.updates import PRIORITIES, Outcome, Updatable, Updater
 
 
 class Trainable(Updatable, Protocol):
@@ -42,7 +39,6 @@ class Trainable(Updatable, Protocol):
 
     @property
     def envs(self) -> EnvBatch | None: ...
-    def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses: ...
     def prepare_batch(self, arrays: Arrays, rng: np.random.Generator) -> Arrays: ...
     def learning_rate_factor(self, progress: float) -> float: ...
 
@@ -88,14 +84,13 @@ class Engine:
     def learn(self, minibatches: Minibatches, *, scheduled: bool) -> RunningMeans:
         """Makes the updates, and returns their logs. `scheduled`: whether they belong to a `fit`."""
         learner, optimizer = self.learner, self.learner.optimizer
-        windows = self._prepared(minibatches, self.rng(1, self.cluster.rank) if scheduled else self.rng())
+        rng = self.rng(1, self.cluster.rank) if scheduled else self.rng()
         if self.settings.is_scheduled("learning_rate"):
             for variable in optimizers.rate_variables(optimizer):
                 variable.assign(self.settings.read("learning_rate"))
         factor = learner.learning_rate_factor(self.settings.progress) if scheduled else 1.0
         with optimizers.scaled_rate(optimizer, factor) as rate:
-            outcome = self._current_updater().update(windows, _rows(minibatches), minibatches.meanwhile)
-        self._constants = self._python_values()  # a step may have changed them while it was traced
+            outcome = self._update(minibatches, rng)
         if minibatches.report is not None:
             minibatches.report(outcome)
         if scheduled:
@@ -110,10 +105,10 @@ class Engine:
         hooks.on_test_begin()
         for number, minibatches in enumerate(batches):
             hooks.on_test_batch_begin(number)
-            windows = self._prepared(minibatches, np.random.default_rng(0))
-            for rows in _rows(minibatches):
-                means.add(self._current_updater().test(windows, rows))
-                self._constants = self._python_values()
+            for windows, batch_rows, _ in self._parts(minibatches, np.random.default_rng(0)):
+                for rows in batch_rows:
+                    means.add(self._current_updater().test(windows, rows))
+                    self._constants = self._python_values()
             hooks.on_test_batch_end(number, means.result())
         steps, *sums = self.cluster.total([means.steps, *means.sums.values()]).tolist()
         logs = RunningMeans(dict(zip(means.sums, sums)), steps).result() | self.metric_logs()
@@ -193,22 +188,41 @@ class Engine:
             for metric in self._metrics:
                 metric.reset_state()
 
-    def _prepared(self, minibatches: Minibatches, rng: np.random.Generator) -> Arrays:
+    def _update(self, minibatches: Minibatches, rng: np.random.Generator) -> Outcome:
+        parts = self._parts(minibatches, rng)
+        windows, rows, _ = next(parts)
+        outcome = self._current_updater().update(windows, rows, minibatches.meanwhile)
+        self._constants = self._python_values()  # a step may have changed them while it was traced
+        for windows, alone, places in parts if outcome.updates == len(rows) else ():
+            more = self._current_updater().update(windows, alone)
+            outcome.logs.add(more.logs)
+            if outcome.priorities is not None and more.priorities is not None:
+                outcome = outcome._replace(priorities=np.where(places, more.priorities, outcome.priorities))
+        return outcome
+
+    def _parts(
+        self, minibatches: Minibatches, rng: np.random.Generator
+    ) -> Iterator[tuple[Arrays, np.ndarray, np.ndarray]]:
+        may_part = self.cluster.replicas == 1
+        for windows, rows, places in apart_from_long_lists(
+            minibatches.windows, _rows(minibatches), may_part=may_part
+        ):
+            yield self._prepared(windows, minibatches.burn_in, rng), rows, places
+
+    def _prepared(self, windows: Arrays, burn_in: int | None, rng: np.random.Generator) -> Arrays:
         inputs = self.learner.policy.network.interface.input_names
-        used = {
-            name: x
-            for name, x in minibatches.windows.items()
-            if name in inputs or name not in (*SEEN, "seq_lens")
-        }
+        used = {name: x for name, x in windows.items() if name in inputs or name not in (*SEEN, "seq_lens")}
         used["observations"] = trees.even_widths(used["observations"], 2)
-        return dict(self.learner.prepare_batch(Batch(split_burn_in(used, minibatches.burn_in)), rng))
+        return dict(self.learner.prepare_batch(Batch(split_burn_in(used, burn_in)), rng))
 
     def _python_values(self) -> Hashable:
         """What a trace may hold as constants: settings that are no numbers, and the learner's attributes."""
         attributes = [
             (name, value)
             for name, value in vars(self.learner).items()
-            if isinstance(value, int | float | str | None) and name != "stop_training" and name[0] != "_"
+            if isinstance(value, int | float | str | None)
+            and name not in ("name", "stop_training")
+            and name[0] != "_"
         ]
         on_envs = self.learner.envs is not None
         return on_envs, *self.settings.constants().items(), *attributes
@@ -220,22 +234,8 @@ class Engine:
                 self.updater = DistributedUpdater(self.learner, self.settings, mode, self.cluster)
             else:
                 device = devices.of(self.learner.policy)
-                kind = TwoCoreUpdater if mode != "eager" and self._may_split(device) else Updater
-                self.updater = kind(self.learner, self.settings, mode, device, self._design)
+                self.updater = Updater(self.learner, self.settings, mode, device, self._design)
         return self.updater
-
-    def _may_split(self, device: str | None) -> bool:
-        """Whether the halves of a batch give the same update as the whole, and a second core can take one."""
-        learner = self.learner
-        steps = (learner.train_step, learner.compute_gradients)
-        return (
-            devices.is_host(device)
-            and devices.usable_cores() > 1
-            and getattr(learner.compute_losses, "is_separable", False)
-            and all(getattr(step, "__module__", "").startswith("tfrnnpolicy.") for step in steps)
-            and all(metric.name == "loss" for metric in learner.metrics)
-            and not needs_real_rows(learner)
-        )
 
     def _design(self) -> sharing.Design | None:
         """What the updates depend on, if the learner and its optimiser are stock ones."""

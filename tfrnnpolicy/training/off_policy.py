@@ -42,7 +42,7 @@ class RewardScale(SinceVersion2):
     def update(self, rewards: np.ndarray) -> None:
         paid = rewards[rewards != 0].astype(np.float64)
         if len(paid) and tensors.read(self.adapts):
-            count, squares = totals = tensors.read(self.totals) + [len(paid), paid.dot(paid)]
+            count, squares = totals = tensors.read(self.totals) + [len(paid), np.square(paid).sum()]
             self.totals.value.assign(totals, read_value=False)
             self.factor.value.assign(np.float32(np.sqrt(count / squares)), read_value=False)
 

@@ -69,7 +69,7 @@ class OnPolicyLearner(Learner):
         self._running_returns = np.zeros(0)
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
-        """More fields for the batches, NumPy `[N, T, ...]`, from a rollout of `Collector.collect`.
+        """More fields for the batches, NumPy `[N, T, ...]`, from `Collector.collect(packed=True)`.
 
         If they include `value_targets`, `fit` logs how much of their variance the values explain.
         """

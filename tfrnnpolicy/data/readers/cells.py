@@ -12,13 +12,24 @@ from typing import Any
 import numpy as np
 
 from tfrnnpolicy.data.log import Column, Where
-from tfrnnpolicy.data.readers import packed
+from tfrnnpolicy.data.readers import pickled
 from tfrnnpolicy.data.readers.source import Request
+from tfrnnpolicy.data.readers.tables import block
+from tfrnnpolicy.data.validation import MISSING_ADVICE
 
-_WORDS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "wahr", "vrai", "verdadero"), 1.0),
-    **dict.fromkeys(("false", "f", "no", "n", "falsch", "faux", "falso"), 0.0),
-}
+# A column is one of booleans only if all its words come from one pair: `n`, `f`, `t` are three choices.
+_BOOLEANS = [
+    ("false", "true"),
+    ("f", "t"),
+    ("no", "yes"),
+    ("n", "y"),
+    ("falsch", "wahr"),
+    ("faux", "vrai"),
+    ("falso", "verdadero"),
+]
+# What spreadsheets, databases and historians write for a missing value.
+MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "bad", "no data")
+_NUMPY_WRAPPER = re.compile(r"(?:np\.\w+|array)\(([^()]*?)(?:,\s*dtype=\w+)?\)")
 # A number with each decimal mark, and perhaps the other mark, a space or an apostrophe between thousands.
 _NUMBER = {
     mark: re.compile(
@@ -38,35 +49,63 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
+def is_missing(cells: np.ndarray) -> np.ndarray:
+    """Which cells of stripped text stand for no value."""
+    missing = np.strings.str_len(cells) <= max(map(len, MISSING))
+    short = cells[missing].tolist()
+    verdicts = {cell: cell.lower() in MISSING for cell in set(short)}
+    missing[missing] = np.fromiter(map(verdicts.__getitem__, short), bool, len(short))
+    return missing
+
+
+def is_number(cell: str) -> bool:
+    text = _tidy(cell)
+    return bool(re.match(r"\D{0,2}\d", text.partition("e")[0])) and any(
+        p.fullmatch(text) for p in _NUMBER.values()
+    )
+
+
 def parse(name: str, cells: np.ndarray, mark: str | None, where: Where, request: Request) -> Column:
-    """The values of a column of stripped text. `mark` is the decimal mark that the rest of the table uses."""
+    """The values of a column of stripped text. `mark` is the decimal mark that the rest of the table uses.
+
+    A column without any number or boolean stays text.
+    """
     if (cells == "").any():
         raise ValueError(
-            f"The column {name!r} is empty at {where(int((cells == '').argmax()))}: expected a value."
+            f"The column {name!r} is empty at {where(int((cells == '').argmax()))}: expected a value. "
+            f"{MISSING_ADVICE}"
         )
-    if cells[0].startswith(("[", "{", "(", packed.PREFIX)):
-        # Lists are padded to the longest, and an item of four bytes takes at least two characters.
-        request.reserve(2 * len(cells) * int(np.strings.str_len(cells).max()))
-        values = [_structure(name, cell, row, where, request) for row, cell in enumerate(cells.tolist())]
-        return block(values)
+    if _holds_structures(cells, mark):
+        return block([_structure(name, cell, row, where, request) for row, cell in enumerate(cells.tolist())])
     numbers = None
-    if mark != "," or not (np.strings.find(cells, ".") >= 0).any():
+    has_dots = (np.strings.find(cells, ".") >= 0).any()
+    if mark != "," or not has_dots:
         with contextlib.suppress(ValueError), np.errstate(over="ignore"):
             numbers = cells.astype(np.float64)
     if numbers is None:
+        distinct = set(cells.tolist())
+        words = set(map(_tidy, distinct))
+        if pair := next((pair for pair in _BOOLEANS if words <= {*pair, "0", "1"}), None):
+            return np.array([_tidy(cell) in (pair[1], "1") for cell in cells.tolist()], np.int64)
+        if not any(is_number(cell) or _tidy(cell) in MISSING for cell in distinct):
+            return cells
         numbers = _written_numbers(name, cells.tolist(), mark, where)
-    # Spreadsheets do not keep 1 and 1.0 apart, so the values decide.
-    whole = (np.abs(numbers) < 2**53).all() and (numbers == np.rint(numbers)).all()
+    has_fractions = (np.strings.find(cells, ",") >= 0).any() if mark == "," else has_dots
+    whole = not has_fractions and (np.abs(numbers) < 2**53).all() and (numbers == np.rint(numbers)).all()
     return numbers.astype(np.int64) if whole else numbers
 
 
-def block(values: list[Any]) -> Column:
-    """Rows of numbers as one array if they have the same shape, and otherwise as they are."""
-    try:
-        array = np.asarray(values)
-    except ValueError:
-        return values
-    return array if array.dtype.kind in "biuf" else values
+def _holds_structures(cells: np.ndarray, mark: str | None) -> bool:
+    """In accounts, "(10.0)" is a loss.
+
+    Only "(1,250)" in every row of a table with decimal points is a pair.
+    """
+    first = cells[0]
+    if not first.startswith("(") or not is_number(first):
+        return first.startswith(("[", "{", "(", "array(", pickled.PREFIX))
+    return mark != "," and bool(
+        (np.strings.startswith(cells, "(") & (np.strings.find(cells, ",") >= 0)).all()
+    )
 
 
 def _written_numbers(name: str, cells: list[str], table_mark: str | None, where: Where) -> np.ndarray:
@@ -78,9 +117,7 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
     )
     for cell in distinct:
         text = _tidy(cell)
-        if text in _WORDS:
-            distinct[cell] = _WORDS[text]
-        elif (
+        if (
             doubted
             and text.count(doubted) == 1
             and all(pattern.fullmatch(text) for pattern in _NUMBER.values())
@@ -89,34 +126,37 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
                 f"The column {name!r} holds {cell!r} at {where(cells.index(cell))}, where {doubted!r} "
                 "could mark decimals or thousands. Save it with decimal points and no thousands separators."
             )
-        elif _NUMBER[mark or "."].fullmatch(text) and re.match(r"\D{0,2}\d", text.partition("e")[0]):
+        elif _NUMBER[mark or "."].fullmatch(text) and is_number(cell):
             distinct[cell] = float(re.sub(rf"[^\de+\-{mark or '.'}]", "", text).replace(",", "."))
         elif text.lstrip("+-") in ("nan", "inf", "infinity"):
             distinct[cell] = float(text)
         else:
-            like = (
-                f" with the decimal mark {mark!r}, like the others"
-                if decimal_mark([cell])
-                else ", true or false"
+            like = f" with the decimal mark {mark!r}" if decimal_mark([cell]) else ""
+            advice = (
+                MISSING_ADVICE if text in MISSING else "Correct the cell, or empty it and pass `missing=`."
             )
             raise ValueError(
                 f"The column {name!r} holds {cell!r:.60} at {where(cells.index(cell))}: "
-                f"expected a number{like}."
+                f"expected a number{like}, like the others. {advice}"
             )
     return np.fromiter(map(distinct.__getitem__, cells), np.float64, len(cells))
 
 
 def _tidy(cell: str) -> str:
     # Spreadsheets keep a number as text with an apostrophe, and word processors write a true minus sign.
-    return cell.strip().lstrip("'").lower().replace("\u2212", "-")
+    text = cell.strip().lstrip("'").lower().replace("\u2212", "-")
+    if text.startswith("np."):
+        return _NUMPY_WRAPPER.sub(r"\1", text)
+    return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") and ", " not in text else text
 
 
 def _structure(name: str, cell: str, row: int, where: Where, request: Request) -> Any:
     """JSON, or an array as Python or NumPy prints it, which is what a data frame writes."""
-    if cell.startswith(packed.PREFIX):
-        return packed.unpack(cell, f"the column {name!r} at {where(row)}", request)
+    if cell.startswith(pickled.PREFIX):
+        return pickled.unpack(cell, f"the column {name!r} at {where(row)}", request)
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
+    cell = _NUMPY_WRAPPER.sub(r"\1", cell)
     if "..." not in cell:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(cell if "," in cell else _GAP_IN_PRINTED_ARRAY.sub(",", cell))

@@ -1,4 +1,4 @@
-"""HDF5 files of flat arrays, as D4RL has them."""
+"""HDF5 files of arrays in any known layout."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.log import Log
-from tfrnnpolicy.data.readers import imitation
+from tfrnnpolicy.data.readers import layouts
 from tfrnnpolicy.data.readers.source import Request, decoding
-from tfrnnpolicy.data.readers.table import ArrayTable, read_table
+from tfrnnpolicy.data.readers.steps import read_table
+from tfrnnpolicy.data.readers.tables import ArrayTable
 
 
 def read(path: Path, request: Request) -> list[Log]:
     with open_arrays(path, request) as table:
-        return [imitation.read(table, request) if imitation.fits(table) else read_table(table, request)]
+        return [read_table(layouts.recognized(table), request)]
 
 
 @contextlib.contextmanager

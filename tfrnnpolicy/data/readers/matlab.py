@@ -13,7 +13,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy.data.log import Log, count_rows, counted, marked, naming
-from tfrnnpolicy.data.readers.names import plain
+from tfrnnpolicy.data.naming import plain
 from tfrnnpolicy.data.readers.source import Request, decoding
 from tfrnnpolicy.spaces.spec import MAX_DEPTH
 
@@ -29,6 +29,7 @@ _HEADER_BYTES, _COMPRESSED, _CHUNK_BYTES = 128, 15, 1 << 20
 
 def read(path: Path, request: Request) -> list[Log]:
     library = checks.require("scipy.io", "logs", "Reading MATLAB files")
+    request.refuse_table_options("a MATLAB file", takes_columns=True)
     fields = {**_FIELDS, **request.columns}
     if fields.keys() != _FIELDS.keys() or not all(isinstance(name, str) for name in fields.values()):
         raise ValueError(f"For a MATLAB file, `columns` gives one field's name for any of {list(_FIELDS)}.")

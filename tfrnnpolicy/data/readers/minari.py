@@ -14,8 +14,10 @@ import numpy as np
 from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy.data.inference import supported_part
 from tfrnnpolicy.data.log import Log, count_rows, marked, naming
-from tfrnnpolicy.data.readers import hdf5, parquet
+from tfrnnpolicy.data.readers import arrow, hdf5, layouts
 from tfrnnpolicy.data.readers.source import Request, decoding
+from tfrnnpolicy.data.readers.steps import read_table
+from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable
 from tfrnnpolicy.data.store import offsets_of
 from tfrnnpolicy.spaces.serialize import space_from_json
 from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Leaf, Spec, action_spec, holds_mask, observation_spec
@@ -28,22 +30,25 @@ _PER_STEP = ("rewards", "terminations", "truncations")
 def is_dataset(folder: Path) -> bool:
     """Whether this is a dataset's `data` folder."""
     metadata = folder / "metadata.json"
-    return metadata.is_file() and b'"data_format"' in metadata.read_bytes()
+    return metadata.is_file() and any(
+        key in metadata.read_bytes() for key in (b'"data_format"', b'"env_spec"')
+    )
 
 
 def read(path: Path, request: Request) -> list[Log]:
-    request.refuse_columns("a Minari dataset")
+    request.refuse_table_options("a Minari dataset")
     folder = path if path.is_dir() else path.parent
     with decoding("metadata.json"):
         metadata = json.loads((folder / "metadata.json").read_bytes())
-        observation_space, action_space = (
-            space_from_json(_translate(json.loads(metadata[f"{name}_space"])))
-            for name in ("observation", "action")
-        )
-        count, data_format = int(metadata["total_episodes"]), metadata["data_format"]
+        count, data_format = int(metadata["total_episodes"]), metadata.get("data_format", "hdf5")
+        stated = [metadata.get(f"{name}_space") for name in ("observation", "action")]
+        found = [space_from_json(_translate(json.loads(text))) for text in stated if text]
     checks.one_of("data_format", data_format, ("hdf5", "arrow", "parquet"))
     if count < 1:
         raise ValueError("The dataset has no episodes: expected at least one.")
+    if len(found) < 2:
+        return [_without_spaces(folder, count, data_format, request)]
+    observation_space, action_space = found
     observation, action = observation_spec(supported_part(observation_space, [])), action_spec(action_space)
     mask_path = ("observations" if holds_mask(observation_space) else "infos", MASK_KEY)
     in_hdf5 = data_format == "hdf5"
@@ -80,6 +85,21 @@ def read(path: Path, request: Request) -> list[Log]:
         action_space=action_space,
     )
     return [log]
+
+
+def _without_spaces(folder: Path, count: int, data_format: str, request: Request) -> Log:
+    """Minari would make the env that `env_spec` names, which runs code. The spaces are inferred instead."""
+    if data_format == "hdf5":
+        with hdf5.open_arrays(folder / "main_data.hdf5", request) as table:
+            return read_table(layouts.recognized(table), request)
+    episodes = {}
+    for index, fetch in enumerate(_arrow_episodes(folder, count, request)):
+        columns = {name: trees.take(fetch((name,)), slice(-1)) for name in ("actions", *_PER_STEP)}
+        columns |= {"observations": fetch(("observations",)), MASK_KEY: fetch(("infos", MASK_KEY))}
+        episodes[index] = ArrayTable.of(
+            {name: column for name, column in columns.items() if column is not None}
+        )
+    return read_table(EpisodeTable(episodes), request)
 
 
 def _translate(space: dict[str, Any]) -> dict[str, Any]:
@@ -143,27 +163,23 @@ def _hdf5_episodes(folder: Path, count: int, request: Request) -> Iterator[_Fetc
 
 
 def _arrow_episodes(folder: Path, count: int, request: Request) -> Iterator[_Fetch]:
-    arrow = checks.require("pyarrow", "logs", "Reading Minari's arrow and parquet formats")
+    library = arrow.library("Reading Minari's arrow and parquet formats")
 
     def load(path: Path) -> Any:
-        if path.suffix == ".parquet":
-            with parquet.open_file(path, request) as file, decoding(str(path)):
-                return file.read(use_threads=False)
-        request.reserve(path.stat().st_size)
-        with decoding(str(path)), arrow.OSFile(str(path)) as stream:
-            table = arrow.ipc.open_file(stream).read_all()
-            table.validate(full=True)
-            return table
+        if path.suffix != ".parquet":
+            return arrow.open_ipc(path, request)
+        table = arrow.parquet_table(path, request)
+        return library.table({name: table.array(name) for name in table.names})
 
     def fetch(array: Any, path: tuple[Any, ...]) -> np.ndarray | None:
         for key in map(str, path):
-            if not arrow.types.is_struct(array.type) or array.type.get_field_index(key) < 0:
+            if not library.types.is_struct(array.type) or array.type.get_field_index(key) < 0:
                 return None
             array = array.field(key)
-        return np.asarray(parquet.to_column("/".join(map(str, path)), array, "row {}".format, request))
+        return arrow.to_column("/".join(map(str, path)), array, "row {}".format, request)
 
     for index in range(count):
         tables = [load(path) for path in sorted((folder / str(index)).glob("part-*"))]
         with decoding(f"episode {index}"):
-            rows = arrow.concat_tables(tables).to_struct_array().combine_chunks()
+            rows = library.concat_tables(tables).to_struct_array().combine_chunks()
         yield functools.partial(fetch, rows)

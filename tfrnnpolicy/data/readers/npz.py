@@ -1,4 +1,4 @@
-"""NumPy archives: this library's own, and the D4RL, Stable Baselines and `imitation` layouts."""
+"""NumPy archives: this library's own, and arrays in any known layout."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from tfrnnpolicy.data.log import Log
-from tfrnnpolicy.data.readers import imitation, saved
+from tfrnnpolicy.data.readers import layouts, saved
 from tfrnnpolicy.data.readers.source import NotALogError, Request, decoding
-from tfrnnpolicy.data.readers.table import ArrayTable, read_table
+from tfrnnpolicy.data.readers.steps import read_table
+from tfrnnpolicy.data.readers.tables import ArrayTable
 
 
 def read(path: Path, request: Request) -> list[Log]:
@@ -39,7 +40,7 @@ def read(path: Path, request: Request) -> list[Log]:
         table = ArrayTable({name: shape for name, (shape, _) in headers.items()}, load)
         if saved.HEADER in members:
             return [saved.read(table, request)]
-        return [imitation.read(table, request) if imitation.fits(table) else read_table(table, request)]
+        return [read_table(layouts.recognized(table), request)]
 
 
 def _header(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> tuple[tuple[int, ...], np.dtype]:

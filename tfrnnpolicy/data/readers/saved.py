@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy._internal import files, trees
+from tfrnnpolicy._internal import files, lists, trees
 from tfrnnpolicy.data.log import Log
 from tfrnnpolicy.data.readers.source import Request, decoding
-from tfrnnpolicy.data.readers.table import ArrayTable
+from tfrnnpolicy.data.readers.tables import ArrayTable
 from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.names import checked_names
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.spaces.spec import Spec, action_spec, observation_spec
 
 HEADER = "tfrnnpolicy_episodes"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def write(store: Store, path: files.PathLike) -> None:
@@ -26,13 +27,18 @@ def write(store: Store, path: files.PathLike) -> None:
         "observation_space": space_to_json(store.observation_space),
         "action_space": space_to_json(store.action_space),
         "masked": "action_mask" in store.steps,
+        "names": store.names,
+        "is_timed": store.is_timed,
     }
     arrays: dict[str, Any] = {
         HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8),
-        "final_steps": store.offsets[1:][store.has_final] - 1,
+        "final_steps": np.cumsum(store.lengths)[store.has_final] - 1,
     }
-    for name, tree in {**store.steps, **{f"final_{key}": tree for key, tree in store.finals.items()}}.items():
-        parts = trees.flatten(tree)
+    for name, tree in {
+        **store.in_order(),
+        **{f"final_{key}": tree for key, tree in store.finals.items()},
+    }.items():
+        parts = trees.flatten(lists.to_stored(tree))
         arrays.update(zip(_names(name, len(parts)), parts))
     # A stream, since NumPy would add ".npz" to a name.
     with files.staged(path) as draft, open(draft, "wb") as stream:
@@ -40,7 +46,7 @@ def write(store: Store, path: files.PathLike) -> None:
 
 
 def read(table: ArrayTable, request: Request) -> Log:
-    request.refuse_columns("saved episodes")
+    request.refuse_table_options("saved episodes")
     text = table.load(HEADER).tobytes()
     with decoding("the header"):
         header = json.loads(text)
@@ -51,6 +57,8 @@ def read(table: ArrayTable, request: Request) -> Log:
             space_from_json(header[f"{n}_space"]) for n in ("observation", "action")
         )
         masked = header["masked"]
+        observation, action = observation_spec(observation_space), action_spec(action_space)
+        names = checked_names(header.get("names"), observation, action)
 
     def array(name: str) -> np.ndarray:
         if name not in table.names:
@@ -59,12 +67,13 @@ def read(table: ArrayTable, request: Request) -> Log:
 
     def tree(name: str, spec: Spec) -> Any:
         like = dense.default_sample(spec)
-        return trees.unflatten(like, [array(part) for part in _names(name, len(trees.flatten(like)))])
+        stored = trees.unflatten(like, [array(part) for part in _names(name, len(trees.flatten(like)))])
+        with decoding(f"`{name}`"):
+            return stored if version == 1 else lists.from_stored(stored)  # version 1 padded its lists
 
-    observation = observation_spec(observation_space)
     return Log(
         observations=tree("observations", observation),
-        actions=tree("actions", action_spec(action_space)),
+        actions=tree("actions", action),
         rewards=array("rewards"),
         terminated=array("terminated"),
         truncated=array("truncated"),
@@ -74,6 +83,8 @@ def read(table: ArrayTable, request: Request) -> Log:
         final_action_mask=array("final_action_mask") if masked else None,
         observation_space=observation_space,
         action_space=action_space,
+        names=names,
+        is_timed=bool(header.get("is_timed")),
     )
 
 

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import charset_normalizer
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tfrnnpolicy._internal import checks
+
+# From the columns `[N, ...]` of every step, and those of the step after each, to the rewards `[N]`.
+RewardFunction = Callable[[Mapping[str, np.ndarray], Mapping[str, np.ndarray]], ArrayLike]
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 # What logs are saved in, likeliest first. Spreadsheets on Windows write the last.
@@ -22,13 +31,35 @@ class NotALogError(ValueError):
 
 @dataclasses.dataclass
 class Request:
-    """One call of `Episodes.load`, which may span many files."""
+    """One call of `Episodes.load`, which may span many files and describes each option."""
 
     columns: Mapping[str, Any]
     time_limit: int | None
     max_bytes: int
+    reward: RewardFunction | None = None
+    missing: str = "error"
+    max_gap: float | datetime.timedelta | None = None
+    time_format: str | None = None
+    header: Sequence[str] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     reserved: int = 0
+
+    def __post_init__(self) -> None:
+        self.max_bytes = checks.whole("max_bytes", self.max_bytes, "bytes")
+        checks.one_of("missing", self.missing, ("error", "previous", "drop"))
+        if not (self.reward is None or callable(self.reward)):
+            raise TypeError(
+                f"`reward`: expected a function of `(step, following)`, got {self.reward!r:.60}. To name a "
+                "column, pass `columns={'reward': name}`."
+            )
+        if self.reward is not None and self.columns.get("reward") is not None:
+            raise ValueError("`reward` and `columns['reward']` were both given. Pass only one.")
+        if isinstance(self.max_gap, datetime.timedelta | np.timedelta64):
+            self.max_gap = float(np.timedelta64(self.max_gap, "us") / np.timedelta64(1, "s"))
+        if self.max_gap is not None and self.max_gap != math.inf:
+            checks.within("max_gap", self.max_gap, 0)
+        if self.header is not None:
+            self.header = checks.names("header", self.header)
 
     def reserve(self, size: int) -> None:
         """Counts `size` bytes that are about to be unpacked, and refuses them if they pass the limit."""
@@ -39,10 +70,18 @@ class Request:
                 f"{self.max_bytes:,}. Raise `max_bytes` if you trust the file and have the memory."
             )
 
-    def refuse_columns(self, kind: str) -> None:
+    def refuse_table_options(self, kind: str, *, takes_columns: bool = False) -> None:
         """For formats that say themselves what each array is."""
-        if self.columns:
-            raise ValueError(f"`columns` does not apply to {kind}, whose layout is fixed. Leave it out.")
+        columns = self.columns.keys() - (
+            {"action_mask"} if self.columns.get("action_mask") is None else set()
+        )
+        given = {name: getattr(self, name) is not None for name in ("reward", "max_gap", "time_format")}
+        given |= {"missing": self.missing != "error", "columns": bool(columns) and not takes_columns}
+        for name in filter(given.__getitem__, given):
+            raise ValueError(
+                f"`{name}` does not apply to {kind}, whose layout is fixed. Leave it out, or load the log "
+                "and then its `to_table()`."
+            )
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, trees
+from tfrnnpolicy._internal import checks, lists, trees
 from tfrnnpolicy._internal.storable import all_or_nothing
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays
@@ -30,6 +30,7 @@ _DEFAULT_UPDATES = 1500
 _MOST_DEFAULT_EPOCHS = 100
 # Batches of images are large, and gain nothing from sharing a call.
 _BYTES_PER_CALL = 1 << 25
+_STEPS_PER_CHECKSUM = 2048
 
 
 class LogAlgorithm(Protocol):
@@ -150,8 +151,9 @@ class EpisodeSource(LogSource):
     def identity(self) -> dict[str, str]:
         checksum = 0
         # Sorted, since the order of a dict's keys does not change what the data mean.
-        for array in tf.nest.flatten(self.store.steps):
-            checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+        for steps in self.store.chunks(size=_STEPS_PER_CHECKSUM):
+            for array in tf.nest.flatten(lists.to_stored(steps)):
+                checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
         size = f"{self.plan.episodes:,} episodes of {self.plan.real_steps:,} steps in all"
         return {"log": f"{size} (checksum {checksum:08x})"}
 
@@ -181,7 +183,7 @@ class EpisodeSource(LogSource):
         return str(self.plan)
 
     def _real_steps(self) -> Iterator[RealSteps]:
-        yield all_steps(self.store)
+        return all_steps(self.store)
 
     def _remaining(self) -> Iterator[Minibatches]:
         assert self.steps is not None

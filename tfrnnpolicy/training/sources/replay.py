@@ -99,8 +99,9 @@ class ReplaySource(EnvSource):
             self.replay.add_episodes(self.prefill)
             if not resumed:
                 normalizer = self.context.policy.network.normalizer
-                normalizer.adapt([all_steps(self.prefill)], observations=normalizer.is_fresh, actions=False)
-                self.algorithm.observe(*all_steps(self.prefill))
+                normalizer.adapt(all_steps(self.prefill), observations=normalizer.is_fresh, actions=False)
+                for steps, real in all_steps(self.prefill):
+                    self.algorithm.observe(steps, real)
         self.replay.begin(self.envs.num_envs)
         return first
 
@@ -232,7 +233,7 @@ def _example_step(net: Network) -> Steps:
     }
     if interface.masked:
         step["action_mask"] = np.ones(interface.mask_size, bool)
-    return trees.rebucket(trees.stack([step]), 1)
+    return trees.stack([step])
 
 
 def _check_memory(capacity: int, step_bytes: float) -> None:

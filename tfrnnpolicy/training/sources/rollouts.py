@@ -98,7 +98,7 @@ class RolloutSource(EnvSource):
             self.sequences = _Sequences(
                 self.context.name, self.envs.num_envs, self.algorithm.rollout_length, self.cut
             )
-        rollout = self.collector.collect(self.sequences.length, self.sequences.starts)
+        rollout = self.collector.collect(self.sequences.length, self.sequences.starts, packed=True)
         return _Collected(self.sequences, rollout, self._take_episodes())
 
     def _collect_and_learn(self, restarted: bool) -> Generator[Minibatches, None, tuple[Steps, Logs]]:
@@ -116,7 +116,8 @@ class RolloutSource(EnvSource):
         if "value_targets" in rollout:
             targets = rollout["value_targets"][real].astype(np.float64)
             for name, values in (("target", targets), ("error", targets - rollout["value"][real])):
-                sums |= {name: values.sum(), f"{name} squared": values.dot(values)}
+                # Not `dot`, after which BLAS threads spin on the core that the updates need.
+                sums |= {name: values.sum(), f"{name} squared": np.square(values).sum()}
         return {**rollout, "episodes": self._episodes}, sums
 
     def _variance(self, name: str) -> float:
@@ -162,7 +163,7 @@ class _Sequences:
     def cut_from(self, rollout: Arrays) -> Arrays:
         if not self.burn_in and self.length % self.span == 0:  # the steps already lie in that order
             windows = trees.map_tree(lambda array: array.reshape(-1, self.span, *array.shape[2:]), rollout)
-            return {**trees.rebucket(windows, 2), "loss_mask": windows["mask"]}
+            return {**windows, "loss_mask": windows["mask"]}
         flat = trees.map_tree(lambda array: array.reshape(-1, *array.shape[2:]), rollout)
         return gather(flat, self._index, self._inside & flat["mask"][self._index], self._learned)
 

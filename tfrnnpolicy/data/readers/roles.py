@@ -7,18 +7,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tfrnnpolicy._internal import checks
+from tfrnnpolicy.data.naming import plain
 
 # A column's name, a list of names whose values go side by side, or a dict of selections.
 Selection = Any
 
 # The usual names of each role, best first, without regard to case, spaces, punctuation or a plural s.
 USUAL_NAMES = {
-    "observation": ("observation", "obs", "state"),
+    "observation": ("observation", "obs", "state", "state_feature"),
     "action": ("action", "act"),
     "reward": ("reward", "rew"),
     "terminated": ("terminated", "termination", "terminal", "is_terminal", "is_terminated"),
     "truncated": ("truncated", "truncation", "timeout", "is_truncated"),
     "done": ("done", "is_done"),
+    "episode_end": ("episode_terminal", "episode_end"),
+    "is_last": ("is_last",),
     "episode_start": ("episode_start", "is_first"),
     "episode": (
         "episode_id",
@@ -29,9 +32,27 @@ USUAL_NAMES = {
         "trajectory_id",
         "trajectory",
         "traj_id",
+        "mdp_id",
     ),
-    "step": ("t", "step", "timestep", "step_index", "step_id"),
-    "next_observation": ("next_observation", "next_obs", "new_obs", "obs_next", "next_state"),
+    "step": (
+        "t",
+        "step",
+        "timestep",
+        "step_index",
+        "step_id",
+        "frame_index",
+        "sequence_number",
+        "transition_number",
+    ),
+    "time": ("timestamp", "datetime", "time", "date"),
+    "next_observation": (
+        "next_observation",
+        "next_obs",
+        "new_obs",
+        "obs_next",
+        "next_state",
+        "next_state_feature",
+    ),
     "action_mask": ("action_mask", "infos/action_mask", "info/action_mask"),
 }
 _VECTORS = ("observation", "action", "next_observation", "action_mask")
@@ -73,7 +94,12 @@ def assign_roles(names: Sequence[str], columns: Mapping[str, Selection]) -> dict
             )
             if not roles[role] and role.endswith("observation"):
                 roles[role] = next(filter(None, (_prefixed(name, free) for name in spellings)), None)
-    return {role: selection for role, selection in roles.items() if selection}
+    found = {role: selection for role, selection in roles.items() if selection}
+    if isinstance(found.get("observation"), list) and isinstance(found.get("next_observation"), list):
+        # Columns such as `obs_x` and `next_obs_x` pair up by name, in whatever order they lie.
+        paired = _next_of(found["observation"], names) if "next_observation" not in columns else None
+        found["next_observation"] = paired or found["next_observation"]
+    return found
 
 
 def count_known(names: Sequence[str], columns: Mapping[str, Selection]) -> int:
@@ -83,6 +109,11 @@ def count_known(names: Sequence[str], columns: Mapping[str, Selection]) -> int:
     return sum(plain(name) in known or plain(name).rstrip("0123456789") in known for name in names)
 
 
+def is_usual(name: str, role: str) -> bool:
+    """Whether a column is named after its role, perhaps with a number, and so has no name of its own."""
+    return plain(name).rstrip("0123456789").removesuffix("s") in map(plain, USUAL_NAMES[role])
+
+
 def used(selection: Selection) -> Iterator[str]:
     """Every column's name in a selection."""
     if isinstance(selection, str):
@@ -90,11 +121,6 @@ def used(selection: Selection) -> Iterator[str]:
     elif selection is not None:
         for part in selection.values() if isinstance(selection, Mapping) else selection:
             yield from used(part)
-
-
-def plain(name: str) -> str:
-    """A name as it is compared: "Episode ID", "episodeId" and "episode_id" are one."""
-    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def _well_formed(selection: Any) -> bool:
@@ -112,7 +138,7 @@ def _resolve(selection: Selection, names: Sequence[str], families: bool = True) 
         return [_resolve(name, names, families=False) for name in selection]
     found = selection if names.count(selection) == 1 else _find(selection, names, families)
     if found is None:
-        raise ValueError(f"`columns` names {selection!r}, and the file has only {list(names)!s:.400}.")
+        raise ValueError(f"`columns` names {selection!r}, and the log has only {list(names)!s:.400}.")
     return found
 
 

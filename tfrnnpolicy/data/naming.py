@@ -1,0 +1,201 @@
+"""Joining by name: entries are put in one order, and named choices get the same numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from tfrnnpolicy.data.inference import MAX_CATEGORIES
+from tfrnnpolicy.data.log import Column, Log, naming
+from tfrnnpolicy.data.store import Store
+from tfrnnpolicy.spaces.names import Choice, Names
+
+# The fields of a log that hold members of a space, and which space.
+_FIELDS = {
+    "observations": "observation",
+    "next_observations": "observation",
+    "final_observations": "observation",
+    "actions": "action",
+}
+Change = Callable[[str, Column], Column]
+
+
+def plain(name: str) -> str:
+    """A name as it is compared: "Episode ID", "episodeId" and "episode_id" are one."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def settle_names(logs: Sequence[Log], choices: Mapping[str, Sequence[Choice]]) -> Names:
+    """Puts every log's entries in the order of the first's, and numbers their text. Returns the names."""
+    names: Names = {}
+    for log in logs:
+        for name, part in log.names.items():
+            names.setdefault(name, part.copy())
+    for log in logs:
+        with naming(log.source):
+            orders = _orders(log.names, names, f"in {logs[0].source}")
+            _change(log, lambda name, column, orders=orders: _reordered(column, orders.get(name)))
+
+    texts: dict[str, set[str]] = {}
+    for log in logs:
+        _change(log, lambda name, column, log=log: _collect(texts, name, column, log, name in choices))
+    if unknown := choices.keys() - texts.keys():
+        raise ValueError(f"`choices` names {sorted(unknown)}: expected some of {sorted(_parts(logs[0]))}.")
+    for name, found in texts.items():
+        if name not in choices and len(found) > MAX_CATEGORIES:
+            raise ValueError(
+                f"`{name}` holds {len(found):,} different texts: expected at most {MAX_CATEGORIES:,} "
+                "choices. Leave the column out, or list them in `choices=`."
+            )
+        names.setdefault(name, {})["choices"] = list(choices.get(name) or sorted(found))
+    for log in logs:
+        with naming(log.source):
+            _change(log, lambda name, column, log=log: _numbered(name, column, names, log))
+    return names
+
+
+def aligned(store: Store, names: Names, theirs: str) -> Store:
+    """The store with its entries in the order of `names`, and its choices numbered as there."""
+    orders = _orders(store.names, names, theirs)
+    numbers: dict[str, np.ndarray] = {}
+    for name, part in store.names.items():
+        ours, wanted = part.get("choices"), names.get(name, {}).get("choices")
+        if ours and wanted and ours != wanted:
+            if extra := [choice for choice in ours if choice not in wanted]:
+                raise ValueError(
+                    f"`{name}` has the choices {extra!s:.200}, and only {wanted!s:.200} are known {theirs}. "
+                    f"Load every log with the same `choices={{{name!r}: [...]}}`."
+                )
+            numbers[name] = np.array([wanted.index(choice) for choice in ours], np.int32)
+    if not orders and not numbers:
+        return store
+    if "action_mask" in store.steps and any(name.startswith("action") for name in (*orders, *numbers)):
+        raise ValueError(
+            f"The action's names are in another order than {theirs}, so its masks would not fit. Load every "
+            "log with the same `columns=` and `choices=`."
+        )
+
+    def values(name: str, column: Column) -> Column:
+        return numbers[name][column] if name in numbers else _reordered(column, orders.get(name))
+
+    def space(name: str, part: Any) -> spaces.Space[Any]:
+        if isinstance(part, spaces.Dict):
+            return spaces.Dict([(key, space(f"{name}/{key}", child)) for key, child in part.items()])
+        if name in numbers:
+            return spaces.Discrete(max(len(names[name]["choices"]), 2))
+        if name in orders and isinstance(part, spaces.Box):
+            return spaces.Box(part.low[orders[name]], part.high[orders[name]], dtype=part.low.dtype.type)
+        if name in orders and isinstance(part, spaces.MultiDiscrete):
+            return spaces.MultiDiscrete(part.nvec[orders[name]], start=part.start[orders[name]])
+        return part
+
+    steps, finals = (
+        {key: _mapped(values, _FIELDS[key], x) if key in _FIELDS else x for key, x in part.items()}
+        for part in (store.steps, store.finals)
+    )
+    return dataclasses.replace(
+        store,
+        steps=steps,
+        finals=finals,
+        observation_space=space("observation", store.observation_space),
+        action_space=space("action", store.action_space),
+        names={name: {**part, **names.get(name, {})} for name, part in store.names.items()},
+    )
+
+
+def shared_names(stores: Sequence[Store]) -> Names:
+    """The first names that any store gives each part, with all their choices."""
+    names: Names = {}
+    for store in stores:
+        for name, part in store.names.items():
+            known = names.setdefault(name, part.copy())
+            if "choices" in part:
+                known["choices"] = list(dict.fromkeys([*known.get("choices", ()), *part["choices"]]))
+    return names
+
+
+def _orders(ours: Names, wanted: Names, theirs: str) -> dict[str, list[int]]:
+    """For each part whose entries lie otherwise: which of them goes to each place."""
+    orders = {}
+    for name, part in ours.items():
+        have, want = part.get("entries"), wanted.get(name, {}).get("entries")
+        if not have or not want or have == want:
+            continue
+        # Spelling matters only where it tells two entries apart.
+        exact = len(set(map(plain, want))) < len(want)
+        keys, places = ([x if exact else plain(x) for x in side] for side in (have, want))
+        if sorted(keys) != sorted(places):
+            raise ValueError(
+                f"`{name}` is made of {have!s:.300}, and {theirs} of {want!s:.300}: expected the same names. "
+                "If they mean the same in this order, load each log by itself and use `Episodes.with_names`."
+            )
+        if keys != places:
+            orders[name] = [keys.index(place) for place in places]
+    return orders
+
+
+def _reordered(column: Column, order: list[int] | None) -> Column:
+    return column if order is None else column[:, order]
+
+
+def _mapped(change: Change, name: str, column: Column) -> Column:
+    if isinstance(column, Mapping):
+        return {key: _mapped(change, f"{name}/{key}", part) for key, part in column.items()}
+    if type(column) is tuple:
+        return tuple(_mapped(change, f"{name}/{index}", part) for index, part in enumerate(column))
+    return change(name, column)
+
+
+def _change(log: Log, change: Change) -> None:
+    for field, name in _FIELDS.items():
+        if getattr(log, field) is not None:
+            setattr(log, field, _mapped(change, name, getattr(log, field)))
+
+
+def _parts(log: Log) -> set[str]:
+    found: set[str] = set()
+    _change(log, lambda name, column: found.add(name) or column)  # type: ignore[func-returns-value]
+    return found
+
+
+def _collect(texts: dict[str, set[str]], name: str, column: Column, log: Log, asked: bool) -> Column:
+    """Notes a column's texts. Text inside a nested observation is no choice unless it is said to be."""
+    is_text = isinstance(column, list | np.ndarray) and len(column) and isinstance(column[0], str)
+    if asked:
+        texts.setdefault(name, set())
+    elif is_text and (name in log.categorical or not name.startswith("observation/")):
+        texts.setdefault(name, set()).update(map(str, set(column)))
+    return column
+
+
+def _numbered(name: str, column: Column, names: Names, log: Log) -> Column:
+    choices = names.get(name, {}).get("choices")
+    if not choices or "choices" in log.names.get(name, {}):
+        return column
+    if isinstance(column, np.ndarray) and column.size != len(column):
+        raise ValueError(f"`{name}` has shape {list(column.shape)}: `choices` needs one value for each step.")
+    # As text, so that 10, 10.0 and "10" are one, and float32 values match those that were typed.
+    numbers = {_spelling(choice): number for number, choice in enumerate(choices)}
+    values = np.reshape(column, -1).tolist()
+    found = {value: numbers.get(_spelling(value), -1) for value in set(values)}
+    numbered = np.fromiter(map(found.__getitem__, values), np.int64, len(values))
+    if (numbered < 0).any():
+        row = int(numbered.argmin())
+        raise ValueError(
+            f"`{name}` holds {values[row]!r:.40} at {log.where(row) if log.where else f'row {row}'}: "
+            f"expected one of {choices!s:.200}. Correct the value, or add it to `choices=`."
+        )
+    return numbered
+
+
+def _spelling(value: object) -> str:
+    return (
+        f"{value:.7g}"
+        if isinstance(value, float) and not value.is_integer()
+        else str(value).removesuffix(".0")
+    )

@@ -1,0 +1,115 @@
+"""Logs that are already in memory: data frames, dicts of arrays, and RLDS datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tfrnnpolicy.data.log import Column, join_columns, naming
+from tfrnnpolicy.data.readers import arrow, layouts
+from tfrnnpolicy.data.readers.roles import is_usual
+from tfrnnpolicy.data.readers.source import Request
+from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable, Table, block
+
+FINAL = "final_observation"
+
+
+def table_of(source: Any, request: Request) -> Table:
+    """Of whatever `Episodes.load` takes beside a path."""
+    if hasattr(source, "__arrow_c_stream__"):
+        library = arrow.library("Reading a data frame")
+        try:
+            return arrow.of(library.table(source), request)
+        except (library.ArrowException, ValueError) as error:
+            raise ValueError(
+                f"The table has no Arrow form ({error!s:.300}). Drop that column, give it one type, or pass "
+                "arrays of several axes to `Episodes.from_list`."
+            ) from None
+    if isinstance(source, Mapping):
+        return layouts.recognized(ArrayTable.of(_columns(source)))
+    if hasattr(source, "element_spec") and isinstance(source.element_spec, Mapping):
+        return _rlds(source, request)
+    raise TypeError(
+        "`path`: expected a path, a pandas, Polars or Arrow table, a dict of columns or an RLDS dataset, "
+        f"got {source!r:.80}. For a list of episodes, use `Episodes.from_list`."
+    )
+
+
+def episodes_table(episodes: Iterable[Any]) -> Table:
+    """Of a dict of columns for each episode."""
+    tables = {}
+    for number, episode in enumerate(episodes):
+        if not isinstance(episode, Mapping):
+            raise TypeError(
+                f"Episode {number} is {episode!r:.80}: expected a dict of arrays, with a row for each step."
+            )
+        columns = _columns(episode)
+        final = columns.pop(FINAL, None)
+        for name in (
+            [name for name in columns if is_usual(name, "observation")][:1] if final is not None else ()
+        ):
+            with naming(f"In episode {number}"):
+                columns[name] = join_columns(name, [columns[name], _as_row(final, columns[name])])
+        tables[number] = ArrayTable.of(columns)
+    if not tables:
+        raise ValueError("`episodes` is empty: expected at least one dict of arrays.")
+    return layouts.with_next(EpisodeTable(tables))
+
+
+def _rlds(dataset: Any, request: Request) -> Table:
+    """Episodes whose `steps` are a dataset, or batched; or else a dataset of the steps themselves."""
+    import tensorflow as tf  # The caller has, and reading other logs does not need it.
+
+    if dataset.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise ValueError("The dataset never ends. Pass a part of it, with `dataset.take`.")
+
+    def counted(values: Any) -> Any:
+        arrays = tf.nest.map_structure(
+            lambda x: x.to_list() if hasattr(x, "to_list") else np.asarray(x), values
+        )
+        request.reserve(sum(np.asarray(array).nbytes for array in tf.nest.flatten(arrays)))
+        return arrays
+
+    def steps_of(steps: Any) -> Mapping[str, Column]:
+        if isinstance(steps, Mapping):
+            return counted(steps)
+        rows = [counted(step) for step in steps]
+        return {name: _stacked([row[name] for row in rows]) for name in steps.element_spec}
+
+    if "steps" not in dataset.element_spec:
+        return ArrayTable.of(steps_of(dataset))
+    table = episodes_table(steps_of(episode["steps"]) for episode in dataset)
+    return layouts.without_rewards_if_absent(table, "reward")
+
+
+def _stacked(rows: list[Any]) -> Column:
+    if rows and isinstance(rows[0], Mapping):
+        return {key: _stacked([row[key] for row in rows]) for key in rows[0]}
+    return block(rows)
+
+
+def _columns(given: Mapping[Any, Any]) -> dict[str, Column]:
+    columns = {}
+    for name, value in given.items():
+        if name == "next" and hasattr(value, "items"):
+            columns |= {f"next/{key}": _array(part) for key, part in value.items()}
+        else:
+            columns[str(name)] = value if name == FINAL else _array(value)
+    return columns
+
+
+def _array(value: Any) -> Column:
+    """Tensors and series as NumPy."""
+    if isinstance(value, Mapping):
+        return {key: _array(part) for key, part in value.items()}
+    return np.asarray(value) if hasattr(value, "__array__") else value
+
+
+def _as_row(member: Any, like: Column) -> Column:
+    if isinstance(like, Mapping):
+        return {key: _as_row(member[key], part) for key, part in like.items()}
+    if type(like) is tuple:
+        return tuple(map(_as_row, member, like))
+    return np.asarray(member)[None] if isinstance(like, np.ndarray) else [member]

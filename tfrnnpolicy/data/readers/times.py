@@ -1,0 +1,93 @@
+"""A column of times: reading it, and finding the gaps in it."""
+
+from __future__ import annotations
+
+import datetime
+
+import numpy as np
+
+from tfrnnpolicy.data.log import Where, counted
+
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+# Numbers from here on are taken for a clock's, as seconds since 1970 are, and not for durations.
+_CLOCK_NUMBERS = 1e8
+# In a log that was written at a fixed rate, a step this many intervals long has lost a row.
+_LOST_ROW = 1.5
+_LONG_PAUSE = 10
+
+
+def read_times(
+    name: str, labels: np.ndarray, time_format: str | None, where: Where
+) -> tuple[np.ndarray, bool]:
+    """Times `[N]`, in seconds or else as the numbers that were logged, and whether a clock gave them."""
+    labels = labels.reshape(len(labels))
+    if labels.dtype.kind in "Mm":
+        times, is_clock = (labels - labels[0]) / np.timedelta64(1, "s"), True
+    elif time_format is None and (numbers := _numbers(labels)) is not None:
+        times, is_clock = numbers, bool(numbers.min() >= _CLOCK_NUMBERS)
+    else:
+        times, is_clock = (
+            np.array([_seconds(name, labels, row, time_format, where) for row in range(len(labels))]),
+            True,
+        )
+    if not np.isfinite(times).all():
+        raise ValueError(f"`{name}` is empty at {where(int(np.isfinite(times).argmin()))}: expected a time.")
+    return times, is_clock
+
+
+def gaps(
+    strides: np.ndarray,
+    inside: np.ndarray,
+    max_gap: float | None,
+    may_guess: bool,
+    where: Where,
+    notes: list[str],
+) -> np.ndarray:
+    """`[N - 1]`, true on each row before a gap.
+
+    Args:
+        strides: `[N - 1]`, the time from each row to the next.
+        inside: `[N - 1]`, where those two are in one episode.
+        max_gap: The longest stride that is no gap.
+        may_guess: Whether a log with a fixed rate is cut wherever it has lost a row, if `max_gap` is None.
+        where: Names a row.
+        notes: Receives what was cut, or looks like a gap.
+    """
+    usual = float(np.median(strides[inside])) if inside.any() else 0.0
+    limit = max_gap
+    if limit is None and may_guess and usual and np.isclose(strides[inside], usual, 0.01).mean() > 0.5:
+        limit = _LOST_ROW * usual
+    found = inside & (strides > (_LONG_PAUSE * usual or np.inf if limit is None else limit))
+    if found.any():
+        first = f"{counted(int(found.sum()), 'gap')}, the first after {where(int(found.argmax()))}"
+        if limit is None:
+            notes.append(f"The times have {first}. To cut episodes there, pass `max_gap=`.")
+        else:
+            notes.append(f"Cut at {first}, where over {limit:g} s passed; `max_gap=` sets that.")
+    return found & (limit is not None)
+
+
+def _numbers(labels: np.ndarray) -> np.ndarray | None:
+    try:
+        return labels if labels.dtype.kind == "i" else labels.astype(np.float64)
+    except (ValueError, TypeError):
+        return None
+
+
+def _seconds(name: str, labels: np.ndarray, row: int, time_format: str | None, where: Where) -> float:
+    text = str(labels[row])
+    try:
+        time = (
+            datetime.datetime.strptime(text, time_format)
+            if time_format
+            else datetime.datetime.fromisoformat(text)
+        )
+    except ValueError:
+        expected = (
+            f"the `time_format` {time_format!r}" if time_format else "ISO 8601, such as 2025-01-31 14:05"
+        )
+        raise ValueError(
+            f"`{name}` holds {text!r:.40} at {where(row)}: expected {expected}. Pass its format, such as "
+            "`time_format='%d/%m/%Y %H:%M'`, or `columns={'time': None}` to keep the rows' order."
+        ) from None
+    return (time.replace(tzinfo=time.tzinfo or datetime.UTC) - _EPOCH).total_seconds()
