@@ -42,7 +42,10 @@ def reference(name: str, variant: str = "") -> tuple[trp.PPO, object]:
     if work.pixels:
         options |= {"encoder": atari_cnn(), "normalize_observations": False}
     policy = kind.from_env(env, units=work.units, **options, **NETWORK)
-    options = {"overlap": True} if variant == "overlap" else {}
+    # Adam and a fixed entropy bonus, as the peers have them.
+    options = {"learning_rate": 1e-3, "entropy_weight": 0.003} | (
+        {"overlap": True} if variant == "overlap" else {}
+    )
     return trp.PPO(
         policy, rollout_length=work.rollout, update_epochs=work.passes, target_kl=None, **options
     ), env

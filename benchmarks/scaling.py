@@ -164,6 +164,34 @@ def logs() -> dict:
     return {"million": results[1_000_000], "ten_million": results[10_000_000]}
 
 
+def large_logs() -> dict:
+    """Loading a saved log, splitting it and taking its statistics, at one and at ten times the size."""
+
+    def frames(size: int) -> np.ndarray:
+        return np.random.default_rng(0).integers(256, size=(6_000 * size, 84, 84, 1), dtype=np.uint8)
+
+    def lists_with_an_outlier(size: int) -> list[np.ndarray]:
+        usual = np.ones((3, 32), "f")
+        return [np.ones((10_000, 32), "f") if step == 77 else usual for step in range(100_000 * size)]
+
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for make in (frames, lists_with_an_outlier):
+            results[make.__name__] = []
+            for size in (1, 10):
+                observations, path = make(size), Path(folder) / "log.npz"
+                ends = np.arange(len(observations)) % 100 == 99
+                episodes = trp.Episodes.from_arrays(observations, ends.astype(int), ends, ends)
+                episodes.save(path)
+                policy = trp.LSTMPolicy.from_episodes(episodes)
+                del observations, episodes
+                idle, start = reset_peak(), time.perf_counter()
+                policy.adapt(trp.Episodes.load(path).split(0.1)[0])
+                found = {"seconds": time.perf_counter() - start, "mb": resident("VmHWM") - idle}
+                results[make.__name__].append(found | {"arrays_mb": path.stat().st_size / 2**20})
+    return results
+
+
 def replay() -> dict:
     """R2D2's prioritised sampling beside its updates, with 100,000 and 1,000,000 steps stored, in turns."""
     results, fits, env = {}, {}, "CartPole-v1"
@@ -198,7 +226,9 @@ def replay() -> dict:
     return results
 
 
-MEASUREMENTS = {f.__name__: f for f in (sequences, items, masks, acting_memory, long_run, logs, replay)}
+MEASUREMENTS = {
+    f.__name__: f for f in (sequences, items, masks, acting_memory, long_run, logs, large_logs, replay)
+}
 
 if __name__ == "__main__":
     harness.serve(MEASUREMENTS)

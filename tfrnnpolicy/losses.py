@@ -17,6 +17,8 @@ __all__ = [
     "clipped_surrogate",
     "cloning",
     "duelling_q",
+    "expectile",
+    "greatest_entropy",
     "importance_weights",
     "log_barrier",
     "masked_mean",
@@ -58,6 +60,11 @@ def squared_error(predictions: Tensor, targets: Tensor) -> Tensor:
     return 0.5 * tf.square(predictions - tf.stop_gradient(targets))
 
 
+def expectile(predictions: Tensor, targets: Tensor, level: float) -> Tensor:
+    """`squared_error`, weighted by `2 * level` where the target is higher and `2 * (1 - level)` elsewhere."""
+    return 2 * tf.where(targets > predictions, level, 1 - level) * squared_error(predictions, targets)
+
+
 def advantage_weights(advantages: Tensor, beta: float, limit: float) -> Tensor:
     """`min(exp(beta * A), limit)`, without overflow and without a gradient."""
     return tf.stop_gradient(tf.exp(tf.minimum(beta * advantages, tf.math.log(limit))))
@@ -72,6 +79,15 @@ def log_barrier(distribution: ActionDistribution) -> Tensor:
     if not parts:
         return tf.zeros(distribution.layout()[0])
     return -_weighted_scores([part.log_probs() for part in parts], [part.even_probs() for part in parts])
+
+
+def greatest_entropy(distribution: ActionDistribution) -> Tensor:
+    """The entropy of choosing evenly among the allowed choices, summed over the action's discrete parts."""
+    parts = [part for part in parts_of(distribution) if isinstance(part, Categorical)]
+    counts = [tf.reduce_sum(tf.cast(part.allowed(), tf.float32), -1) for part in parts]
+    return sum(
+        (part.sum_event(tf.math.log(n)) for part, n in zip(parts, counts)), tf.zeros(distribution.layout()[0])
+    )
 
 
 def duelling_q(value: Tensor, advantages: ActionDistribution, actions: Tree) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import numpy as np
@@ -13,7 +13,11 @@ from tfrnnpolicy._internal import checks, files
 Logs = Mapping[str, Sequence[float]]
 History: TypeAlias = keras.callbacks.History | Logs
 
-_RETURNS = {"episode_return": "training episodes", "eval_return": "evaluation"}
+_RETURNS = {
+    "episode_return": "training episodes",
+    "eval_return": "evaluation",
+    "estimated_return": "estimated from the logs",
+}
 _LOSSES = {"loss": "training", "val_loss": "validation"}
 
 
@@ -73,6 +77,28 @@ def plot_memory(
     axes.autoscale(axis="y")
     axes.legend(frameon=False)
     return _finished(figure, path, title)
+
+
+class ActionPanel(NamedTuple):
+    """One entry of the action over time, and the names of its choices if it has any."""
+
+    label: str
+    logged: np.ndarray
+    predicted: np.ndarray
+    choices: Sequence[object] | None
+
+
+def plot_action_panels(panels: Sequence[ActionPanel], path: files.PathLike | None) -> Any:
+    figure, grid = _figure(len(panels))
+    for axes, panel in zip(grid, panels):
+        axes.plot(panel.logged, color="0.6", drawstyle="steps-mid", label="logged")
+        axes.plot(panel.predicted, linewidth=1, drawstyle="steps-mid", label="policy")
+        axes.set_xlabel("step")
+        axes.set_ylabel(panel.label, parse_math=False)
+        if panel.choices:
+            axes.set_yticks(range(len(panel.choices)), map(str, panel.choices), parse_math=False)
+    figure.legend(*grid[0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=2)
+    return _finished(figure, path, None)
 
 
 def epochs_of(run: Logs, key: str) -> np.ndarray:

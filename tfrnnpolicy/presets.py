@@ -11,6 +11,7 @@ import keras
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.algorithms.bc import BC
+from tfrnnpolicy.algorithms.iql import IQL
 from tfrnnpolicy.algorithms.marwil import MARWIL
 from tfrnnpolicy.algorithms.ppo import PPO
 from tfrnnpolicy.algorithms.r2d2 import R2D2
@@ -30,7 +31,14 @@ CORES: dict[str, type[Policy]] = {
     "linear": LinearRecurrentPolicy,
     "none": Policy,
 }
-LEARNERS: dict[str, type[Learner]] = {"ppo": PPO, "bc": BC, "marwil": MARWIL, "sac": SAC, "r2d2": R2D2}
+LEARNERS: dict[str, type[Learner]] = {
+    "ppo": PPO,
+    "bc": BC,
+    "marwil": MARWIL,
+    "sac": SAC,
+    "r2d2": R2D2,
+    "iql": IQL,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +48,7 @@ class Preset:
     Attributes:
         env: The id of the env that it was made for.
         core: "lstm", "gru", "transformer", "linear" or "none".
-        learner: "ppo", "bc", "marwil", "sac" or "r2d2".
+        learner: "ppo", "bc", "marwil", "iql", "sac" or "r2d2".
         policy_options: Arguments of the policy.
         learner_options: Arguments of the learner.
         fit_options: Arguments of `fit`.

@@ -64,12 +64,17 @@ def n_step_returns(batch: Mapping[str, Tensor], values: Tensor, discount: float,
     return returns
 
 
-def discounted_returns(batch: Mapping[str, Tensor], values: Tensor, discount: float) -> Tensor:
-    """`n_step_returns` as far as the window reaches: the value is used only at its last observation."""
+def discounted_returns(
+    batch: Mapping[str, Tensor], values: Tensor, discount: float, trace: float = 1.0
+) -> Tensor:
+    """`G[t] = r[t] + discount * (trace * G[t + 1] + (1 - trace) * values[t + 1])`, to the window's end.
+
+    With a `trace` of 1, the value is used only at the window's last observation.
+    """
 
     def retreat(later: Tensor, *step: Tensor) -> tuple[Tensor, list[Tensor]]:
         returns = _back_up(*step, discount * later)  # type: ignore[call-arg]
-        return returns, [returns]
+        return trace * returns + (1 - trace) * step[-1], [returns]
 
     steps = [time_major(x) for x in (batch["rewards"], batch["terminated"], _has_successor(batch), values)]
     return time_major(scan(retreat, tf.zeros_like(values[:, 0]), steps, reverse=True)[1][0])

@@ -5,6 +5,7 @@ from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.training.critic import Critic
 from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.objective import Losses
 from tfrnnpolicy.training.off_policy import OffPolicyLearner
 from tfrnnpolicy.training.on_policy import OnPolicyLearner
@@ -18,6 +19,7 @@ __all__ = [
     "Gradients",
     "Learner",
     "Losses",
+    "Muon",
     "Number",
     "OffPolicyLearner",
     "OnPolicyLearner",

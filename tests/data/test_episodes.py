@@ -43,7 +43,11 @@ def test_time_limit_relabels_and_cuts_a_log_with_one_flag():
     )
     assert episodes.lengths.tolist() == [3, 4, 2]
     assert episodes.terminated.tolist() == [True, False, True]
-    assert Episodes.from_arrays(**arrays(truncated=np.arange(6) == 3), time_limit=2).terminated.sum() == 0
+
+
+def test_a_log_with_both_flags_keeps_them_at_the_time_limit():
+    episodes = Episodes.from_arrays(np.zeros((3, 1)), [0] * 3, [1] * 3, [0, 0, 1], [0, 0, 0], time_limit=3)
+    assert episodes.terminated.tolist() == [True]
 
 
 @pytest.mark.parametrize(
@@ -175,4 +179,4 @@ def test_split_is_by_episode_and_repeatable():
     assert episodes.split(0.25, seed=1)[1].returns.tolist() == validation.returns.tolist()
     assert len(episodes.split(0.001)[1]) == 1
     with pytest.raises(ValueError, match="at least two episodes"):
-        episodes[0].split(0.5)
+        episodes[0].split(0.5, by="episode")

@@ -107,7 +107,8 @@ def path(tmp_path_factory):
 
 
 def assert_same(ours, theirs):
-    np.testing.assert_equal(vars(ours._store), vars(theirs._store))
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    np.testing.assert_equal(ours.to_list(), theirs.to_list())
 
 
 @pytest.mark.parametrize("write", WRITERS)
@@ -210,7 +211,7 @@ def test_rllib_parquet_has_a_packed_array_in_each_cell(path):
 )
 def test_other_json_is_told_apart(path, text):
     path.write_text(text)
-    with pytest.raises(ValueError, match="not RLlib's JSON"):
+    with pytest.raises(ValueError, match="not JSON lines"):
         Episodes.load(path)
 
 
@@ -261,9 +262,9 @@ def test_saving_keeps_nested_spaces_and_masks(path):
 
 def test_a_newer_file_is_refused(path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saved, "FORMAT_VERSION", 2)
+        patch.setattr(saved, "FORMAT_VERSION", 3)
         write_saved(path, make_log([2]))
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         Episodes.load(path)
 
 

@@ -31,6 +31,20 @@ def test_a_gymnasium_log_fits_its_env(name, count, steps, mean_return, env_id):
     )
 
 
+def test_coach_ends_each_episode_with_its_final_observation():
+    episodes = Episodes.load(DATA / "coach/acrobot_dataset.csv")
+    assert (len(episodes), episodes.num_steps) == (30, 9804)
+    assert episodes.returns.mean() == pytest.approx(-326.233, abs=5e-4)
+    assert episodes._store.has_final.all() and episodes.observation_space.shape == (6,)
+    assert episodes.terminated.tolist() == (episodes.lengths < 500).tolist()
+
+
+def test_reagent_samples_steps_out_of_order():
+    episodes = Episodes.load(DATA / "reagent/cartpole_training_data.json")
+    assert (len(episodes), episodes.num_steps, episodes.returns.sum()) == (85, 200, 200)
+    assert episodes.observation_space.shape == (4,) and "gaps" in episodes.summary()
+
+
 def test_rllib_dones_at_the_time_limit():
     path = DATA / "rllib/cartpole_large_2020-07_packed.json"
     assert Episodes.load(path).terminated.tolist() == [True] * 21 + [False]

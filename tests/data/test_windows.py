@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tfrnnpolicy._internal import lists
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.windows import Windows
 
@@ -70,7 +71,7 @@ def test_rows_have_any_shape_and_minus_one_is_padding():
 
 
 def test_a_final_observation_brings_its_own_list_and_mask():
-    batch = Windows(with_lists()._store, 2, lookahead=1).batch(np.array([0]))
+    batch = lists.padded(Windows(with_lists()._store, 2, lookahead=1).batch(np.array([0])))
     jobs = batch["observations"]["jobs"]
     assert jobs.lengths.tolist() == [[1, 2, 9]] and jobs.values.shape == (1, 3, 16, 2)
     assert jobs.values[0, 2, :9].tolist() == [[2, 3]] * 9

@@ -164,6 +164,10 @@ def strategy_of(owner: keras.Model | keras.optimizers.Optimizer) -> tf.distribut
     return getattr(owner, "_distribute_strategy", None) or getattr(owner, "_distribution_strategy", None)
 
 
+def momentum_of(adam: keras.optimizers.Adam, variable: keras.Variable) -> keras.Variable:
+    return adam._momentums[adam._get_variable_index(variable)]
+
+
 def run_in_turn(callbacks: keras.callbacks.CallbackList) -> None:
     """Keeps batch callbacks on the calling thread: a second one would compete with the envs."""
     callbacks._async_train = callbacks._async_test = False

@@ -26,6 +26,8 @@ class MARWIL(Learner):
         beta: How much better actions are preferred. 0 is behaviour cloning.
         max_weight: The bound on the exponential weight.
         discount: The discount per step.
+        gae_lambda: The trace of the returns. Near 1 the value of a small log comes to know each episode's
+            luck by heart, and then finds no action better than another.
         value_weight: The weight of the value loss.
         learning_rate: As in `Learner`, like the remaining arguments.
     """
@@ -36,6 +38,7 @@ class MARWIL(Learner):
     beta = Setting.number(0)
     max_weight = Setting.number(1)
     discount = Setting.number(0, 1)
+    gae_lambda = Setting.number(0, 1)
     value_weight = Setting.number(0)
 
     def __init__(
@@ -45,6 +48,7 @@ class MARWIL(Learner):
         beta: Number = 1.0,
         max_weight: Number = 20.0,
         discount: Number = 0.99,
+        gae_lambda: Number = 0.8,
         value_weight: Number = 1.0,
         learning_rate: Number = 3e-3,
         learning_rate_schedule: str = "cosine",
@@ -61,6 +65,7 @@ class MARWIL(Learner):
         self.beta = beta
         self.max_weight = max_weight
         self.discount = discount
+        self.gae_lambda = gae_lambda
         self.value_weight = value_weight
         self._mean_square_advantage = self.add_weight(shape=(), initializer="ones", trainable=False)
         # Steps, episode ends and the sum of |reward| in the data, which give the size of a return.
@@ -74,7 +79,9 @@ class MARWIL(Learner):
 
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
         scaled = {**batch, "rewards": batch["rewards"] * self._reward_scale()}
-        targets = returns.discounted_returns(scaled, tf.stop_gradient(outputs.value), self.discount)
+        targets = returns.discounted_returns(
+            scaled, tf.stop_gradient(outputs.value), self.discount, self.gae_lambda
+        )
         advantages = (targets - outputs.value) * tf.math.rsqrt(self._mean_square_advantage + 1e-8)
         weights = losses.advantage_weights(advantages, self.beta, self.max_weight)
         cloning = losses.cloning(outputs.distribution, batch["actions"], batch["loss_mask"])

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy import losses, returns
+from tfrnnpolicy.cores import Transformer
+from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.toolkit import (
     Arrays,
     Batch,
     Gradients,
     Losses,
+    Muon,
     Number,
     OnPolicyLearner,
     Policy,
@@ -21,6 +27,10 @@ from tfrnnpolicy.toolkit import (
 # Once every episode goes equally well, advantages are only the critic's noise. Blown up to unit size, they
 # would walk a solved policy away from its solution. This is in units where returns are about 1.
 _LEAST_DEVIATION = 0.1
+_ADAM_RATE, _MUON_RATE, _TRANSFORMER_RATE = 1e-3, 5e-3, 2.5e-3
+# The default bonus rises as the entropy falls below this share of its greatest, and is full after the ramp.
+_SETTLING, _RAMP = 0.55, 0.1
+_LEAST_BONUS, _MOST_BONUS = 0.003, 0.05
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -32,7 +42,8 @@ class PPO(OnPolicyLearner):
         discount: The discount per step.
         gae_lambda: The trace of generalised advantage estimation.
         clip: How far the probability ratio may move from 1.
-        entropy_weight: The weight of the entropy bonus.
+        entropy_weight: The weight of the entropy bonus. By default 0.003, and up to 0.05 while discrete
+            choices are settling; both fall to 0 over each call to `fit`.
         barrier_weight: The weight of `-mean(log p)` over the allowed discrete choices. Unlike the entropy
             bonus, it brings back a choice that has become very unlikely.
         value_weight: The weight of the value loss.
@@ -40,15 +51,18 @@ class PPO(OnPolicyLearner):
         scale_rewards: Whether to divide rewards by the running deviation of the discounted return.
         warmup_rollouts: If the policy was trained before, by `BC` say, only its value learns for this many
             rollouts, and the learning rate then rises over twice as many, so that it keeps what it knows.
+        learning_rate: If given, the optimiser is Adam. By default a new policy of built-in layers gets
+            `Muon`, at a rate that suits its core and width, and any other Adam at 0.001.
         rollout_length: As in `OnPolicyLearner`, like the remaining arguments.
     """
 
     batch_fields = ("log_prob", "advantages", "value_targets")
+    _uses_muon = False
 
     discount = Setting.number(0, 1)
     gae_lambda = Setting.number(0, 1)
     clip = Setting.number(0)
-    entropy_weight = Setting.number(0)
+    entropy_weight = Setting.number(0, optional=True)
     barrier_weight = Setting.number(0)
     value_weight = Setting.number(0)
     target_kl = Setting.number(0, optional=True)
@@ -59,19 +73,19 @@ class PPO(OnPolicyLearner):
         self,
         policy: Policy,
         *,
-        rollout_length: int = 64,
-        update_epochs: int = 4,
+        rollout_length: int = 128,
+        update_epochs: int = 3,
         overlap: bool = False,
-        discount: Number = 0.99,
-        gae_lambda: Number = 0.9,
+        discount: Number = 0.98,
+        gae_lambda: Number = 0.85,
         clip: Number = 0.2,
-        entropy_weight: Number = 0.003,
+        entropy_weight: Number | None = None,
         barrier_weight: Number = 0.001,
         value_weight: Number = 1.0,
         target_kl: Number | None = 0.05,
         scale_rewards: bool = True,
         warmup_rollouts: int = 4,
-        learning_rate: Number = 1e-3,
+        learning_rate: Number | None = None,
         learning_rate_schedule: str = "linear",
         max_gradient_norm: Number | None = 0.5,
         name: str | None = None,
@@ -81,7 +95,7 @@ class PPO(OnPolicyLearner):
             rollout_length=rollout_length,
             update_epochs=update_epochs,
             overlap=overlap,
-            learning_rate=learning_rate,
+            learning_rate=_ADAM_RATE if learning_rate is None else learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
             name=name,
@@ -96,6 +110,24 @@ class PPO(OnPolicyLearner):
         self.scale_rewards = scale_rewards
         self.warmup_rollouts = warmup_rollouts
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
+        if learning_rate is None and policy.network.is_built_in and not policy.is_trained:
+            self._uses_muon = True
+            rate = _TRANSFORMER_RATE if isinstance(policy.core, Transformer) else _MUON_RATE
+            self.learning_rate = rate * math.sqrt(64 / max(getattr(policy.core, "units", 64), 64))
+            self.compile()
+
+    def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
+        return (
+            Muon(learning_rate, epsilon=1e-6) if self._uses_muon else super().default_optimizer(learning_rate)
+        )
+
+    def chosen_settings(self) -> str:
+        entropy = (
+            ", and the entropy's weight follows how far the policy has settled"
+            if self.entropy_weight is None
+            else ""
+        )
+        return f"The optimiser is {type(self.optimizer).__name__} at a rate of {self.learning_rate:.2g}{entropy}."
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
@@ -108,10 +140,11 @@ class PPO(OnPolicyLearner):
         return {
             "advantages": self.standardized(advantages, rollout["mask"], least_deviation),
             "value_targets": advantages + rollout["value"],
+            "remaining": np.full(advantages.shape, 1 - self.progress),
         }
 
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
-        distribution = outputs.distribution
+        distribution, entropy = outputs.distribution, outputs.distribution.entropy()
         # With `overlap` an older policy acted. The ratio is then clipped around the one that these updates
         # began with, and weighted by how much likelier that makes the action (Hilton et al. 2022).
         proximal = batch.get("proximal_log_prob", batch["log_prob"])
@@ -121,7 +154,7 @@ class PPO(OnPolicyLearner):
             Losses()
             .add("policy_loss", losses.clipped_surrogate(log_ratio, advantages, self.clip))
             .add("value_loss", losses.squared_error(outputs.value, batch["value_targets"]), self.value_weight)
-            .add("entropy", distribution.entropy(), -self.entropy_weight)
+            .add("entropy", entropy, -self._entropy_weight(batch, distribution, entropy))
             .add("barrier", losses.log_barrier(distribution), self.barrier_weight)
             .add("kl", losses.approximate_kl(log_ratio), 0)
             .add("clip_fraction", tf.abs(tf.math.expm1(log_ratio)) > self.clip, 0)
@@ -144,6 +177,19 @@ class PPO(OnPolicyLearner):
     def learning_rate_factor(self, progress: float) -> float:
         left, rising = int(self._warmup_left.numpy()), 2 * self.warmup_rollouts
         return super().learning_rate_factor(progress) * (1 if left > rising else 1 - left / (rising + 1))
+
+    def _entropy_weight(
+        self, batch: Batch, distribution: ActionDistribution, entropy: tf.Tensor
+    ) -> tf.Tensor:
+        """A large bonus would drown the first weak signal, and a small one lets choices settle before the memory has."""
+        if self.entropy_weight is not None:
+            return self.entropy_weight
+        mask = batch["loss_mask"]
+        greatest = losses.masked_mean(losses.greatest_entropy(distribution), mask)
+        share = tf.stop_gradient(losses.masked_mean(entropy, mask)) / tf.maximum(greatest, 1e-6)
+        remaining = losses.masked_mean(batch["remaining"], mask) if "remaining" in batch else 1.0
+        settled = tf.where(greatest > 0, tf.clip_by_value((_SETTLING * remaining - share) / _RAMP, 0, 1), 0.0)
+        return remaining * (_LEAST_BONUS + settled * (_MOST_BONUS - _LEAST_BONUS))
 
     def _count_down_warmup(self) -> None:
         if not self.env_steps and self.policy.is_trained:

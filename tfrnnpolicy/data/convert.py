@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from tfrnnpolicy._internal import lists
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
-from tfrnnpolicy.data.log import Column, Where, counted
+from tfrnnpolicy.data.log import Column, Where, counted, join_lists
 from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.spec import Group, Items, Leaf, Spec
 
@@ -102,20 +101,13 @@ def _packed(spec: Items, column: Column, where: Where) -> Packed:
         items, lengths = column.real_items(), column.lengths
     elif isinstance(column, list):
         rows = _by_row_on_failure(lambda rows: [dense.items_of(spec, row) for row in rows], column, where)
-        items, lengths = _items(rows), np.fromiter(map(len, rows), np.int32, len(rows))
+        items, lengths = join_lists(rows), np.fromiter(map(len, rows), np.int32, len(rows))
     else:
         return lists.packed(dense.dense(spec, column, 1))
     dense.check_list_size(spec, int(lengths.max(initial=0)))
     if not lengths.any():
         return Packed(lists.packed(dense.from_samples(spec.element, [])), lengths)
     return Packed(to_dense(spec.element, items, item_places(lengths, where)), lengths)
-
-
-def _items(rows: list[Any]) -> Column:
-    filled = [row for row in rows if len(row)]
-    if filled and all(isinstance(row, np.ndarray) and row.shape[1:] == filled[0].shape[1:] for row in filled):
-        return np.concatenate(filled)
-    return list(itertools.chain.from_iterable(filled))
 
 
 def one_hot_to_choices(actions: Column, count: int | None, notes: list[str]) -> Column:

@@ -219,7 +219,7 @@ class Episodes:
 
     @property
     def names(self) -> Names:
-        """What each part's `entries` and `choices` are called, as in `{"action": {"choices": ["down", "up"]}}`."""
+        """The names of each part's `entries` and `choices`: `{"action": {"choices": ["down", "up"]}}`."""
         return copy.deepcopy(self._store.names)
 
     @property

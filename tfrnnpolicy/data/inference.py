@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from gymnasium import spaces
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded
-from tfrnnpolicy.data.log import Column, take_rows
+from tfrnnpolicy.data.log import Column, join_lists, take_rows
 from tfrnnpolicy.spaces.names import Names
 from tfrnnpolicy.spaces.spec import MASK_KEY, MAX_DEPTH
 
@@ -162,7 +161,7 @@ def _items(column: Column) -> Column:
     if isinstance(column, np.ndarray) and column.ndim > 1:
         return column.reshape(len(column) * column.shape[1], *column.shape[2:])
     if isinstance(column, list) and all(isinstance(row, list | tuple | np.ndarray) for row in column):
-        return list(itertools.chain.from_iterable(column))
+        return join_lists(column)
     return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -122,6 +123,14 @@ def join_columns(name: str, parts: Sequence[Column]) -> Column:
     if all(isinstance(part, tuple) and len(part) == len(first) for part in parts):
         return tuple(join_columns(name, group) for group in zip(*parts))
     raise ValueError(f"The column {name!r} changes its structure from part to part: expected one space.")
+
+
+def join_lists(rows: Sequence[Any]) -> Column:
+    """The items of all these lists as one column."""
+    filled = [row for row in rows if len(row)]
+    if filled and all(isinstance(row, np.ndarray) and row.shape[1:] == filled[0].shape[1:] for row in filled):
+        return np.concatenate(filled)
+    return list(itertools.chain.from_iterable(filled))
 
 
 def equal_rows(first: Column, second: Column) -> np.ndarray:

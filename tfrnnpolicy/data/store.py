@@ -14,7 +14,7 @@ from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.spaces.names import Names
 from tfrnnpolicy.spaces.spec import action_spec, describe, difference, leaves, observation_spec
 
-_CHUNK_BYTES = 1 << 23
+_CHUNK_BYTES = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

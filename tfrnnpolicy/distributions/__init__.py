@@ -3,6 +3,15 @@
 from tfrnnpolicy.distributions.base import ActionDistribution
 from tfrnnpolicy.distributions.categorical import Categorical
 from tfrnnpolicy.distributions.joint import Joint, parts_of
+from tfrnnpolicy.distributions.mixture import NormalMixture
 from tfrnnpolicy.distributions.normal import DiagonalNormal, SquashedNormal
 
-__all__ = ["ActionDistribution", "Categorical", "DiagonalNormal", "Joint", "SquashedNormal", "parts_of"]
+__all__ = [
+    "ActionDistribution",
+    "Categorical",
+    "DiagonalNormal",
+    "Joint",
+    "NormalMixture",
+    "SquashedNormal",
+    "parts_of",
+]

@@ -7,13 +7,23 @@ from tfrnnpolicy.envs.opening import open_envs
 from tfrnnpolicy.envs.tasks.dispatch import Dispatch
 from tfrnnpolicy.envs.tasks.hidden import HideObservations
 from tfrnnpolicy.envs.tasks.recall import RecallCue
+from tfrnnpolicy.envs.tasks.room import HeatedRoom
 from tfrnnpolicy.envs.tasks.tmaze import TMaze
 
-__all__ = ["Dispatch", "EnvBatch", "HideObservations", "RecallCue", "TMaze", "Timestep", "open_envs"]
+__all__ = [
+    "Dispatch",
+    "EnvBatch",
+    "HeatedRoom",
+    "HideObservations",
+    "RecallCue",
+    "TMaze",
+    "Timestep",
+    "open_envs",
+]
 
 
 def _register() -> None:
-    for task in (Dispatch, RecallCue, TMaze):
+    for task in (Dispatch, HeatedRoom, RecallCue, TMaze):
         gym.register(f"tfrnnpolicy/{task.__name__}-v0", f"{__name__}:{task.__name__}")
     gym.register("tfrnnpolicy/TMaze100-v0", f"{__name__}:TMaze", kwargs={"length": 100})
     for name, velocities in (("CartPole", (1, 3)), ("Pendulum", (2,))):

@@ -2,6 +2,7 @@
 
 from tfrnnpolicy.heads.base import Features, Head, HeadSpec
 from tfrnnpolicy.heads.independent import Independent
+from tfrnnpolicy.heads.mixture import Mixture
 from tfrnnpolicy.heads.pointer import Pointer
 
-__all__ = ["Features", "Head", "HeadSpec", "Independent", "Pointer"]
+__all__ = ["Features", "Head", "HeadSpec", "Independent", "Mixture", "Pointer"]

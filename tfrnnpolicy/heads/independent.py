@@ -42,7 +42,7 @@ class Independent(Head):
     def create(self, spec: HeadSpec) -> None:
         self.action = spec.action
         self.hidden = spec.hidden_layers()
-        self.output_layer = small_output(sum(map(_width, leaves(spec.action))))
+        self.output_layer = small_output(sum(map(width, leaves(spec.action))))
         boxes = [leaf for leaf in leaves(spec.action) if not leaf.discrete]
         self.deviations = [self.add_weight(shape=leaf.shape, initializer="zeros") for leaf in boxes]
         self.deviation_layers = []
@@ -58,18 +58,18 @@ class Independent(Head):
         hidden = through(self.hidden, features.flat)
         parts = leaves(self.action)
         outputs = tensors.split_axis(self.output_layer(hidden), features.leading)
-        parameters = dict(zip(parts, tf.split(outputs, list(map(_width, parts)), -1)))
-        allowed = _mask_of_each([leaf for leaf in parts if leaf.discrete], action_mask)
+        parameters = dict(zip(parts, tf.split(outputs, list(map(width, parts)), -1)))
+        allowed = mask_of_each([leaf for leaf in parts if leaf.discrete], action_mask)
         boxes = [leaf for leaf in parts if not leaf.discrete]
 
         def part(leaf: Leaf, _: Tree) -> ActionDistribution:
             if leaf.discrete:
-                return _categorical(leaf, parameters[leaf], allowed.get(leaf), features.leading)
+                return categorical(leaf, parameters[leaf], allowed.get(leaf), features.leading)
             shape = [*features.leading, *leaf.shape]
             deviation = self.deviations[boxes.index(leaf)]
             if self.state_dependent_deviation:
                 deviation = deviation + tf.reshape(self.deviation_layers[boxes.index(leaf)](hidden), shape)
-            return _normal(leaf, tf.reshape(parameters[leaf], shape), deviation, features.action_scale)
+            return normal(leaf, tf.reshape(parameters[leaf], shape), deviation, features.action_scale)
 
         built = dense.map_leaves(part, self.action, dense.default_sample(self.action))
         return Joint(built) if isinstance(self.action, Group) else built
@@ -78,19 +78,19 @@ class Independent(Head):
         return {**super().get_config(), "state_dependent_deviation": self.state_dependent_deviation}
 
 
-def _width(leaf: Leaf) -> int:
+def width(leaf: Leaf) -> int:
     return int(leaf.choices.sum()) if leaf.discrete else leaf.size
 
 
-def _mask_of_each(discrete: list[Leaf], action_mask: Tensor) -> dict[Leaf, Tensor]:
+def mask_of_each(discrete: list[Leaf], action_mask: Tensor) -> dict[Leaf, Tensor]:
     if action_mask is None:
         return {}
-    ends = np.cumsum([0, *map(_width, discrete)]).tolist()
+    ends = np.cumsum([0, *map(width, discrete)]).tolist()
     # Sliced, since LiteRT cannot split booleans.
     return {leaf: action_mask[:, :, a:b] for leaf, (a, b) in zip(discrete, itertools.pairwise(ends))}
 
 
-def _categorical(leaf: Leaf, logits: Tensor, allowed: Tensor, leading: Sequence[Any]) -> Categorical:
+def categorical(leaf: Leaf, logits: Tensor, allowed: Tensor, leading: Sequence[Any]) -> Categorical:
     widest = int(leaf.choices.max())
     exists = np.arange(widest) < leaf.choices[:, None]
     if not exists.all():
@@ -104,7 +104,7 @@ def _categorical(leaf: Leaf, logits: Tensor, allowed: Tensor, leading: Sequence[
     return Categorical(tensors.reshape(logits, shape), mask, leaf.low, len(leaf.shape))
 
 
-def _normal(leaf: Leaf, loc: Tensor, deviation: Tensor, action_scale: ActionScale) -> DiagonalNormal:
+def normal(leaf: Leaf, loc: Tensor, deviation: Tensor, action_scale: ActionScale) -> DiagonalNormal:
     has_low, has_high = leaf.low > -1e30, leaf.high < 1e30
     # An entry with one bound starts just inside it, wherever that is.
     start = np.where(has_low & ~has_high, leaf.low + 1, np.where(has_high & ~has_low, leaf.high - 1, 0))

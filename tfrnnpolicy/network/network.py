@@ -130,10 +130,12 @@ class Network(keras.layers.Layer):
         copies.copy_state(self, other, trained_too=True)
         return other
 
-    def new_tower(self, name: str, *, points: bool) -> Tower:
+    def new_tower(self, name: str, *, points: bool, sees_actions: bool = False) -> Tower:
         """An unbuilt tower like the actor's, with weights of its own, that sees critic-only keys too."""
         core, encoder = copies.clone(self.given().core), copies.clone(self.given().encoder)
-        return Tower(self.architecture, self.interface.observation, core, encoder, points=points, name=name)
+        tower = Tower(self.architecture, self.interface.observation, core, encoder, points=points, name=name)
+        tower.sees_actions |= sees_actions
+        return tower
 
     def user_layers(self) -> list[keras.layers.Layer]:
         """Every layer that this package did not write, or that was put inside one such."""
@@ -141,6 +143,11 @@ class Network(keras.layers.Layer):
         roots = [*self.actor.named_encoders(encoder).values()]
         roots += [layer for layer in (getattr(core, "cell", core), head) if _is_users(layer)]
         return [layer for root in roots for layer in framework.sublayers(root) if layer.built]
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it has only this package's layers, and no convolution."""
+        return not self.user_layers() and all(len(weight.shape) < 4 for weight in self.weights)
 
     def design(self) -> Hashable | None:
         """All that the outputs depend on, apart from the weights; None if users' layers make that unknown."""

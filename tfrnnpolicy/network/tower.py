@@ -68,6 +68,7 @@ class Tower(keras.layers.Layer):
         self.architecture = architecture
         self.spec = spec
         self.core = core
+        self.sees_actions = interface.previous_action
         self.whole = encoder is not None and not isinstance(encoder, Mapping)
         custom = self.named_encoders(encoder)
         self.encoder = encoder_for(spec, style, custom) if leaves(spec) or self.whole else None
@@ -189,7 +190,7 @@ class Tower(keras.layers.Layer):
         """The previous action and reward, if they are inputs; zeros at an episode's start."""
         interface = self.architecture.interface
         history: list[Tensor] = []
-        if interface.previous_action:
+        if self.sees_actions:
             action = trees.map_tree(tensors.merge_axes, batch["previous_action"])
             history += trees.flatten(
                 dense.map_leaves(normalizer.action_scale.features, interface.action, action)

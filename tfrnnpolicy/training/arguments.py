@@ -80,7 +80,7 @@ def check_learns_from(learner: type[LearnsFrom], source: Data, kind: str) -> Non
         )
     if kind not in learner.learns_from:
         remedy = (
-            "Use BC, MARWIL, SAC or R2D2 for logs"
+            "Use BC, MARWIL, IQL, SAC or R2D2 for logs"
             if kind == "logs"
             else "Pass `Episodes`, or use PPO, SAC or R2D2"
         )

@@ -17,7 +17,62 @@ from tfrnnpolicy.training.means import Logs
 from tfrnnpolicy.training.sources.base import State
 
 
-class EvaluateInEnv(keras.callbacks.Callback):
+class KeepsBest(keras.callbacks.Callback):
+    """What callbacks share that score the policy under the log `monitor`, and keep its best weights."""
+
+    monitor: str
+
+    def __init__(self, restore_best: bool, filepath: files.PathLike | None):
+        super().__init__()
+        self.best_return = -math.inf
+        self._restore_best = restore_best
+        self._filepath = filepath
+        self._best_weights: list[np.ndarray] | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        """Refuses now what would fail after the first epoch."""
+        if self._filepath is not None:
+            if not os.fspath(self._filepath).endswith(".keras"):
+                raise ValueError(f"`filepath` must end in .keras, got {os.fspath(self._filepath)!r}.")
+            files.check_writable("filepath", self._filepath)
+            self.model.policy.get_config()
+
+    def consider(self, score: float) -> None:
+        """Keeps the policy's present weights, unless earlier ones scored higher."""
+        # A checkpoint without our state still has the earlier scores, and a better file must be kept.
+        self.best_return = max([self.best_return, *self.earlier_returns()])
+        if score >= self.best_return:
+            self.best_return = score
+            self._best_weights = self.model.policy.get_weights()
+            if self._filepath is not None:
+                self.model.policy.save(self._filepath)
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if not self._restore_best:
+            return
+        if self._best_weights is not None:
+            self.model.policy.set_weights(self._best_weights)
+        elif (
+            self._filepath is not None
+            and files.local_path(self._filepath).exists()
+            and self.earlier_returns()
+        ):
+            self.model.policy.load_weights(self._filepath)
+
+    def get_state(self) -> State:
+        """What a checkpoint keeps of it. Any callback can have this pair of methods."""
+        return {"best_return": self.best_return, "best_weights": self._best_weights}
+
+    def set_state(self, state: State) -> None:
+        self.best_return = state["best_return"]
+        self._best_weights = state["best_weights"]
+
+    def earlier_returns(self) -> list[float]:
+        """The scores in the history that count."""
+        return [score for score in self.model.history.history.get(self.monitor, []) if not math.isnan(score)]
+
+
+class EvaluateInEnv(KeepsBest):
     """Plays episodes after each epoch, logs their mean as `eval_return`, and keeps the best policy.
 
     List it before callbacks that monitor `eval_return`.
@@ -38,6 +93,8 @@ class EvaluateInEnv(keras.callbacks.Callback):
         best_return: The best mean return so far.
     """
 
+    monitor = "eval_return"
+
     def __init__(
         self,
         env: EnvLike,
@@ -51,26 +108,17 @@ class EvaluateInEnv(keras.callbacks.Callback):
         info_keys: Sequence[str] = (),
         workers: int | None = None,
     ):
-        super().__init__()
+        super().__init__(restore_best, filepath)
         self.greedy = greedy
-        self.best_return = -math.inf
         self._env = env
         self._workers = workers
         self._episodes = checks.whole("episodes", episodes, "episodes")
         self._seed = checks.seed(seed) if seed is not None else None
         self._info_keys = checks.names("info_keys", info_keys)
-        self._restore_best = restore_best
-        self._filepath = filepath
         self._stop_at = None if stop_at is None else checks.within("stop_at", stop_at, -math.inf)
-        self._best_weights: list[np.ndarray] | None = None
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
-        """Refuses now what would fail after the first epoch."""
-        if self._filepath is not None:
-            if not os.fspath(self._filepath).endswith(".keras"):
-                raise ValueError(f"`filepath` must end in .keras, got {os.fspath(self._filepath)!r}.")
-            files.check_writable("filepath", self._filepath)
-            self.model.policy.get_config()
+        super().on_train_begin(logs)
         with opened(self._env, default=self._workers or 1, workers=self._workers) as envs:
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
@@ -89,35 +137,6 @@ class EvaluateInEnv(keras.callbacks.Callback):
         if logs is not None:
             logs["eval_return"] = found.mean_return
             logs |= {f"eval_{key}": mean for key, mean in found.mean_info.items()}
-        # A checkpoint without our state still has the earlier scores, and a better file must be kept.
-        self.best_return = max([self.best_return, *self._earlier_returns()])
-        if found.mean_return >= self.best_return:
-            self.best_return = found.mean_return
-            self._best_weights = policy.get_weights()
-            if self._filepath is not None:
-                policy.save(self._filepath)
+        self.consider(found.mean_return)
         if self._stop_at is not None and found.mean_return >= self._stop_at:
             self.model.stop_training = True
-
-    def on_train_end(self, logs: Logs | None = None) -> None:
-        if not self._restore_best:
-            return
-        if self._best_weights is not None:
-            self.model.policy.set_weights(self._best_weights)
-        elif (
-            self._filepath is not None
-            and files.local_path(self._filepath).exists()
-            and self._earlier_returns()
-        ):
-            self.model.policy.load_weights(self._filepath)
-
-    def get_state(self) -> State:
-        """What a checkpoint keeps of it. Any callback can have this pair of methods."""
-        return {"best_return": self.best_return, "best_weights": self._best_weights}
-
-    def set_state(self, state: State) -> None:
-        self.best_return = state["best_return"]
-        self._best_weights = state["best_weights"]
-
-    def _earlier_returns(self) -> list[float]:
-        return [score for score in self.model.history.history.get("eval_return", []) if not math.isnan(score)]

@@ -16,7 +16,7 @@ from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Batch
 from tfrnnpolicy.distributions import ActionDistribution, Categorical, parts_of
-from tfrnnpolicy.heads import Features, Independent, Pointer
+from tfrnnpolicy.heads import Features, HeadSpec, Independent, Pointer
 from tfrnnpolicy.heads.base import created
 from tfrnnpolicy.heads.value import ValueHead
 from tfrnnpolicy.policy.policy import Policy
@@ -46,28 +46,39 @@ class Critic(keras.layers.Layer):
     Args:
         policy: Its design and its statistics are used, and its `seed` fixes the critic's first weights.
         number: Critics of different numbers start from different weights.
+        sees_actions: Whether its memory is told each previous action, even if the policy's is not. The
+            learner must then set `reads_previous_action`.
     """
 
-    def __init__(self, policy: Policy, number: int = 0):
+    def __init__(self, policy: Policy, number: int = 0, *, sees_actions: bool = False):
         super().__init__()
         net = policy.network
         self._network = lambda: net  # a closure, so that Keras does not count the policy's weights as ours
-        spec = net.architecture.head_spec()
-        spec = dataclasses.replace(spec, hidden_units=[*spec.hidden_units, spec.style.units])
+        spec = self._spec()
         pointer = net.interface.pointer
         with seeded(zlib.crc32(b"".join(w.numpy().tobytes() for w in net.action_head.weights), number)):
-            self.tower = net.new_tower("tower", points=True)
+            self.tower = net.new_tower("tower", points=True, sees_actions=sees_actions and pointer is None)
             self.base = ValueHead(spec)
             self.scores = None
             if any(leaf.discrete for leaf in self._leaves()):
                 self.scores = created(Independent() if pointer is None else Pointer(pointer), spec)
             batch = Batch(net.gate.padding_batch(1, 1))
+            batch["previous_action"] = batch["actions"]
             self.values(self.features(batch), batch["actions"])
         self.built = True
         original = net.critic or net.actor
         self.tower.start_from(
             original.core, {encoder.key: encoder.layer for encoder in original.user_encoders()}
         )
+
+    def new_value_head(self) -> ValueHead:
+        """A layer whose `value(features)`, `[B, T]`, can learn the value of a history from `features`."""
+        net = self._network()
+        batch = Batch(net.gate.padding_batch(1, 1))
+        with seeded(zlib.crc32(self.base.output_layer.kernel.numpy().tobytes())):
+            head = ValueHead(self._spec())
+            head.value(self.features(Batch(batch, previous_action=batch["actions"])))
+        return head
 
     def features(self, batch: Batch) -> Features:
         """What it makes of each step's history, before it is told an action."""
@@ -117,6 +128,11 @@ class Critic(keras.layers.Layer):
             through_probs += part.sum_event(tf.reduce_sum((probs - fixed) * tf.stop_gradient(lowest), -1))
         # Each entry gives an estimate of the same value, but only its own share of the gradient.
         return value / sum(part.noise_size() for part in parts) + through_probs
+
+    def _spec(self) -> HeadSpec:
+        """One layer deeper than the policy's heads."""
+        spec = self._network().architecture.head_spec()
+        return dataclasses.replace(spec, hidden_units=[*spec.hidden_units, spec.style.units])
 
     def _leaves(self) -> list[Leaf]:
         """The action's arrays, in the order of `tf.nest.flatten`."""

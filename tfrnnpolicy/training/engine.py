@@ -32,6 +32,7 @@ class Trainable(Updatable, Protocol):
     """What an `Engine` and a trainer need of a learner, which is a Keras model too."""
 
     learning_rate: float
+    reads_previous_action: bool
     stop_training: bool
     history: keras.callbacks.History
     weights: list[keras.Variable]
@@ -40,6 +41,8 @@ class Trainable(Updatable, Protocol):
     @property
     def envs(self) -> EnvBatch | None: ...
     def prepare_batch(self, arrays: Arrays, rng: np.random.Generator) -> Arrays: ...
+    def chosen_settings(self) -> str: ...
+
     def learning_rate_factor(self, progress: float) -> float: ...
 
 
@@ -154,6 +157,7 @@ class Engine:
             "truncated": flags,
             "rewards": np.zeros((2, 3), "f"),
         }
+        arrays["previous_action"] = arrays["actions"]
         prepared = self.learner.prepare_batch(_Forgiving(arrays), np.random.default_rng(0))
         return _Forgiving(trees.map_tree(tf.convert_to_tensor, prepared))
 
@@ -211,6 +215,13 @@ class Engine:
 
     def _prepared(self, windows: Arrays, burn_in: int | None, rng: np.random.Generator) -> Arrays:
         inputs = self.learner.policy.network.interface.input_names
+        if self.learner.reads_previous_action:
+            inputs.append("previous_action")
+            if "previous_action" not in windows:
+                earlier = trees.map_tree(
+                    lambda x: np.concatenate([x[:, :1], x[:, :-1]], 1), windows["actions"]
+                )
+                windows = {**windows, "previous_action": earlier}
         used = {name: x for name, x in windows.items() if name in inputs or name not in (*SEEN, "seq_lens")}
         used["observations"] = trees.even_widths(used["observations"], 2)
         return dict(self.learner.prepare_batch(Batch(split_burn_in(used, burn_in)), rng))

@@ -53,6 +53,8 @@ class Learner(LearnerModel):
         batch_fields: The fields that a user's own batches must have, beside the policy's inputs and
             `actions`.
         lookahead: How many observations past a sequence's loss steps the targets need.
+        reads_previous_action: Whether batches hold `previous_action` even if the policy does not take it.
+        default_updates: About how many updates `fit` makes on logs, unless it is given `epochs`.
         learns_from: "logs", "envs" or both.
         default_num_envs: How many envs `fit` makes from an id or a function.
         plays_greedily: Whether `evaluate` takes the likeliest actions in an env, or samples.
@@ -60,6 +62,8 @@ class Learner(LearnerModel):
 
     batch_fields: Collection[str] = ()
     lookahead: int = 0
+    reads_previous_action: bool = False
+    default_updates: int = 1500
     learns_from: ClassVar[Sequence[str]] = ("logs",)
     default_num_envs: int = 8
     plays_greedily: bool = False

@@ -100,6 +100,19 @@ class LearnerModel(Storable):
             return 1.0
         return SCHEDULES[self.learning_rate_schedule](progress)
 
+    def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
+        """The optimiser that is used unless `compile` is given another."""
+        return keras.optimizers.Adam(learning_rate, epsilon=1e-6)
+
+    def chosen_settings(self) -> str:
+        """What the learner chose by itself, for `fit` to print."""
+        return ""
+
+    @property
+    def progress(self) -> float:
+        """The share of the present call to `fit` that is done. Read it outside the graph."""
+        return self._settings.progress
+
     # Keras' steps.
 
     def train_step(self, batch: Batch) -> TensorLogs:
@@ -152,7 +165,8 @@ class LearnerModel(Storable):
         """Optional: sets how updates are made. It starts the optimiser afresh.
 
         Args:
-            optimizer: A Keras optimiser or its name; by default Adam at the learner's `learning_rate`.
+            optimizer: A Keras optimiser or its name; by default `default_optimizer` at the learner's
+                `learning_rate`.
             metrics: Keras metrics, over real steps. They compare the batch's actions with each choice's
                 probability, or with the greedy action where that is continuous.
             run_eagerly: Whether to run without graphs, for debugging.
@@ -236,7 +250,7 @@ class LearnerModel(Storable):
         with self._scope():
             self._has_default_optimizer = optimizer is None
             if optimizer is None:
-                optimizer = keras.optimizers.Adam(self._settings.read("learning_rate"), epsilon=1e-6)
+                optimizer = self.default_optimizer(self._settings.read("learning_rate"))
             # Weighted, so that padding can be left out by a weight of 0.
             Storable.compile(
                 self,

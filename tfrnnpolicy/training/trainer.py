@@ -9,12 +9,14 @@ import contextlib
 import dataclasses
 import math
 import time
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 
 import keras
 
 from tfrnnpolicy._internal import framework
 from tfrnnpolicy.training import optimizers
+from tfrnnpolicy.training.agreement import only_repeats
 from tfrnnpolicy.training.callbacks import EvaluateInEnv
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position
 from tfrnnpolicy.training.engine import Engine
@@ -87,7 +89,8 @@ class Trainer:
         is_over = position.stopped or position.superseded
         first = source.epochs if is_over else source.start(position.epoch, position.resumed)
         if verbose:
-            print(source.describe() + self._resuming(first), flush=True)
+            lines = filter(None, (source.describe(), learner.chosen_settings()))
+            print("\n".join(lines) + self._resuming(first), flush=True)
         learner.stop_training = False
         self.hooks.begin(position.callbacks if position.resumed else None, position.history)
         if (restored := framework.take_restored_epoch(learner)) and not position.resumed:
@@ -226,4 +229,11 @@ class Trainer:
         greedy = all(
             callback.greedy for callback in self.hooks.all.callbacks if isinstance(callback, EvaluateInEnv)
         )
-        return hints(history, self.learner.policy, source.sequence_length, length, greedy=greedy)
+        found = hints(history, self.learner.policy, source.sequence_length, length, greedy=greedy)
+        if isinstance(source, EpisodeSource) and only_repeats(self.learner.policy.network, source.windows):
+            warnings.warn(
+                "The policy does little but repeat `previous_action`, which predicts the log well and "
+                "controls nothing. Build it without `previous_action`: IQL's critic sees that either way.",
+                stacklevel=4,
+            )
+        return found

@@ -18,6 +18,7 @@ from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.training.agreement import agreement
 from tfrnnpolicy.training.means import RunningMeans
 from tfrnnpolicy.training.optimizers import Gradients
 from tfrnnpolicy.training.settings import SettingValues
@@ -147,6 +148,8 @@ class Updater:
         batch = self._batch(argument["windows"], argument["rows"])
         logs = checked_logs("test_step", self.learner.test_step(batch))
         logs.pop(PRIORITIES, None)
+        if "log_prob" not in batch:  # a rollout's actions are the policy's own
+            logs |= agreement(self.learner.policy.network, batch)
         return {tuple(logs): weighted_by_steps(logs, batch)}
 
     def _run_updates(self, argument: Argument) -> Tree:

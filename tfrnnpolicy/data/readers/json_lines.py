@@ -70,7 +70,9 @@ def _is_batch(values: dict[str, Any], request: Request) -> bool:
         (roles[role] for role in ("reward", "done", "terminated", "step", "episode") if role in roles), None
     )
     lengths = {len(roles[role]) for role in ("observation", "action") if isinstance(roles.get(role), list)}
-    return isinstance(single, list) and (len(single) > 1 or lengths <= {1})
+    return isinstance(single, list) and (
+        len(single) > 1 or lengths <= {1} or isinstance(roles.get("episode"), list)
+    )
 
 
 def _batch_columns(batch: dict[str, Any]) -> dict[str, Any]:

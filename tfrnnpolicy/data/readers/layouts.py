@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterable
 
@@ -38,7 +39,8 @@ def with_next(table: Table) -> Table:
         return table
     layout: dict[str, Selection] = {role: later.get(role) for role in ("done", "terminated", "truncated")}
     layout |= {"reward": later["reward"]} if "reward" in later else {}
-    layout |= {"episode": name for name in table.names if re.fullmatch("collector[./]traj_ids", name)}
+    for name in {"collector/traj_ids", "collector.traj_ids"} & {*table.names}:
+        layout["episode"] = name
     table.layout = {**table.layout, **layout}
     table.has_one_hot_actions = any(name.startswith("observation") for name in later)
     return table
@@ -85,7 +87,7 @@ def _imitation(table: ArrayTable) -> Table:
             )
     load: Callable[[str], np.ndarray] = functools.cache(table.load)
     episodes = {}
-    for number, (start, end) in enumerate(zip(bounds, bounds[1:])):
+    for number, (start, end) in enumerate(itertools.pairwise(bounds)):
         columns = {name: load(name)[start:end] for name in ("acts", "rews") if name in table.names}
         columns |= {
             "obs": load("obs")[start + number : end + number + 1],

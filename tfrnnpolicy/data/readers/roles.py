@@ -111,7 +111,9 @@ def count_known(names: Sequence[str], columns: Mapping[str, Selection]) -> int:
 
 def is_usual(name: str, role: str) -> bool:
     """Whether a column is named after its role, perhaps with a number, and so has no name of its own."""
-    return plain(name).rstrip("0123456789").removesuffix("s") in map(plain, USUAL_NAMES[role])
+    return plain(name).rstrip("0123456789") in (
+        plain(usual) + s for usual in USUAL_NAMES[role] for s in ("", "s")
+    )
 
 
 def used(selection: Selection) -> Iterator[str]:

@@ -36,6 +36,10 @@ def read_table(table: Table, request: Request) -> Log:
     notes = list(table.notes)
     ordering = Ordering(table, roles, count, request, notes)
     rows = ordering.rows
+    if table.episode_of is None:
+        numbers = np.zeros(count, np.int64)
+        numbers[rows.final] = numbers[rows.order] = np.cumsum(rows.is_last) - rows.is_last
+        table.episode_of = numbers.__getitem__
     cells = _Cells(table, rows, count, request.missing, notes)
     cells.mend(list(used({role: roles.get(role) for role in ("observation", "action", "reward")})))
 
@@ -46,10 +50,6 @@ def read_table(table: Table, request: Request) -> Log:
     else:
         rewards = np.zeros(len(rows), np.float32)
         notes.append("The log has no rewards, so all are 0.")
-    if table.episode_of is None:
-        starts = np.full(count, -1)
-        starts[rows.order] = np.cumsum(rows.is_last) - rows.is_last
-        table.episode_of = lambda row: max(starts[: row + 1].max() if starts[row] < 0 else starts[row], 0)
 
     is_cut = bool(rows.cuts.any()) or ordering.is_timed
     if is_cut:

@@ -25,9 +25,8 @@ from tfrnnpolicy.policy.adapting import all_steps, checked_store
 from tfrnnpolicy.training.batches import shuffled_rows
 from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Context, Cut, Minibatches, Source, State
 
-# Without `epochs`, a log is passed over until about this many updates are made.
-_DEFAULT_UPDATES = 1500
-_MOST_DEFAULT_EPOCHS = 100
+# A small log is not passed over more often than this for each default update, or it would be memorised.
+_MOST_DEFAULT_PASSES = 100 / 1500
 # Batches of images are large, and gain nothing from sharing a call.
 _BYTES_PER_CALL = 1 << 25
 _STEPS_PER_CHECKSUM = 2048
@@ -37,6 +36,7 @@ class LogAlgorithm(Protocol):
     """What a source of logs asks of a learner."""
 
     lookahead: int
+    default_updates: int
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None: ...
     def check_batch(self, batch: Any) -> Arrays: ...
@@ -62,7 +62,8 @@ class LogSource(Source):
             raise ValueError(
                 "The dataset never ends, so `steps_per_epoch` must say how many updates make an epoch."
             )
-        default = min(-(-_DEFAULT_UPDATES // self.steps), _MOST_DEFAULT_EPOCHS) if self.steps else 1
+        updates = self.algorithm.default_updates
+        default = min(-(-updates // self.steps), round(updates * _MOST_DEFAULT_PASSES)) if self.steps else 1
         self.epochs = default if epochs is None else checks.whole("epochs", epochs, "passes over the data")
 
     def describe(self) -> str:

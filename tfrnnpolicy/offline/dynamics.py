@@ -1,0 +1,147 @@
+"""Recurrent models of what follows a step.
+
+Each is a policy that clones the env: its "action" is the outcome.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.data.batch import Batch, Steps
+from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.data.log import marked
+from tfrnnpolicy.data.store import Store, offsets_of
+from tfrnnpolicy.heads import Mixture
+from tfrnnpolicy.network.network import Unrolled
+from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.policy.variants import LSTMPolicy
+from tfrnnpolicy.spaces.spec import Items, Leaf, action_spec, leaves, observation_spec, walk
+from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.objective import Losses
+
+_MOST_ENTRIES = 512
+_UPDATES = 2000
+
+
+class Transitions:
+    """How a log's steps become a model's inputs and outcomes, and back.
+
+    A step's *view* is a dict of its observation's Boxes as one vector, `numbers`; its discrete entries,
+    counted from 0, as `choices`; and its `allowed` actions. It has only the keys that the log needs.
+    """
+
+    def __init__(self, store: Store):
+        self.store = store
+        self.observation = observation_spec(store.observation_space)
+        self._parts = leaves(self.observation)
+        self._action_parts = leaves(action_spec(store.action_space))
+        for node in walk(self.observation):
+            if isinstance(node, Items) or (isinstance(node, Leaf) and node.size > _MOST_ENTRIES):
+                raise ValueError(
+                    f"No env can be learned for `{node.name}`: expected arrays of at most {_MOST_ENTRIES} "
+                    "entries, and no lists. Judge the policy in an env, or by `val_action_error` and "
+                    "`val_action_accuracy`."
+                )
+        steps = store.in_order()
+        self.steps, self.views = steps, self.view(steps)
+        self.starts = offsets_of(store.lengths)[:-1]
+
+    def view(self, steps: Steps) -> dict[str, np.ndarray]:
+        found = _side_by_side(self._parts, steps["observations"])
+        return found | ({"allowed": steps["action_mask"].astype(np.int32)} if "action_mask" in steps else {})
+
+    def observations(self, view: Steps) -> Tree:
+        """The inverse of `view`, with Boxes kept within their bounds."""
+        arrays, used = [], {"numbers": 0, "choices": 0}
+        for leaf in self._parts:
+            kind = "choices" if leaf.discrete else "numbers"
+            values = view[kind][:, used[kind] : used[kind] + leaf.size].reshape(-1, *leaf.shape)
+            arrays.append(
+                (values + leaf.low if leaf.discrete else np.clip(values, leaf.low, leaf.high)).astype(
+                    leaf.dtype
+                )
+            )
+            used[kind] += leaf.size
+        return trees.unflatten(self.steps["observations"], arrays)
+
+    def inputs(self, view: Steps, earlier: Steps, actions: Tree) -> Steps:
+        """With the change since the `earlier` view, which is too small for a network to find by itself."""
+        taken = {f"action {kind}": x for kind, x in _side_by_side(self._action_parts, actions).items()}
+        return {
+            **view,
+            **taken,
+            **({"change": view["numbers"] - earlier["numbers"]} if "numbers" in view else {}),
+        }
+
+    def logged_inputs(self) -> Steps:
+        rows = np.arange(self.store.num_steps)
+        earlier = trees.take(self.views, rows - ~marked(len(rows), self.starts))
+        return self.inputs(self.views, earlier, self.steps["actions"])
+
+    def episodes(self) -> Episodes:
+        """What the models learn from. An episode is terminated here if its last outcome is not known."""
+        store, count = self.store, self.store.num_steps
+        last = self.starts + store.lengths - 1
+        following = trees.take(self.views, np.arange(count) + ~marked(count, last))
+        for name, values in self.view(store.finals).items():
+            following[name][last[store.has_final]] = values
+        if "numbers" in following:
+            following["numbers"] -= self.views["numbers"]
+        outcomes = {
+            **following,
+            "reward": self.steps["rewards"][:, None],
+            "terminated": self.steps["terminated"].astype(np.int32),
+        }
+        inputs = self.logged_inputs()
+        return Episodes.from_arrays(
+            inputs,
+            outcomes,
+            np.zeros(count, np.float32),
+            terminated=marked(count, last[~store.has_final]),
+            truncated=marked(count, last[store.has_final]),
+            observation_space=self.space_of(inputs),
+            action_space=self.space_of(outcomes),
+        )
+
+    def space_of(self, values: Steps) -> spaces.Dict:
+        def part(name: str) -> spaces.Space:
+            parts = self._action_parts if name.startswith("action") else self._parts
+            if name.endswith("choices"):
+                return spaces.MultiDiscrete(np.concatenate([leaf.choices for leaf in parts if leaf.discrete]))
+            if name in ("allowed", "terminated"):
+                return spaces.MultiBinary(values[name].shape[1]) if name == "allowed" else spaces.Discrete(2)
+            return spaces.Box(-np.inf, np.inf, values[name].shape[1:])
+
+        return spaces.Dict({name: part(name) for name in values})
+
+
+class _Cloner(Learner):
+    def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
+        losses = Losses()
+        for name, part in outputs.distribution.parts.items():
+            is_known = name in ("reward", "terminated") or ~batch["terminated"]
+            losses.add(name, tf.where(is_known, -part.score(batch["actions"][name]), 0.0))
+        return losses
+
+
+def fit_model(episodes: Episodes, seed: int) -> Policy:
+    """One member of an ensemble, from `Transitions.episodes`. It leaves out a tenth of the episodes."""
+    model = LSTMPolicy.from_episodes(episodes, action_head=Mixture(4), head_units=[64, 64], seed=seed)
+    if len(episodes) >= 10:
+        episodes = episodes.split(0.1, seed)[0]
+    _Cloner(model, learning_rate=5e-3).fit(episodes, epochs=1, steps_per_epoch=_UPDATES, seed=seed, verbose=0)
+    return model
+
+
+def _side_by_side(parts: list[Leaf], values: Tree) -> dict[str, np.ndarray]:
+    found: dict[str, list[np.ndarray]] = {}
+    for leaf, array in zip(parts, trees.flatten(values)):
+        flat = (array - leaf.low if leaf.discrete else array.astype(np.float32)).reshape(
+            len(array), leaf.size
+        )
+        found.setdefault("choices" if leaf.discrete else "numbers", []).append(flat)
+    return {kind: np.concatenate(arrays, 1) for kind, arrays in found.items()}
