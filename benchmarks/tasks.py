@@ -74,6 +74,34 @@ def defaults(env: str, core: str, env_steps: str, seed: int) -> dict:
     return trained(Preset(env, core, fit_options={"env_steps": int(env_steps)}), seed)
 
 
+def by_default(task: str, core: str, env_steps: str, seed: int) -> dict:
+    """A POPGym task with every default, and the previous action as an input."""
+    options = {"policy_options": {"previous_action": True}, "fit_options": {"env_steps": int(env_steps)}}
+    return trained(Preset(f"popgym-{task}-v0", core, **options), seed)
+
+
+def cloned_maze(core: str, seed: int) -> dict:
+    """BC on T-mazes of lengths up to 100, and its share of right turns at 10,000."""
+    rng, episodes = np.random.default_rng(seed), []
+    for number, length in enumerate(rng.integers(1, 101, 512).tolist()):
+        env, steps, ended = trp.envs.TMaze(length), [], False
+        seen = first = env.reset(seed=512 * seed + number)[0]
+        while not ended:
+            action = 0 if not seen[0] else 1 if first[1] > 0 else 3
+            following, reward, ended, _, _ = env.step(action)
+            steps.append((seen, action, reward, ended))
+            seen = following
+        episodes.append(dict(zip(("obs", "action", "reward", "done"), map(np.array, zip(*steps)))))
+    logs = trp.Episodes.from_list(episodes, action_space=env.action_space)
+    policy = trp.presets.CORES[core].from_episodes(logs, normalize_observations=False, seed=seed)
+    trp.BC(policy).fit(logs, seed=seed, verbose=0)
+    scores = {
+        n: trp.evaluate(policy, functools.partial(trp.envs.TMaze, n), 100, num_envs=100, seed=FRESH)
+        for n in (100, 10_000)
+    }
+    return {"return": scores[10_000].mean_return, "at_100": scores[100].mean_return}
+
+
 def dispatch(core: str, seed: int) -> dict:
     preset = Preset(DISPATCH, core, policy_options={"pointer": "jobs"}, fit_options={"env_steps": 60_000})
     return trained(preset, seed, sixteen_jobs=functools.partial(gym.make, DISPATCH, max_jobs=16))
@@ -134,5 +162,18 @@ def head_start(seed: int) -> dict:
 
 
 if __name__ == "__main__":
-    runs = (named, control, with_core, maze, defaults, dispatch, example, expert, mixed_logs, head_start)
+    runs = (
+        named,
+        control,
+        with_core,
+        maze,
+        cloned_maze,
+        defaults,
+        by_default,
+        dispatch,
+        example,
+        expert,
+        mixed_logs,
+        head_start,
+    )
     harness.serve({run.__name__: lambda *words, run=run: run(*words[:-1], int(words[-1])) for run in runs})

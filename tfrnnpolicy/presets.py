@@ -89,13 +89,18 @@ def get(name: str) -> Preset:
     return copy.deepcopy(_PRESETS[checks.one_of("name", name, _PRESETS)])
 
 
+# The settings that each preset's own were tuned around.
+_BASE = {"rollout_length": 64, "update_epochs": 4, "discount": 0.99, "gae_lambda": 0.9}
+_BASE |= {"entropy_weight": 0.003, "learning_rate": 1e-3}
+
+
 def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options: float) -> Preset:
     """For a POPGym task that pays for each answer at once, and whose course no answer changes.
 
     Later rewards are then only noise in an action's advantage, so the discount is 0. A rollout is one
     episode, so that every gradient reaches back to the episode's start.
     """
-    learning = {"discount": 0.0, "rollout_length": episode, "update_epochs": 2, "target_kl": None}
+    learning = {**_BASE, "discount": 0.0, "rollout_length": episode, "update_epochs": 2, "target_kl": None}
     learning |= {"entropy_weight": 0.05, "learning_rate": 2e-3, **options}
     rollout = num_envs * episode
     fitting = {"env_steps": env_steps // rollout * rollout, "num_envs": num_envs}
@@ -103,24 +108,39 @@ def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options
 
 
 _PRESETS = {
-    "cartpole": Preset("tfrnnpolicy/CartPoleNoVelocity-v0", fit_options={"env_steps": 98_304}),
+    "cartpole": Preset(
+        "tfrnnpolicy/CartPoleNoVelocity-v0", learner_options=_BASE, fit_options={"env_steps": 98_304}
+    ),
     "pendulum": Preset(
         "tfrnnpolicy/PendulumNoVelocity-v0",
-        learner_options={"discount": 0.95, "rollout_length": 200, "update_epochs": 8, "entropy_weight": 0.02},
+        learner_options={
+            **_BASE,
+            "discount": 0.95,
+            "rollout_length": 200,
+            "update_epochs": 8,
+            "entropy_weight": 0.02,
+        },
         fit_options={"env_steps": 297_600, "sequence_length": 20},
     ),
     "position-only-cartpole-easy": Preset(
-        "popgym-PositionOnlyCartPoleEasy-v0", fit_options={"env_steps": 299_008}
+        "popgym-PositionOnlyCartPoleEasy-v0", learner_options=_BASE, fit_options={"env_steps": 299_008}
     ),
     "repeat-previous-easy": _quiz("RepeatPreviousEasy", 51, 200_000),
     "repeat-first-easy": _quiz("RepeatFirstEasy", 51, 500_000),
     "repeat-previous-medium": _quiz("RepeatPreviousMedium", 103, 600_000),
+    "repeat-previous-hard": Preset(
+        "popgym-RepeatPreviousHard-v0",
+        "transformer",
+        policy_options={"memory": 64, "num_layers": 1},
+        learner_options={"gae_lambda": 0.5},
+        fit_options={"env_steps": 499_712},
+    ),
     "count-recall-easy": _quiz("CountRecallEasy", 51, 1_000_000, num_envs=32, entropy_weight=0.08),
     "autoencode-easy": _quiz("AutoencodeEasy", 103, 3_000_000, entropy_weight=0.01, value_weight=0.25),
     "tmaze-100": Preset(
         "tfrnnpolicy/TMaze100-v0",
         "linear",
-        learner_options={"rollout_length": 101, "update_epochs": 2, "learning_rate": 2e-3},
+        learner_options={**_BASE, "rollout_length": 101, "update_epochs": 2, "learning_rate": 2e-3},
         fit_options={"env_steps": 969_600},
     ),
 }

@@ -30,7 +30,7 @@ _LEAST_DEVIATION = 0.1
 _ADAM_RATE, _MUON_RATE, _TRANSFORMER_RATE = 1e-3, 5e-3, 2.5e-3
 # The default bonus rises as the entropy falls below this share of its greatest, and is full after the ramp.
 _SETTLING, _RAMP = 0.55, 0.1
-_LEAST_BONUS, _MOST_BONUS = 0.003, 0.05
+_LEAST_BONUS, _MOST_BONUS = 0.003, 0.1
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -42,7 +42,7 @@ class PPO(OnPolicyLearner):
         discount: The discount per step.
         gae_lambda: The trace of generalised advantage estimation.
         clip: How far the probability ratio may move from 1.
-        entropy_weight: The weight of the entropy bonus. By default 0.003, and up to 0.05 while discrete
+        entropy_weight: The weight of the entropy bonus. By default 0.003, and up to 0.1 while discrete
             choices are settling; both fall to 0 over each call to `fit`.
         barrier_weight: The weight of `-mean(log p)` over the allowed discrete choices. Unlike the entropy
             bonus, it brings back a choice that has become very unlikely.
@@ -127,7 +127,8 @@ class PPO(OnPolicyLearner):
             if self.entropy_weight is None
             else ""
         )
-        return f"The optimiser is {type(self.optimizer).__name__} at a rate of {self.learning_rate:.2g}{entropy}."
+        optimizer = type(self.optimizer).__name__
+        return f"The optimiser is {optimizer} at a rate of {self.learning_rate:.2g}{entropy}."
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
@@ -181,7 +182,7 @@ class PPO(OnPolicyLearner):
     def _entropy_weight(
         self, batch: Batch, distribution: ActionDistribution, entropy: tf.Tensor
     ) -> tf.Tensor:
-        """A large bonus would drown the first weak signal, and a small one lets choices settle before the memory has."""
+        """A large bonus drowns the first weak signal; a small one lets choices settle before the memory."""
         if self.entropy_weight is not None:
             return self.entropy_weight
         mask = batch["loss_mask"]

@@ -15,9 +15,18 @@ from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.log import Column, Log, Where, count_rows, naming, take_rows
 from tfrnnpolicy.data.naming import settle_names
 from tfrnnpolicy.data.store import Store, join, offsets_of
-from tfrnnpolicy.spaces import masks
+from tfrnnpolicy.spaces import mask_tables, masks
 from tfrnnpolicy.spaces.names import Choice, Names, checked_names
-from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Spec, action_spec, holds_mask, leaves, observation_spec
+from tfrnnpolicy.spaces.spec import (
+    MASK_KEY,
+    Group,
+    MaskShapes,
+    Spec,
+    action_spec,
+    holds_mask,
+    leaves,
+    observation_spec,
+)
 
 _PER_STEP = (
     "observations",
@@ -98,6 +107,7 @@ def _spaces(logs: Sequence[Log], settings: Settings, names: Names, notes: list[s
         )
     else:
         observation_space = inference.supported_part(observation_space, notes)
+        observation_space = _without_unlogged(observation_space, logs[0].observations, notes)
     if settings.drops_masks and holds_mask(observation_space):
         observation_space = spaces.Dict([pair for pair in observation_space.items() if pair[0] != MASK_KEY])
     if action_space is None:
@@ -111,7 +121,8 @@ def _spaces(logs: Sequence[Log], settings: Settings, names: Names, notes: list[s
 
 
 def _store(log: Log, observation_space: Any, action_space: Any, names: Names, settings: Settings) -> Store:
-    observation, action = observation_spec(observation_space), action_spec(action_space)
+    mask_shapes = _mask_shapes(log, action_spec(action_space))
+    observation, action = observation_spec(observation_space), action_spec(action_space, mask_shapes)
     count = count_rows({"rewards": log.rewards})
     # A process runs on past its time limit, so it is cut there only once its observations are converted.
     time_limit = None if log.is_timed else settings.time_limit
@@ -161,12 +172,43 @@ def _store(log: Log, observation_space: Any, action_space: Any, names: Names, se
     lengths = np.diff(last, prepend=-1)
     starts, has_final = offsets_of(lengths)[:-1], np.isin(last, final_steps)
     store = Store(
-        steps, starts, lengths, has_final, finals, observation_space, action_space, names, log.is_timed
+        steps,
+        starts,
+        lengths,
+        has_final,
+        finals,
+        observation_space,
+        action_space,
+        names,
+        log.is_timed,
+        mask_shapes,
     )
     if log.is_timed and settings.time_limit:
         age = np.arange(count) - np.repeat(starts, lengths)
         return store.cut(np.flatnonzero(age % settings.time_limit == 0))
     return store
+
+
+def _without_unlogged(space: Any, observations: Column, notes: list[str]) -> spaces.Space[Any]:
+    """Few formats can hold a Graph or a OneOf, so a log may lack those keys of its env's space."""
+    logged = observations[0] if isinstance(observations, list) else observations
+    if not (isinstance(space, spaces.Dict) and isinstance(logged, Mapping)):
+        return space
+    absent = [
+        key
+        for key, part in space.items()
+        if isinstance(part, spaces.Graph | spaces.OneOf) and key not in logged
+    ]
+    notes += [f"Dropped `observation/{key}`, which the log lacks." for key in absent]
+    return spaces.Dict([pair for pair in space.items() if pair[0] not in absent])
+
+
+def _mask_shapes(log: Log, action: Spec) -> MaskShapes:
+    if isinstance(log.action_mask, list):
+        return mask_tables.shapes_in(action, log.action_mask[0])
+    if isinstance(log.action_mask, Mapping | tuple):
+        return mask_tables.shapes_in(action, take_rows(log.action_mask, np.array([0])), 1)
+    return log.mask_shapes
 
 
 def _finals(log: Log, observation: Spec, action: Spec, steps: Steps, where: Where) -> Steps:

@@ -19,16 +19,17 @@ from tfrnnpolicy.spaces.spec import MASK_KEY, MAX_DEPTH
 MAX_CATEGORIES = 4096
 
 _ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+_CONTAINERS = spaces.Dict | spaces.Tuple | spaces.Sequence | spaces.Graph | spaces.OneOf
 # Gives the space of some arrays `[N, ...]`, told whether their rows are the items of lists.
 _LeafRule = Callable[[list[np.ndarray], bool], spaces.Space[Any]]
 
 
 def supported_part(space: Any, notes: list[str], name: str = "observation") -> spaces.Space[Any]:
-    """`space` without its Text, Graph and OneOf keys."""
+    """`space` without its Text keys, and any others that no policy can read."""
     if isinstance(space, spaces.Dict):
         kept = []
         for key, part in space.spaces.items():
-            if isinstance(part, _ARRAYS | spaces.Dict | spaces.Tuple | spaces.Sequence):
+            if isinstance(part, _ARRAYS | _CONTAINERS):
                 kept.append((key, supported_part(part, notes, f"{name}/{key}")))
             else:
                 notes.append(f"Dropped `{name}/{key}`, a {type(part).__name__}, which a policy cannot read.")
@@ -98,6 +99,17 @@ def _infer(
     remedy = f"Pass `{name.partition('/')[0]}_space=`."
     if depth > MAX_DEPTH:
         raise ValueError(f"`{name}` is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    if all(
+        isinstance(column, list) and column and isinstance(column[0], spaces.GraphInstance)
+        for column in columns
+    ):
+        rows = [graph for column in columns for graph in column]
+        nodes, edges = ([part for part in found if part is not None] for found in list(zip(*rows))[:2])
+        features = [
+            _infer(name, [join_lists(found)], leaf, True, depth + 1) if found else None
+            for found in (nodes, edges)
+        ]
+        return spaces.Graph(*features)  # type: ignore[arg-type]
     parts = [_by_part(column) for column in columns]
     if any(isinstance(part, list | Padded | Packed) for part in parts):
         items = [_items(part) for part in parts]

@@ -15,6 +15,7 @@ from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded
 from tfrnnpolicy.spaces.names import Names
+from tfrnnpolicy.spaces.spec import MaskShapes
 
 # One value for each step: an array `[N, ...]`, a list of N members of a space, `Packed` lists, or a dict,
 # tuple or `Padded` of columns.
@@ -36,6 +37,7 @@ class Log:
         final_action_mask: `[K, ...]`, the masks that came with them.
         names: Those that the source gives to entries and choices.
         categorical: The parts of the observation that are columns of their own, whose text names choices.
+        mask_shapes: Of the tables in a flat `action_mask`.
         has_ids: Whether `ends` are sure, so that other evidence cannot cut an episode.
         is_timed: Whether the steps are one process in order of time, and its episodes only pieces of that.
         from_table: Whether the options of `Episodes.load` for tables apply.
@@ -61,6 +63,7 @@ class Log:
     action_space: spaces.Space[Any] | None = None
     names: Names = dataclasses.field(default_factory=dict)
     categorical: Collection[str] = ()
+    mask_shapes: MaskShapes = dataclasses.field(default_factory=dict)
     has_ids: bool = False
     is_timed: bool = False
     from_table: bool = False

@@ -12,7 +12,7 @@ from gymnasium import spaces
 from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.spaces.names import Names
-from tfrnnpolicy.spaces.spec import action_spec, describe, difference, leaves, observation_spec
+from tfrnnpolicy.spaces.spec import MaskShapes, action_spec, describe, difference, leaves, observation_spec
 
 _CHUNK_BYTES = 1 << 22
 
@@ -40,6 +40,7 @@ class Store:
     action_space: spaces.Space[Any]
     names: Names
     is_timed: bool
+    mask_shapes: MaskShapes
 
     @property
     def num_steps(self) -> int:
@@ -140,6 +141,7 @@ def join(stores: Sequence[Store], sources: Sequence[str], names: Names) -> Store
         action_space=action_space,
         names=names,
         is_timed=all(store.is_timed for store in stores),
+        mask_shapes=first.mask_shapes,
     )
 
 
@@ -154,9 +156,9 @@ def _check_alike(first: Store, first_name: str, other: Store, name: str) -> None
                 f"Cannot join episodes: the {ours.name} is {describe(ours)} in {first_name} and "
                 f"{describe(theirs)} in {name}. Load both with the same `{ours.name}_space=`."
             )
-    if ("action_mask" in first.steps) != ("action_mask" in other.steps):
+    if ("action_mask" in first.steps, first.mask_shapes) != ("action_mask" in other.steps, other.mask_shapes):
         raise ValueError(
-            f"Cannot join episodes: only one of {first_name} and {name} has action masks. "
+            f"Cannot join episodes: only one of {first_name} and {name} has action masks of its shape. "
             "Give masks for both or for neither."
         )
 

@@ -13,9 +13,9 @@ from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.readers import arrow
 from tfrnnpolicy.data.readers.memory import FINAL
 from tfrnnpolicy.data.store import Store, offsets_of
-from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces import dense, mask_tables
 from tfrnnpolicy.spaces.names import Names
-from tfrnnpolicy.spaces.spec import observation_spec
+from tfrnnpolicy.spaces.spec import action_spec, observation_spec
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -31,6 +31,10 @@ def episode(store: Store, index: int) -> dict[str, Any]:
 
     rows = slice(store.starts[index], store.starts[index] + store.lengths[index])
     arrays = trees.map_tree(view, lists.padded(trees.take(store.steps, rows)))
+    if store.mask_shapes:
+        arrays["action_mask"] = mask_tables.by_part(
+            action_spec(store.action_space, store.mask_shapes), arrays["action_mask"]
+        )
     if store.has_final[index]:
         final = lists.padded(trees.take(store.finals["observations"], [store.has_final[:index].sum()]))
         (arrays[FINAL],) = dense.to_samples(observation_spec(store.observation_space), final)
@@ -43,6 +47,10 @@ def table(store: Store) -> pa.Table:
     Final observations are `next_...`.
     """
     library, steps, offsets = arrow.library("`to_table`"), store.in_order(), offsets_of(store.lengths)
+    if store.mask_shapes:
+        steps["action_mask"] = mask_tables.by_part(
+            action_spec(store.action_space, store.mask_shapes), steps["action_mask"]
+        )
     columns = {
         "episode": np.repeat(np.arange(len(store.lengths)), store.lengths),
         "step": np.arange(offsets[-1]) - np.repeat(offsets[:-1], store.lengths),

@@ -14,8 +14,8 @@ from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.convert import item_places
 from tfrnnpolicy.data.log import Where
-from tfrnnpolicy.spaces import dense, masks
-from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Spec, observation_spec
+from tfrnnpolicy.spaces import dense, graphs, masks
+from tfrnnpolicy.spaces.spec import MASK_KEY, Graph, Group, Items, Spec, leaves, observation_spec
 
 REWARD = dataclasses.replace(observation_spec(spaces.Box(-np.inf, np.inf, ())), name="reward")
 MISSING_ADVICE = "For missing values, pass `missing='previous'` or `missing='drop'`."
@@ -32,7 +32,8 @@ def check_steps(observation: Spec, action: Spec, steps: Steps, where: Where, *, 
             check_values(action, steps["actions"], where)
     with _advising("If actions were logged before the env's scaling, pass `action_scale=`."):
         check_values(action, steps["actions"], where, bounds=True)
-    if MASK_KEY not in steps:
+    # Only a policy's head says how a mask that is a table is read, so those are checked against it.
+    if MASK_KEY not in steps or any(leaf.mask_axes for leaf in leaves(action)):
         return
     with _advising("If the masks were only advice, load the log with `columns={'action_mask': None}`."):
         for (actions, allowed), real, place in _chunks((steps["actions"], steps[MASK_KEY]), where):
@@ -45,6 +46,8 @@ def check_values(spec: Spec, values: Tree, where: Where, *, bounds: bool = False
     if isinstance(spec, Group):
         for key, child in spec.children.items():
             check_values(child, values[key], where, bounds=bounds)
+        if isinstance(spec, Graph):
+            graphs.check_links(spec, values, np.ones(len(values["nodes"]), bool), where)
     elif isinstance(spec, Items):
         check_values(spec.element, values.real_items(), item_places(values.lengths, where))
     else:

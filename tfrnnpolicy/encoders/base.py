@@ -18,6 +18,8 @@ class Style:
     activation: str
     set_pooling: str
     convolve_frames: bool
+    item_attention: int = 0
+    message_rounds: int = 3
 
     def dense(self, units: int | None = None) -> keras.layers.Dense:
         """A hidden layer."""

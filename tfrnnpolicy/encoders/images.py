@@ -61,5 +61,17 @@ class ImageEncoder(Encoder):
         values = scaled if self.order == sorted(self.order) else tf.transpose(scaled, list(self.order))
         values = tf.reshape(values, [-1, *self.picture_shape])
         for convolution in self.convolutions:
-            values = convolution(values)
+            is_grid = convolution.built and convolution.strides == (1, 1)
+            values = _as_product(convolution, values) if is_grid else convolution(values)
         return self.output_layer(tf.reshape(values, [-1, values.shape[1:].num_elements()]))
+
+
+def _as_product(convolution: keras.layers.Conv2D, grid: Tensor) -> Tensor:
+    """A 2 x 2 convolution of a small grid as one matmul, which keeps the whole model fast under XLA."""
+    _, height, width, channels = grid.shape
+    padded = tf.pad(grid, [[0, 0], [0, 1], [0, 1], [0, 0]])
+    patches = [padded[:, row : row + height, column : column + width] for row in (0, 1) for column in (0, 1)]
+    products = tf.reshape(tf.concat(patches, -1), [-1, 4 * channels]) @ tf.reshape(
+        convolution.kernel, [4 * channels, -1]
+    )
+    return tf.reshape(tf.nn.relu(products + convolution.bias), [-1, height, width, convolution.filters])

@@ -13,8 +13,9 @@ from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.encoders.arrays import ChoiceEncoder, VectorEncoder
 from tfrnnpolicy.encoders.base import Encoder, Style
 from tfrnnpolicy.encoders.images import ImageEncoder, picture_axes
+from tfrnnpolicy.encoders.relations import Links, MessageRound, SelfAttention
 from tfrnnpolicy.encoders.user import UserEncoder
-from tfrnnpolicy.spaces.spec import Group, Items, Spec, leaves
+from tfrnnpolicy.spaces.spec import Graph, Group, Items, OneOf, Spec, leaves
 
 # Users' layers, by the name of the node that each encodes.
 Custom = Mapping[str, keras.layers.Layer]
@@ -25,10 +26,10 @@ def encoder_for(spec: Spec, style: Style, custom: Custom) -> Encoder:
     encoder: Encoder
     if spec.name in custom:
         encoder = UserEncoder(custom[spec.name], spec.name)
+    elif isinstance(spec, Items | Graph):
+        encoder = SetEncoder(spec, style, custom)
     elif isinstance(spec, Group):
         encoder = GroupEncoder(spec, style, custom)
-    elif isinstance(spec, Items):
-        encoder = SetEncoder(spec, style, custom)
     elif spec.discrete:
         encoder = ChoiceEncoder(spec, style)
     elif axes := picture_axes(spec, style.convolve_frames):
@@ -40,26 +41,37 @@ def encoder_for(spec: Spec, style: Style, custom: Custom) -> Encoder:
 
 
 class GroupEncoder(Encoder):
-    """The features of each part, side by side in the order of their keys."""
+    """The features of each part, side by side in the order of their keys.
+
+    Of a OneOf, all but one are zeros.
+    """
 
     def __init__(self, group: Group, style: Style, custom: Custom):
         super().__init__()
         self.part_keys = sorted(key for key, child in group.children.items() if leaves(child))
+        self.is_one_of = isinstance(group, OneOf)
         self.parts = [encoder_for(group.children[key], style, custom) for key in self.part_keys]
 
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
-        return tf.concat(
-            [part.encode(raw[key], scaled[key], real) for key, part in zip(self.part_keys, self.parts)], -1
-        )
+        features = []
+        for key, part in zip(self.part_keys, self.parts):
+            if self.is_one_of and key != "index":
+                counts = raw["index"] == int(key)
+                found = part.encode(raw[key], scaled[key], None if real is None else real & counts)
+                features.append(tensors.where(counts, found, 0))
+            else:
+                features.append(part.encode(raw[key], scaled[key], real))
+        return tf.concat(features, -1)
 
 
 class ItemEncoder(keras.layers.Layer):
-    """Encodes each item of a list by itself."""
+    """Encodes each item of a list, and then lets them attend to each other if the style says so."""
 
-    def __init__(self, items: Items, style: Style, custom: Custom):
+    def __init__(self, items: Items, style: Style, custom: Custom, *, attends: bool = True):
         super().__init__()
         self.element = encoder_for(items.element, style, {k: v for k, v in custom.items() if k != items.name})
         self.hidden = style.dense()
+        self.attention = [SelfAttention(style) for _ in range(style.item_attention if attends else 0)]
         self.built = True
 
     def encode(self, raw: Padded, scaled: Padded, real: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,20 +81,54 @@ class ItemEncoder(keras.layers.Layer):
         real_items = None if real is None else tf.reshape(present & tf.expand_dims(real, -1), [-1])
         raw_items, scaled_items = trees.map_tree(tensors.merge_axes, (raw.values, scaled.values))
         features = self.element.encode(raw_items, scaled_items, real_items)
-        return tensors.split_axis(self.hidden(features), leading), present
+        features = tensors.split_axis(self.hidden(features), leading)
+        for layer in self.attention:
+            features = layer.attend(features, present)
+        return features, present
+
+
+class NodeEncoder(keras.layers.Layer):
+    """Encodes each node of a graph, and then passes messages along the edges."""
+
+    def __init__(self, graph: Graph, style: Style, custom: Custom):
+        super().__init__()
+        lists = {key: part for key, part in graph.children.items() if isinstance(part, Items)}
+        self.nodes = ItemEncoder(lists["nodes"], style, custom)
+        self.edges = ItemEncoder(lists["edges"], style, custom, attends=False) if "edges" in lists else None
+        self.rounds = [
+            MessageRound(style, has_features=self.edges is not None) for _ in range(style.message_rounds)
+        ]
+        self.built = True
+
+    def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> tuple[Tensor, Tensor]:
+        """As `ItemEncoder.encode`, for the nodes."""
+        features, present = self.nodes.encode(raw["nodes"], scaled["nodes"], real)
+        edges = None if self.edges is None else self.edges.encode(raw["edges"], scaled["edges"], real)[0]
+        links = Links(raw["edge_links"], tensors.shape(present), edges)
+        nodes = tensors.merge_axes(features)
+        for layer in self.rounds:
+            nodes = layer.pass_on(nodes, links)
+        return tensors.split_axis(nodes, tensors.shape(present)), present
+
+
+def items_encoder_for(spec: Items | Graph, style: Style, custom: Custom) -> ItemEncoder | NodeEncoder:
+    """What encodes each thing that can be pooled or pointed at."""
+    return NodeEncoder(spec, style, custom) if isinstance(spec, Graph) else ItemEncoder(spec, style, custom)
 
 
 class SetEncoder(Encoder):
-    """Pools a list whatever its order: the mean, the maximum or an attention-weighted mean, and the count."""
+    """Pools items or nodes in any order: the mean, the maximum or an attention-weighted mean, the count."""
 
-    def __init__(self, items: Items, style: Style, custom: Custom):
+    def __init__(self, items: Items | Graph, style: Style, custom: Custom):
         super().__init__()
-        self.items = ItemEncoder(items, style, custom)
+        self.items = items_encoder_for(items, style, custom)
         self.attention = keras.layers.Dense(style.units) if style.set_pooling == "attention" else None
 
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
         features, present = self.items.encode(raw, scaled, real)
-        count = tf.expand_dims(tf.cast(raw.lengths, tf.float32), -1)
+        count = tf.expand_dims(
+            tf.cast((raw["nodes"] if isinstance(raw, dict) else raw).lengths, tf.float32), -1
+        )
         mean = tf.reduce_sum(tensors.where(present, features, 0), 1) / tf.maximum(count, 1)
         if self.attention is None:
             salient = tf.reduce_max(tensors.where(present, features, -1e30), 1)

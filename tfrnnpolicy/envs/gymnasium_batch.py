@@ -14,7 +14,7 @@ import numpy as np
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.envs.batch import EnvBatch, Timestep
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY, Spec, action_spec, holds_mask, observation_spec
 
@@ -24,6 +24,8 @@ _USERS: weakref.WeakValueDictionary[int, GymnasiumBatch] = weakref.WeakValueDict
 
 class GymnasiumBatch(EnvBatch):
     """A subclass defines `_start` and `receive`, with the conversions here."""
+
+    can_wait = False
 
     def __init__(self, num_envs: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]):
         self.num_envs = num_envs
@@ -42,6 +44,7 @@ class GymnasiumBatch(EnvBatch):
     def prepare(self, interface: Interface, info_keys: Sequence[str]) -> None:
         self._interface = interface
         self._observation = interface.observation
+        self._action = action_spec(self.action_space, interface.mask_shapes)
         self._mask_key = interface.mask_key
         self._info_keys = info_keys
 
@@ -65,7 +68,11 @@ class GymnasiumBatch(EnvBatch):
 
     def gives_masks(self) -> bool:
         self._claim()
-        self._start(None)
+        found = self._start(None)[1]
+        if self.mask_source is not None:
+            self.mask_shapes = mask_tables.shapes_in(
+                self._action, next(one for one in found if one is not None)
+            )
         return self.mask_source is not None
 
     def close(self) -> None:
@@ -126,10 +133,8 @@ class GymnasiumBatch(EnvBatch):
     def _dense_finals(self, rows: list[Any], envs: Sequence[int], terminated: np.ndarray) -> Tree:
         """Nothing looks past a terminal step, so an env need not give an observation there."""
         if any(row is None for row in rows):
-            blank = dense.to_samples(
-                self._observation, trees.stack([dense.default_sample(self._observation)])
-            )
-            rows = [blank[0] if row is None and terminated[env] else row for row, env in zip(rows, envs)]
+            blank = dense.default_member(self._observation)
+            rows = [blank if row is None and terminated[env] else row for row, env in zip(rows, envs)]
         return self._dense_observations(rows, envs)
 
     def _dense_masks(

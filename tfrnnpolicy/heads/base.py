@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -48,6 +48,7 @@ class Features:
         action_scale: The units of continuous actions.
         items: `[N, width, units]`, the encoded items of the list that the head's `pointer` names; or None.
         present: `[N, width]`, which of those slots hold an item.
+        lists: The same two for each list that a part of the action points into, by its key.
     """
 
     flat: Tensor
@@ -55,6 +56,7 @@ class Features:
     action_scale: ActionScale
     items: Tensor = None
     present: Tensor = None
+    lists: Mapping[str, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
 
     @property
     def values(self) -> Tensor:

@@ -12,7 +12,7 @@ from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.heads.base import Head
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import Interface
 
 
@@ -38,9 +38,8 @@ def check_distribution(
             checked = dense.dense(interface.action, given, 2)
             if interface.pointer is None:
                 dense.check_values(interface.action, checked, real, lambda *_: "a trial step", bounds=True)
-            if interface.masked and interface.pointer is None:
-                allowed = np.asarray(batch["action_mask"])
-                masks.check_allowed(interface.action, checked, allowed, real, lambda *_: "a trial step")
+                steps = {**trees.map_tree(np.asarray, batch), "actions": checked}
+                interface.check_allowed(steps, real, lambda *_: "a trial step")
         except (ValueError, TypeError) as error:
             refuse(f"its distribution's `{method}` gives no legal action [B, T, ...]. {error}")
         found, expected = (trees.map_tree(lambda array: array.dtype.name, tree) for tree in (given, checked))

@@ -97,8 +97,8 @@ def categorical(leaf: Leaf, logits: Tensor, allowed: Tensor, leading: Sequence[A
         # Entries with fewer choices are padded to the widest, and the padding is forbidden.
         columns = (np.cumsum(exists) - 1).astype("int32")
         allowed = tf.ones_like(logits) if allowed is None else tf.cast(allowed, tf.float32)
-        allowed = (tf.gather(allowed, columns, axis=2) > 0) & exists.reshape(-1)
-        logits = tf.gather(logits, columns, axis=2)
+        allowed = (tf.gather(allowed, columns, axis=len(leading)) > 0) & exists.reshape(-1)
+        logits = tf.gather(logits, columns, axis=len(leading))
     shape = [*leading, *leaf.shape, widest]
     mask = None if allowed is None else tf.reshape(allowed, shape)
     return Categorical(tensors.reshape(logits, shape), mask, leaf.low, len(leaf.shape))

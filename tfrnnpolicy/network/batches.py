@@ -13,7 +13,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.batch import PER_SEQUENCE, SEEN, Arrays
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.gate import Gate
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import FLAG, REWARD, Interface
 
 _FLAGS = ("terminated", "truncated", "loss_mask")
@@ -46,10 +46,7 @@ def checked_batch(gate: Gate, given: Any, fields: Collection[str]) -> Arrays:
         if name in _FLAGS:
             batch[name] = (batch[name] != 0) & real
     check_actions(interface, batch, real if interface.pointer is None else batch["loss_mask"], _where)
-    if interface.masked:
-        masks.check_allowed(
-            interface.action, batch["actions"], batch["action_mask"], batch["loss_mask"], _where
-        )
+    interface.check_allowed(batch, batch["loss_mask"], _where)
     return {**_other_fields(given, batch), **trees.rebucket(batch, 2)}
 
 

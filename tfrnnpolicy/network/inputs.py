@@ -146,7 +146,13 @@ def to_mask(action: Spec, value: Any, rank: int, *, any_width: bool) -> Any:
         return tf.concat([to_mask(child, part, rank, any_width=False) for child, part in pairs], -1)
     parts = [tf.cast(part, tf.float32) > 0 for part in trees.flatten(value)]
     flat = tf.concat(
-        [tf.reshape(p, [*tensors.shape(p)[:rank], -1]) if p.shape.rank > rank + 1 else p for p in parts], -1
+        [
+            tf.reshape(p, [*tensors.shape(p)[:rank], p.shape[rank:].num_elements() or -1])
+            if p.shape.rank > rank + 1
+            else p
+            for p in parts
+        ],
+        -1,
     )
     masks.check_width(action, flat.shape.as_list(), rank, any_width=any_width)
     return flat

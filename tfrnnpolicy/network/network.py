@@ -146,8 +146,8 @@ class Network(keras.layers.Layer):
 
     @property
     def is_built_in(self) -> bool:
-        """Whether it has only this package's layers, and no convolution."""
-        return not self.user_layers() and all(len(weight.shape) < 4 for weight in self.weights)
+        """Whether it has only this package's layers, and no picture larger than a small grid."""
+        return not self.user_layers() and all(len(w.shape) < 4 or w.shape[0] <= 2 for w in self.weights)
 
     def design(self) -> Hashable | None:
         """All that the outputs depend on, apart from the weights; None if users' layers make that unknown."""
@@ -240,7 +240,7 @@ class Network(keras.layers.Layer):
         if type(self.action_head) in (Independent, Pointer):
             return self.example_distribution()
         batch = self.gate.padding_batch(2, 3)
-        if self.interface.masked and self.interface.pointer is None:
+        if self.interface.masked and not self.interface.lists_pointed_at:
             # Only the last choice of each part is allowed, which a head that ignores masks will not find.
             last_choices = np.cumsum(masks.choices(self.interface.action)) - 1
             batch["action_mask"] &= np.isin(np.arange(self.interface.mask_size), last_choices)

@@ -23,7 +23,12 @@ def summarize(net: Network, title: str) -> str:
     parts: dict[str, list[keras.layers.Layer | None]] = {}
     for tower in filter(None, (net.actor, net.critic)):
         core = getattr(tower.core, "cell", tower.core)
-        parts[f"{tower.name} encoder"] = [tower.encoder, tower.item_encoder, *tower.hidden]
+        parts[f"{tower.name} encoder"] = [
+            tower.encoder,
+            tower.item_encoder,
+            *tower.list_encoders,
+            *tower.hidden,
+        ]
         parts[f"{tower.name} {type(core).__name__ if core else 'memory'}"] = [core]
     parts |= {"action head": [net.action_head], "value head": [net.value_head], "total": [net]}
     for name, layers in parts.items():

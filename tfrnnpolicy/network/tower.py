@@ -13,7 +13,7 @@ from tfrnnpolicy._internal import framework, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.encoders.base import Style
-from tfrnnpolicy.encoders.nested import ItemEncoder, encoder_for
+from tfrnnpolicy.encoders.nested import encoder_for, items_encoder_for
 from tfrnnpolicy.encoders.normalizer import Normalizer
 from tfrnnpolicy.encoders.user import Encoded, UserEncoder
 from tfrnnpolicy.heads import Features, HeadSpec
@@ -72,8 +72,13 @@ class Tower(keras.layers.Layer):
         self.whole = encoder is not None and not isinstance(encoder, Mapping)
         custom = self.named_encoders(encoder)
         self.encoder = encoder_for(spec, style, custom) if leaves(spec) or self.whole else None
-        points = points and interface.pointer is not None
-        self.item_encoder = ItemEncoder(interface.pointed(spec), style, custom) if points else None
+        self.item_encoder = None
+        if points and interface.pointer is not None:
+            self.item_encoder = items_encoder_for(interface.holder(spec), style, custom)
+        self.list_encoders = [
+            items_encoder_for(interface.holder(spec, key), style, custom)
+            for key in (interface.lists_pointed_at if name == "actor" and interface.pointers else [])
+        ]
         self.hidden = [style.dense(units) for units in architecture.encoder_units]
         parts = [] if core is None else tf.nest.flatten(core.initial_state(2))
         if not all(tf.is_tensor(part) and part.shape[:1] == [2] for part in parts):
@@ -155,10 +160,13 @@ class Tower(keras.layers.Layer):
                     f"of the state it was given, {_shapes(before)}."
                 )
             values = tf.concat([outputs, values], -1) if self.architecture.shortcut else outputs
-        if self.item_encoder is None:
-            return Features(values, leading, normalizer.action_scale), columns
-        items, present = self.item_encoder.encode(interface.pointed(raw), interface.pointed(scaled), real)
-        return Features(values, leading, normalizer.action_scale, items, present), columns
+        encoders = self.list_encoders if self.item_encoder is None else [self.item_encoder]
+        lists = {
+            key: encoder.encode(interface.holder(raw, key), interface.holder(scaled, key), real)
+            for key, encoder in zip(interface.lists_pointed_at, encoders)
+        }
+        items, present = (None, None) if self.item_encoder is None else next(iter(lists.values()))
+        return Features(values, leading, normalizer.action_scale, items, present, lists), columns
 
     def _observations(self, batch: Mapping[str, Tree]) -> Tree:
         return trees.map_tree(tensors.merge_axes, _visible(self.spec, batch["observations"]))
@@ -175,7 +183,7 @@ class Tower(keras.layers.Layer):
     ) -> list[Tensor]:
         interface = self.architecture.interface
         features = []
-        if interface.mask_in_observation and not self.whole and interface.pointer is None:
+        if interface.mask_in_observation and not self.whole and not interface.lists_pointed_at:
             features.append(_allowed(batch))
         for encoder in self.step_encoders() if "encoded" in batch else []:
             known = None if encoder.layer.trainable_weights else batch["encoded"].get(encoder.fingerprint())
@@ -209,7 +217,7 @@ def _allowed(batch: Mapping[str, Tree]) -> Tensor:
 def _outside_lists(spec: Spec, path: tuple[Any, ...] = ()) -> dict[str, tuple[Any, ...]]:
     """The keys that lead to each node that is not inside a list, by the node's name."""
     found = {spec.name: path}
-    for key, child in spec.children.items() if isinstance(spec, Group) else ():
+    for key, child in spec.children.items() if type(spec) is Group else ():
         found |= _outside_lists(child, (*path, key))
     return found
 

@@ -21,10 +21,11 @@ from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.variants import LSTMPolicy
 from tfrnnpolicy.spaces.spec import Items, Leaf, action_spec, leaves, observation_spec, walk
 from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.objective import Losses
 
 _MOST_ENTRIES = 512
-_UPDATES = 2000
+_UPDATES, _STEPS_PER_UPDATE, _SEQUENCE_LENGTH = 1200, 1024, 64
 
 
 class Transitions:
@@ -120,6 +121,9 @@ class Transitions:
 
 
 class _Cloner(Learner):
+    def default_optimizer(self, learning_rate: float) -> Muon:
+        return Muon(learning_rate)
+
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
         losses = Losses()
         for name, part in outputs.distribution.parts.items():
@@ -133,7 +137,17 @@ def fit_model(episodes: Episodes, seed: int) -> Policy:
     model = LSTMPolicy.from_episodes(episodes, action_head=Mixture(4), head_units=[64, 64], seed=seed)
     if len(episodes) >= 10:
         episodes = episodes.split(0.1, seed)[0]
-    _Cloner(model, learning_rate=5e-3).fit(episodes, epochs=1, steps_per_epoch=_UPDATES, seed=seed, verbose=0)
+    length = min(int(episodes.lengths.max()), _SEQUENCE_LENGTH)
+    size = min(_STEPS_PER_UPDATE // length, episodes.plan(length, 1).sequences)
+    _Cloner(model, learning_rate=5e-3).fit(
+        episodes,
+        epochs=1,
+        steps_per_epoch=_UPDATES,
+        sequence_length=length,
+        batch_size=size,
+        seed=seed,
+        verbose=0,
+    )
     return model
 
 

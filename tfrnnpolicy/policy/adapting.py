@@ -30,6 +30,11 @@ def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
     with naming(what):
         store = aligned(store_of(episodes), interface.names, "in the policy")
     interface.check_fits(store.observation_space, store.action_space, what, acts=False)
+    if interface.masked and episodes.masked and store.mask_shapes != interface.mask_shapes:
+        raise ValueError(
+            f"The masks of {what} have the tables {store.mask_shapes}, and the policy's "
+            f"{interface.mask_shapes}. Build the policy with `from_episodes` and `heads.Conditional`."
+        )
     is_unchecked = interface.masked and not episodes.masked
     if is_unchecked:
         store = _with_masks_from_observations(interface, store, what)
@@ -41,11 +46,12 @@ def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
         return f"episode {episode}, step {first + row - offsets[episode]} of {what}"
 
     for steps, real in all_steps(
-        store, ["actions", "action_mask", *(["observations"] if interface.pointer is not None else [])]
+        store, ["actions", "action_mask", *(["observations"] if interface.lists_pointed_at else [])]
     ):
         check_actions(interface, steps, real, where)
-        if is_unchecked:
-            masks.check_allowed(interface.action, steps["actions"], steps["action_mask"], real, where)
+        if is_unchecked or interface.mask_by:
+            interface.check_choices(steps, real, where)
+            interface.check_allowed(steps, real, where)
         first += len(real)
     return store
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import gymnasium as gym
 import keras
 import numpy as np
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.encoders.images import LEAST_FRAME_SIDE, picture_axes
-from tfrnnpolicy.heads import Head, Independent, Pointer
+from tfrnnpolicy.heads import Conditional, Head, Independent, Pointer
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.serialize import sample_to_json, space_from_json, space_to_json
-from tfrnnpolicy.spaces.spec import leaves
+from tfrnnpolicy.spaces.spec import MaskShapes, action_spec, leaves
 
 _LAYERS = ("core", "encoder", "action_head")
 
@@ -37,6 +38,18 @@ def head(action_head: Head | None, pointer: str | None) -> Head:
     if pointer is not None:
         raise ValueError("`pointer` is short for an `action_head`, and both were given. Pass only one.")
     return action_head
+
+
+def conditions(head: Head, action_space: gym.Space[Any], mask_shapes: MaskShapes | None) -> dict[str, Any]:
+    """What an `Interface` must know of an action whose parts are chosen in turn."""
+    if isinstance(head, Conditional):
+        return {"mask_by": head.settle(action_spec(action_space), mask_shapes), "pointers": head.pointers}
+    if mask_shapes:
+        raise ValueError(
+            f"The masks of {list(mask_shapes)} are tables by other choices, which only a conditional head "
+            "can obey. Pass `action_head=trp.heads.Conditional([...])`, with the action's keys in order."
+        )
+    return {}
 
 
 def doubts(net: Network, convolve_frames: bool | None, *, asked_no_mask: bool) -> Iterator[str]:
@@ -91,6 +104,7 @@ def plain_config(net: Network, padding_observation: Any) -> dict[str, Any]:
         "previous_reward": interface.previous_reward,
         "ignore_keys": list(interface.ignore_keys),
         "critic_keys": list(interface.critic_keys),
+        **({"mask_shapes": interface.mask_shapes} if interface.mask_shapes else {}),
         **({"names": interface.names} if interface.names else {}),
     }
 

@@ -18,7 +18,7 @@ from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.seeds import seeded
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.cell import as_core
-from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.data.episodes import Episodes, store_of
 from tfrnnpolicy.encoders.base import Style
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.export import export_network
@@ -33,10 +33,10 @@ from tfrnnpolicy.policy import adapting
 from tfrnnpolicy.policy import options as policy_options
 from tfrnnpolicy.policy.supervised import Supervised, plain
 from tfrnnpolicy.policy.symbolic import PolicyLayer, SymbolicOutputs
-from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces import dense, mask_tables
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.names import Names, PartNames
-from tfrnnpolicy.spaces.spec import MASK_KEY, holds_mask
+from tfrnnpolicy.spaces.spec import MASK_KEY, MaskShapes, action_spec, holds_mask
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -57,6 +57,9 @@ class Policy(Supervised):
         shared_memory: Whether the value uses the actor's encoder and core, or has its own. By default it
             does, unless there are `critic_keys`.
         set_pooling: How a list is pooled beside its mean: "max" or "attention".
+        item_attention: Layers in which a list's items attend to each other, before they are pooled or pointed
+            at.
+        message_rounds: How many edges away a graph's nodes hear from.
         convolve_frames: Whether Boxes of rank 2 and 4 are pictures too, as those of rank 3 are. By default
             they are flattened, with a warning if they look like frames.
         normalize_observations: Whether the built-in encoders standardise Boxes by running statistics.
@@ -66,6 +69,8 @@ class Policy(Supervised):
         masked_actions: Whether every decision comes with an action mask. By default, whether observations
             hold "action_mask"; `from_env` looks in the other places too.
         mask_key: The key of the observation that holds the action mask, if it is not "action_mask".
+        mask_shapes: For `heads.Conditional`, the masks that are tables, as in `{"target": [U, T]}`. They are
+            found in the observation's space, and by `from_env` and `from_episodes`.
         action_head: One of `tfrnnpolicy.heads`, or your own; by default `Independent()`.
         pointer: Short for `action_head=Pointer(pointer)`: the action picks an item of the list under this
             key.
@@ -97,12 +102,15 @@ class Policy(Supervised):
         shortcut: bool = True,
         shared_memory: bool | None = None,
         set_pooling: str = "max",
+        item_attention: int = 0,
+        message_rounds: int = 3,
         convolve_frames: bool | None = None,
         normalize_observations: bool = True,
         padding_observation: Any = None,
         mask_value: float | None = None,
         masked_actions: bool | None = None,
         mask_key: str = MASK_KEY,
+        mask_shapes: MaskShapes | None = None,
         action_head: Head | None = None,
         pointer: str | None = None,
         previous_action: bool = False,
@@ -127,6 +135,8 @@ class Policy(Supervised):
         if masked_actions is None:
             masked_actions = holds_mask(observation_space, mask_key) and mask_key not in ignore_keys
         given = GivenLayers(as_core(core), encoder, policy_options.head(action_head, pointer))
+        if masked_actions and holds_mask(observation_space, mask_key) and mask_shapes is None:
+            mask_shapes = mask_tables.shapes_in(action_spec(action_space), observation_space[mask_key])  # type: ignore[index]
         interface = Interface(
             observation_space,
             action_space,
@@ -138,12 +148,22 @@ class Policy(Supervised):
             critic_keys=critic_keys,
             mask_key=mask_key,
             names=dict(names or {}),
+            **policy_options.conditions(
+                given.action_head, action_space, mask_shapes if masked_actions else None
+            ),
         )
         units = checks.whole("units", units, "features")
         checks.one_of("set_pooling", set_pooling, ["max", "attention"])
         architecture = Architecture(
             interface,
-            Style(units, activation, set_pooling, bool(convolve_frames)),
+            Style(
+                units,
+                activation,
+                set_pooling,
+                bool(convolve_frames),
+                checks.whole("item_attention", item_attention, "layers", 0),
+                checks.whole("message_rounds", message_rounds, "rounds", 0),
+            ),
             encoder_units=policy_options.widths("encoder_units", encoder_units, units),
             head_units=policy_options.widths("head_units", head_units, units),
             shortcut=bool(shortcut),
@@ -163,6 +183,9 @@ class Policy(Supervised):
         with opened(env) as envs:
             if envs.gives_masks() and not holds_mask(envs.observation_space):
                 options.setdefault("masked_actions", True)
+                options.setdefault("mask_shapes", envs.mask_shapes)
+        if envs.critic_keys:
+            options.setdefault("critic_keys", envs.critic_keys)
         return cls(envs.observation_space, envs.action_space, **options)
 
     @classmethod
@@ -171,6 +194,7 @@ class Policy(Supervised):
         options.setdefault("names", episodes.names)
         if episodes.masked:
             options.setdefault("masked_actions", True)
+            options.setdefault("mask_shapes", store_of(episodes).mask_shapes)
         return cls(episodes.observation_space, episodes.action_space, **options)
 
     @property

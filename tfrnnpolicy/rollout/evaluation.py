@@ -142,6 +142,7 @@ def record(
         final_observations=finals["observations"],
         final_action_mask=finals.get("action_mask"),
         names=interface.names,
+        mask_shapes=interface.mask_shapes,
     )
     seen = _without(envs.batch.observation_space, interface.ignore_keys)
     return Episodes(*assemble([log], Settings(seen, envs.batch.action_space, None, "env")))

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
-from tfrnnpolicy.spaces.spec import MAX_ITEMS, Group, Items, Leaf, Spec, describe
+from tfrnnpolicy.spaces import graphs
+from tfrnnpolicy.spaces.spec import MAX_ITEMS, Graph, Group, Items, Leaf, OneOf, Spec, describe, walk
 
 # Stands for a discrete entry that was not a whole number: harmless on padding, refused on a real step.
 NOT_WHOLE = np.iinfo(np.int32).min
@@ -87,9 +90,9 @@ def to_samples(spec: Spec, tree: Tree) -> list[Any]:
         return list(array) if spec.discrete or spec.shape else [array[i, ...] for i in range(len(array))]
     if isinstance(spec, Group):
         columns = [to_samples(child, tree[key]) for key, child in spec.children.items()]
-        return [spec.pack(dict(zip(spec.children, row))) for row in zip(*columns)]
+        return [_member_of(spec, dict(zip(spec.children, row))) for row in zip(*columns)]
     lists = [trees.take(tree.values, (row, slice(length))) for row, length in enumerate(tree.lengths)]
-    if spec.stacked:
+    if spec.stacked and not any(isinstance(node, Graph | OneOf | Items) for node in walk(spec.element)):
         return [to_space_dtypes(spec.element, items) for items in lists]
     return [tuple(to_samples(spec.element, items)) for items in lists]
 
@@ -113,7 +116,8 @@ def real_leaves(spec: Spec, tree: Tree, real: np.ndarray) -> Iterator[tuple[Leaf
         yield from real_leaves(spec.element, tree.values, real[..., None] & (slots < tree.lengths[..., None]))
     elif isinstance(spec, Group):
         for key, child in spec.children.items():
-            yield from real_leaves(child, tree[key], real)
+            counts = not isinstance(spec, OneOf) or key == "index" or tree["index"] == int(key)
+            yield from real_leaves(child, tree[key], real if counts is True else real & counts)
     else:
         yield spec, tree, real
 
@@ -128,8 +132,17 @@ def default_sample(spec: Spec) -> Tree:
     if isinstance(spec, Items):
         return Padded(trees.map_tree(lambda x: x[None], default_sample(spec.element)), np.ones((), np.int32))
     if isinstance(spec, Group):
-        return spec.pack({key: default_sample(child) for key, child in spec.children.items()})
+        parts = {key: default_sample(child) for key, child in spec.children.items()}
+        if isinstance(spec, Graph):
+            parts["edge_links"].values[:] = 0  # from its one node to itself
+        return spec.pack(parts)
     return np.asarray(np.clip(np.ones(spec.shape), spec.low, spec.high), spec.dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def default_member(spec: Spec) -> Any:
+    """That as a member of the space."""
+    return to_samples(spec, trees.stack([default_sample(spec)]))[0]
 
 
 def check_values(
@@ -160,17 +173,31 @@ def check_values(
                 f"`{leaf.name}` holds {found} at {where(*index[: real.ndim])}: expected {expected}. "
                 "Correct the value or the space."
             )
+    if not isinstance(spec, Leaf):
+        graphs.check_links(spec, tree, real, where)
 
 
 def member(spec: Group, value: Any, key: Any) -> Any:
     """`value[key]`, with an error that names the part that is missing."""
+    if isinstance(spec, Graph) and isinstance(value, spaces.GraphInstance):
+        found = getattr(value, key)
+        return () if found is None else found
+    if isinstance(spec, OneOf) and isinstance(value, tuple | list) and len(value) == 2:
+        return (
+            value[0]
+            if key == "index"
+            else value[1]
+            if int(key) == value[0]
+            else default_member(spec.children[key])
+        )
     if spec.is_dict:
         if isinstance(value, Mapping) and key in value:
             return value[key]
         if isinstance(value, Mapping) and str(key) in value:  # JSON turns every key into a string
             return value[str(key)]
-        found = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
-        raise ValueError(f"`{spec.name}`: expected a dict with the key {key!r}, got {found}.")
+        given = f"the keys {list(value)}" if isinstance(value, Mapping) else f"a {type(value).__name__}"
+        other = {Graph: "a GraphInstance or ", OneOf: "a pair (index, value) or "}.get(type(spec), "")
+        raise ValueError(f"`{spec.name}`: expected {other}a dict with the key {key!r}, got {given}.")
     if not hasattr(value, "__len__") or isinstance(value, Mapping) or len(value) != len(spec.children):
         raise ValueError(f"`{spec.name}`: expected a tuple of {len(spec.children)} parts, got {value!r:.80}.")
     return value[key]
@@ -238,6 +265,12 @@ def _warn_if_rounded(leaf: Leaf, array: np.ndarray, cast: np.ndarray) -> None:
             "float32, which rounds much of that away. Subtract its offset, in the env or the log.",
             stacklevel=2,
         )
+
+
+def _member_of(spec: Group, parts: dict[Any, Any]) -> Any:
+    if isinstance(spec, Graph):
+        return spaces.GraphInstance(parts["nodes"], parts.get("edges"), parts["edge_links"])
+    return (parts["index"], parts[str(parts["index"])]) if isinstance(spec, OneOf) else spec.pack(parts)
 
 
 def _rows(spec: Spec, value: Any) -> Sequence[Any]:

@@ -13,11 +13,12 @@ from gymnasium import spaces
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Padded, Tree
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces import spec as specs
+from tfrnnpolicy.spaces.mask_tables import MaskBy
 from tfrnnpolicy.spaces.names import Names, checked_names
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
-from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, Spec
+from tfrnnpolicy.spaces.spec import MASK_KEY, Graph, Group, Items, Leaf, MaskShapes, Spec
 
 REWARD = Leaf(
     "previous_reward",
@@ -30,6 +31,7 @@ REWARD = Leaf(
     ("reward",),
 )
 FLAG = Leaf("is_first", "a boolean", True, (), np.dtype("int32"), np.array(0), np.array(1))
+_DROPPED = ("Ignored", "Graph", "OneOf")
 _MASK_NAMES = re.compile("mask|legal|valid|avail|allow|feasible", re.IGNORECASE)
 
 
@@ -51,6 +53,9 @@ class Interface:
     critic_keys: tuple[str, ...] = ()
     mask_key: str = MASK_KEY
     names: Names = dataclasses.field(default_factory=dict)
+    # For an action whose parts are chosen in turn; and the lists that some of those point into.
+    mask_by: MaskBy = dataclasses.field(default_factory=dict)
+    pointers: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, keys in (("ignore_keys", self.ignore_keys), ("critic_keys", self.critic_keys)):
@@ -82,6 +87,8 @@ class Interface:
         hidden = tuple(f"observation/{key}/" for key in self.ignore_keys)
         seen = {name: part for name, part in self.names.items() if not f"{name}/".startswith(hidden)}
         object.__setattr__(self, "names", checked_names(seen, self.observation, self.action))
+        for key in self.lists_pointed_at:
+            self._check_list(key)
         if self.pointer is not None:
             self._check_pointer()
         elif self.mask_in_observation:
@@ -101,7 +108,15 @@ class Interface:
 
     @functools.cached_property
     def action(self) -> Spec:
-        return specs.action_spec(self.action_space)
+        return specs.action_spec(self.action_space, self.mask_shapes)
+
+    @functools.cached_property
+    def mask_shapes(self) -> MaskShapes:
+        return mask_tables.shapes_of(specs.action_spec(self.action_space), self.mask_by)
+
+    @property
+    def lists_pointed_at(self) -> list[str]:
+        return list(dict.fromkeys(self.pointers.values())) if self.pointer is None else [self.pointer]
 
     @property
     def mask_size(self) -> int:
@@ -141,11 +156,20 @@ class Interface:
         """The interface for acting alone, where critic-only keys need not be given."""
         return dataclasses.replace(self, ignore_keys=(*self.ignore_keys, *self.critic_keys), critic_keys=())
 
-    def pointed(self, tree: Any) -> Any:
-        """The part of a dense observation, or of its spec, that the pointer picks from."""
-        for key in filter(None, (self.pointer or "").split("/")):
-            parts = tree.children if isinstance(tree, Group) else tree
-            tree = parts[key if isinstance(parts, dict) and key in parts else int(key)]
+    def pointed(self, tree: Any, key: str | None = None) -> Any:
+        """The list that a pointer picks from, in a dense observation or its spec; of a graph, its nodes."""
+        found = self.holder(tree, key)
+        is_graph = isinstance(self.holder(self.observation, key), Graph)
+        return (found.children if isinstance(found, Group) else found)["nodes"] if is_graph else found
+
+    def holder(self, tree: Any, key: str | None = None) -> Any:
+        """That list, or its whole graph. `key` is by default the one `pointer`."""
+        spec: Any = self.observation
+        for step in filter(None, ((self.pointer if key is None else key) or "").split("/")):
+            if isinstance(spec, Graph) and step == "nodes":
+                break
+            name = step if step in spec.children else int(step)
+            spec, tree = spec.children[name], (tree.children if isinstance(tree, Group) else tree)[name]
         return tree
 
     def select(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -214,6 +238,10 @@ class Interface:
     def check_choices(self, inputs: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]) -> None:
         """Refuses a real decision with no legal action."""
         mask = inputs.get("action_mask")
+        if self.mask_by:
+            choices, place = self._choices(inputs, real, where)
+            choices.check_choices(place)
+            return
         if self.pointer is not None:
             lengths = self.pointed(inputs["observations"]).lengths
             empty = real & (lengths <= 0)
@@ -226,16 +254,29 @@ class Interface:
         if mask is not None:
             masks.check_choices(self.action, mask, real, where)
 
+    def check_allowed(self, steps: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]) -> None:
+        """Refuses real `actions`, members of their space, that their masks or their lists rule out."""
+        if self.mask_by:
+            choices, place = self._choices(steps, real, where)
+            choices.check_allowed(trees.take(steps["actions"], real), place)
+        elif self.masked:
+            masks.check_allowed(self.action, steps["actions"], steps["action_mask"], real, where)
+
     def check_fits(
         self, observation_space: Any, action_space: Any, source: str, *, acts: bool = True
     ) -> None:
         """Refuses an env or log whose spaces the policy cannot work with. `acts`: action bounds matter."""
         theirs = specs.action_spec(action_space)
-        # Logs drop keys that hold text, so a policy made from one must still fit the env that has them.
+        # Logs may lack keys of some kinds, so a policy made from one must still fit the env that has them.
         parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
+        known = self.observation.children if isinstance(self.observation, Group) else {}
         ignored = [
             *self.ignore_keys,
-            *(key for key, part in parts.items() if space_to_json(part)["type"] == "Ignored"),
+            *(
+                key
+                for key, part in parts.items()
+                if space_to_json(part)["type"] in _DROPPED and key not in known
+            ),
         ]
         observed = specs.observation_spec(observation_space, ignored, self.mask_key)
         problem = specs.difference(self.observation, observed)
@@ -270,8 +311,7 @@ class Interface:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         if self.mask_key == MASK_KEY:
             del fields["mask_key"]  # so that earlier releases can read it
-        if not self.names:
-            del fields["names"]
+        fields = {name: value for name, value in fields.items() if value != {}}
         return fields | {name: space_to_json(fields[name]) for name in ("observation_space", "action_space")}
 
     @classmethod
@@ -290,18 +330,32 @@ class Interface:
         values = trees.map_tree(lambda array: array[0, ...], values)
         return {**values, "observations": _without_blanks(self.observation, values["observations"])}
 
-    def _check_pointer(self) -> None:
+    def _choices(
+        self, steps: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]
+    ) -> tuple[mask_tables.Choices, Callable[[int], str]]:
+        """Of the real steps, with a function that names each."""
+        mask = steps["action_mask"][real] if self.masked else np.ones((real.sum(), self.mask_size), bool)
+        lengths = {
+            part: self.pointed(steps["observations"], key).lengths[real]
+            for part, key in self.pointers.items()
+        }
+        choices = mask_tables.Choices(self.action, self.mask_by, mask, lengths)
+        return choices, lambda row: where(*np.argwhere(real)[row].tolist())
+
+    def _check_list(self, key: str) -> None:
         try:
-            target = self.pointed(self.actor_observation)
-        except (KeyError, ValueError, TypeError):
+            target = self.pointed(self.actor_observation, key)
+        except (KeyError, ValueError, AttributeError):
             target = None
         if not isinstance(target, Items):
             lists = [
                 n.name.partition("/")[2] for n in specs.walk(self.actor_observation) if isinstance(n, Items)
             ]
             raise ValueError(
-                f"`pointer`: expected the key of a Sequence, one of {lists}, got {self.pointer!r}."
+                f"`pointer`: expected the key of a Sequence or a Graph, one of {lists}, got {key!r}."
             )
+
+    def _check_pointer(self) -> None:
         if not isinstance(self.action_space, spaces.Discrete) or self.action_space.start != 0:
             raise ValueError(f"`pointer` needs a Discrete action that starts at 0, got {self.action_space}.")
         if self.previous_action:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,9 @@ from tfrnnpolicy.spaces.spec import Group, Leaf, Spec, describe, leaves
 
 @functools.lru_cache(maxsize=256)
 def choices(action: Spec) -> tuple[int, ...]:
-    """The number of choices of every discrete entry of an action, in mask order."""
-    return tuple(int(n) for leaf in leaves(action) if leaf.discrete for n in leaf.choices)
+    """The length of each run of the mask: one for every discrete entry, or for every row of its table."""
+    discrete = [leaf for leaf in leaves(action) if leaf.discrete]
+    return tuple(int(n) for leaf in discrete for n in leaf.choices for _ in range(math.prod(leaf.mask_axes)))
 
 
 def first_allowed(action: Spec, mask: np.ndarray) -> Tree:
@@ -94,6 +96,13 @@ def _flat(action: Spec, value: Any, rank: int) -> np.ndarray:
         for key, part in zip(keys, flat):
             check_width(action.children[key], part.shape, rank)
         return np.concatenate(flat, -1)
+    if isinstance(action, Leaf) and action.mask_axes:
+        table, shape = np.asarray(value), (*action.mask_axes, int(action.choices[0]))
+        if table.shape[rank:] != shape:
+            raise ValueError(
+                f"The mask of `{action.name}` has shape {table.shape[rank:]}: expected the table {shape}."
+            )
+        return table.reshape(*table.shape[:rank], -1)
     if nested and isinstance(action, Leaf) and action.shape:
         return np.concatenate([_flat(action, part, rank) for part in value], -1)
     array = np.asarray(value)

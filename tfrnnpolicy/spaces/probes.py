@@ -8,14 +8,14 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.spaces import masks
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import Group, Items, Spec
+from tfrnnpolicy.spaces.spec import Graph, Group, Items, Spec
 
 
 def random_inputs(
     interface: Interface, random: np.random.Generator, rows: int, width: int
 ) -> dict[str, Tree]:
     """Dense inputs `[rows, ...]`, with lists of up to `width` items."""
-    least = int(interface.pointer is not None)
+    least = int(bool(interface.lists_pointed_at))
     inputs = {
         "observations": _draw(interface.observation, random, (rows,), width, least),
         "is_first": np.arange(rows) == random.integers(rows),
@@ -32,9 +32,13 @@ def random_inputs(
 def _draw(spec: Spec, random: np.random.Generator, leading: tuple[int, ...], width: int, least: int) -> Tree:
     """A random dense value whose lists hold from `least` to `width` items, and NaN past their ends."""
     if isinstance(spec, Group):
-        return spec.pack(
-            {key: _draw(part, random, leading, width, least) for key, part in spec.children.items()}
-        )
+        parts = {key: _draw(part, random, leading, width, least) for key, part in spec.children.items()}
+        if isinstance(spec, Graph):
+            nodes = parts["nodes"].lengths
+            counts = (nodes > 0) * parts.get("edges", parts["edge_links"]).lengths
+            parts["edge_links"].values[:] %= np.maximum(nodes, 1)[..., None, None]
+            parts |= {key: Padded(parts[key].values, counts) for key in parts.keys() - {"nodes"}}
+        return spec.pack(parts)
     if isinstance(spec, Items):
         lengths = random.integers(least, width + 1, leading, "int32")
         lengths.flat[0], lengths.flat[-1] = least, width

@@ -10,6 +10,8 @@ from gymnasium import spaces
 
 def sample_to_json(value: Any) -> Any:
     """A member of a space in plain JSON."""
+    if isinstance(value, spaces.GraphInstance):
+        value = {key: part for key, part in value._asdict().items() if part is not None}
     if isinstance(value, dict):
         return {key: sample_to_json(part) for key, part in value.items()}
     return tuple(map(sample_to_json, value)) if isinstance(value, tuple) else np.asarray(value).tolist()
@@ -24,6 +26,11 @@ def space_to_json(space: Any) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
     if isinstance(space, spaces.Sequence):
         return {"type": "Sequence", "space": space_to_json(space.feature_space), "stack": bool(space.stack)}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else space_to_json(space.edge_space)
+        return {"type": "Graph", "nodes": space_to_json(space.node_space), "edges": edges}
+    if isinstance(space, spaces.OneOf):
+        return {"type": "OneOf", "spaces": [space_to_json(part) for part in space.spaces]}
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     if isinstance(space, spaces.Box):
@@ -47,6 +54,11 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space[Any]:
             return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
         case "Sequence":
             return spaces.Sequence(space_from_json(data["space"]), stack=data["stack"])
+        case "Graph":
+            edges = data["edges"] and space_from_json(data["edges"])
+            return spaces.Graph(space_from_json(data["nodes"]), edges)  # type: ignore[arg-type]
+        case "OneOf":
+            return spaces.OneOf([space_from_json(part) for part in data["spaces"]])
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "Box":

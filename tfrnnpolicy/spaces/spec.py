@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class Leaf:
     low: np.ndarray
     high: np.ndarray
     path: tuple[Hashable, ...] = ()  # its keys, which tell "a/b" from "a": {"b"} as the name does not
+    mask_axes: tuple[int, ...] = ()  # of a Discrete action whose mask is a table: the axes before its own
 
     @property
     def bounded(self) -> np.ndarray:
@@ -66,7 +67,23 @@ class Group:
         return values if self.is_dict else tuple(values.values())
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph(Group):
+    """A dict of lists: `nodes`, `edge_links` between their numbers, and `edges` if those have features."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class OneOf(Group):
+    """A dict of an `index`, and of every alternative under its number. Only the one at `index` counts."""
+
+    @property
+    def alternatives(self) -> list[str]:
+        return [key for key in self.children if key != "index"]
+
+
 Spec = Leaf | Items | Group
+# The shapes of the masks that are tables, by the key of their part of the action: `{"target": [U, T]}`.
+MaskShapes = Mapping[str, Sequence[int]]
 
 
 def observation_spec(
@@ -81,10 +98,15 @@ def observation_spec(
     )
 
 
-def action_spec(space: spaces.Space[Any]) -> Spec:
+def action_spec(space: spaces.Space[Any], mask_shapes: MaskShapes | None = None) -> Spec:
     """The spec of an action: a nest of discrete spaces and Boxes. Integer Boxes are discrete."""
     spec = _spec(space, "action", (), ("action",))
     for node in walk(spec):
+        if isinstance(node, Graph | OneOf):
+            raise ValueError(
+                f"`{node.name}` is a {type(node).__name__}, which cannot be an action. Use a Dict of its "
+                "parts, with `heads.Conditional` if later parts depend on earlier ones."
+            )
         if isinstance(node, Items):
             raise ValueError(
                 f"`{node.name}` is a Sequence, which cannot be an action. To pick one item of an observed "
@@ -92,7 +114,15 @@ def action_spec(space: spaces.Space[Any]) -> Spec:
             )
     if not leaves(spec):
         raise ValueError(f"`action_space` is empty ({space}): expected at least one part.")
-    return spec
+    if not mask_shapes or not isinstance(spec, Group):
+        return spec
+    children = {
+        key: dataclasses.replace(part, mask_axes=tuple(mask_shapes[str(key)][:-1]))
+        if isinstance(part, Leaf) and str(key) in mask_shapes
+        else part
+        for key, part in spec.children.items()
+    }
+    return dataclasses.replace(spec, children=children)
 
 
 def holds_mask(space: spaces.Space[Any], mask_key: str = MASK_KEY) -> bool:
@@ -115,6 +145,23 @@ def _spec(space: Any, name: str, skip: Collection[str], path: tuple[Hashable, ..
     if isinstance(space, spaces.Sequence):
         element = _spec(space.feature_space, name, skip, (*path, ...))
         return Items(name, element, bool(space.stack))
+    if isinstance(space, spaces.Graph):
+        links = spaces.MultiDiscrete([MAX_ITEMS, MAX_ITEMS], dtype=np.int32)
+        lists = {"nodes": space.node_space, "edges": space.edge_space, "edge_links": links}
+        children = {
+            key: _spec(spaces.Sequence(part, stack=True), f"{name}/{key}", skip, (*path, key))
+            for key, part in lists.items()
+            if part is not None
+        }
+        return Graph(name, children, True)
+    if isinstance(space, spaces.OneOf):
+        named = {
+            "index": spaces.Discrete(len(space.spaces)),
+            **{str(i): x for i, x in enumerate(space.spaces)},
+        }
+        return OneOf(
+            name, {key: _spec(x, f"{name}/{key}", skip, (*path, key)) for key, x in named.items()}, True
+        )
     return dataclasses.replace(_leaf(space, name, is_action=path[0] == "action"), path=path)
 
 
@@ -133,7 +180,7 @@ def _leaf(space: Any, name: str, *, is_action: bool) -> Leaf:
     )
     raise ValueError(
         f"`{name}` is a {type(space).__name__}, which is not supported: expected a Gymnasium Box, Discrete, "
-        f"MultiDiscrete, MultiBinary, Sequence, Dict or Tuple. {remedy} it with an env wrapper."
+        f"MultiDiscrete, MultiBinary, Sequence, Graph, OneOf, Dict or Tuple. {remedy} it with an env wrapper."
     )
 
 
@@ -190,7 +237,8 @@ def describe(spec: Spec) -> str:
         parts = [
             (f"{key}: " if spec.is_dict else "") + describe(child) for key, child in spec.children.items()
         ]
-        return f"{'Dict' if spec.is_dict else 'Tuple'}({', '.join(parts)})"
+        kind = type(spec).__name__ if type(spec) is not Group else "Dict" if spec.is_dict else "Tuple"
+        return f"{kind}({', '.join(parts)})"
     return str(spec.space) if spec.discrete else f"Box{list(spec.shape)}"
 
 
@@ -200,7 +248,7 @@ def difference(ours: Spec, theirs: Spec, *, bounds: bool = False) -> str | None:
     if isinstance(ours, Items) and isinstance(theirs, Items):
         return difference(ours.element, theirs.element, bounds=bounds)
     if isinstance(ours, Group) and isinstance(theirs, Group):
-        if set(ours.children) != set(theirs.children):
+        if set(ours.children) != set(theirs.children) or type(ours) is not type(theirs):
             return unlike
         found = (
             difference(child, theirs.children[key], bounds=bounds) for key, child in ours.children.items()

@@ -29,6 +29,7 @@ def write(store: Store, path: files.PathLike) -> None:
         "masked": "action_mask" in store.steps,
         "names": store.names,
         "is_timed": store.is_timed,
+        "mask_shapes": store.mask_shapes,
     }
     arrays: dict[str, Any] = {
         HEADER: np.frombuffer(json.dumps(header).encode(), np.uint8),
@@ -58,6 +59,7 @@ def read(table: ArrayTable, request: Request) -> Log:
         )
         masked = header["masked"]
         observation, action = observation_spec(observation_space), action_spec(action_space)
+        mask_shapes = {key: list(map(int, shape)) for key, shape in header.get("mask_shapes", {}).items()}
         names = checked_names(header.get("names"), observation, action)
 
     def array(name: str) -> np.ndarray:
@@ -84,6 +86,7 @@ def read(table: ArrayTable, request: Request) -> Log:
         observation_space=observation_space,
         action_space=action_space,
         names=names,
+        mask_shapes=mask_shapes,
         is_timed=bool(header.get("is_timed")),
     )
 
