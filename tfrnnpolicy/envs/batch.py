@@ -12,6 +12,7 @@ import numpy as np
 
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.spec import MaskShapes
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,9 +56,13 @@ class EnvBatch(abc.ABC):
         observation_space: Of one env.
         action_space: Of one env.
         can_idle: Whether a `Timestep.mask` is ever false.
+        can_wait: Whether it is ever false in the middle of an episode, as while another agent has its turn.
         env_id: The Gymnasium id, if known.
         time_limit: The most steps in an episode, if known.
         mask_source: Where the envs put their action masks, once they have been reset; or None.
+        mask_shapes: The masks that are tables, as `Policy` takes them, once `gives_masks` has been called.
+        critic_keys: Keys of the observation that `Policy.from_env` shows to critics alone.
+        agents: If the rows are the agents of games, the names of one game's, in the order of its rows.
         disturbed: Whether something else has reset these envs since `reset`, so that their episodes are lost.
     """
 
@@ -65,9 +70,13 @@ class EnvBatch(abc.ABC):
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
     can_idle: bool = True
+    can_wait: bool = False
     env_id: str | None = None
     time_limit: int | None = None
     mask_source: str | None = None
+    mask_shapes: MaskShapes | None = None
+    critic_keys: Sequence[str] = ()
+    agents: Sequence[str] = ()
     disturbed: bool = False
 
     @abc.abstractmethod

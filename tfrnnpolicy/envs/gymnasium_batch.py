@@ -25,8 +25,6 @@ _USERS: weakref.WeakValueDictionary[int, GymnasiumBatch] = weakref.WeakValueDict
 class GymnasiumBatch(EnvBatch):
     """A subclass defines `_start` and `receive`, with the conversions here."""
 
-    can_wait = False
-
     def __init__(self, num_envs: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]):
         self.num_envs = num_envs
         self.observation_space = observation_space
