@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, add_arguments, summary in (
         ("train", _train, "train on an env or a log, into a run folder; the same command resumes"),
         ("evaluate", _evaluate, "score a policy or an export in an env"),
+        ("estimate", _estimate, "estimate the return of a policy or an export from a log, without an env"),
         ("inspect", _inspect, "describe a log with its plan, a policy or an export"),
         ("export", _export, "write a policy for serving"),
     ):
@@ -96,7 +97,7 @@ def _train(command: argparse.ArgumentParser) -> None:
     add(
         "--learner",
         metavar="NAME",
-        help="ppo, bc, marwil, sac or r2d2 (default: ppo for an env, bc for a log)",
+        help="ppo, bc, marwil, iql, sac or r2d2 (default: ppo for an env, bc for a log)",
     )
     add("--core", metavar="NAME", help="lstm, gru, transformer, linear or none (default: lstm)")
     add("--env-steps", type=int, metavar="N", help="for an env: transitions in all (default: 100000)")
@@ -110,6 +111,11 @@ def _train(command: argparse.ArgumentParser) -> None:
     _sizes(command)
     add("--seed", type=int, default=0, metavar="N", help="seeds weights, envs and sampling (default: 0)")
     add("--start-from", metavar="POLICY", help="train on from the policy of a run folder or a .keras file")
+    add(
+        "--evaluate-on-logs",
+        action="store_true",
+        help="for a log: estimate the return as training goes on, and keep the best policy by it",
+    )
     add("--tensorboard", action="store_true", help="also log to the run folder's tensorboard/")
     add("--quiet", action="store_true", help="show no progress")
     _env_flags(command)
@@ -141,6 +147,17 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     )
     _env_flags(command)
     _options(command, env="gymnasium.make")
+
+
+def _estimate(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s POLICY LOG [options]"
+    add = command.add_argument
+    add("policy", metavar="POLICY", help="a run folder, a .keras file or an export")
+    add("log", metavar="LOG", help="a log file or folder, with rewards")
+    add("--horizon", type=int, metavar="N", help="steps in an episode at most (default: as in the log)")
+    add("--seed", type=int, default=0, metavar="N", help="seeds the models and their episodes (default: 0)")
+    add("--sample", action="store_true", help="sample actions instead of taking the likeliest")
+    _options(command, load="Episodes.load, such as time_limit=500")
 
 
 def _inspect(command: argparse.ArgumentParser) -> None:

@@ -61,7 +61,7 @@ def find(design: Design, shapes: Hashable) -> Traced | None:
 def keep(design: Design, shapes: Hashable, traced: Traced) -> None:
     numbers = {id(handle): number for number, handle in enumerate(design.handles())}
     captured = [numbers.get(id(tensor), tensor) for tensor in traced.captured]
-    if all(isinstance(one, int) or one.dtype != tf.resource for one in captured):
+    if all(id(tensor) in numbers or tensor.dtype != tf.resource for tensor in traced.captured):
         _put(_by_design, _key(design, shapes), traced._replace(captured=captured))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -70,6 +71,11 @@ class MARWIL(Learner):
         self._mean_square_advantage = self.add_weight(shape=(), initializer="ones", trainable=False)
         # Steps, episode ends and the sum of |reward| in the data, which give the size of a return.
         self._totals = self.add_weight(shape=(3,), initializer="zeros", trainable=False)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        # Version 1 had no trace, which is the same as one of 1.
+        return super().from_config({"gae_lambda": 1.0, **config}, custom_objects)
 
     def observe(self, steps: Mapping[str, np.ndarray], real: np.ndarray) -> None:
         if not self.optimizer.iterations.numpy():

@@ -16,6 +16,7 @@ __all__: list[str] = []
 _COMMANDS = {
     "train": training.train,
     "evaluate": commands.evaluate,
+    "estimate": commands.estimate,
     "inspect": commands.inspect,
     "export": commands.export,
 }

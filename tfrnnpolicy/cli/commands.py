@@ -1,4 +1,4 @@
-"""`evaluate`, `inspect` and `export`."""
+"""`evaluate`, `estimate`, `inspect` and `export`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tfrnnpolicy.cli import sources
 from tfrnnpolicy.cli.animation import save_animation
 from tfrnnpolicy.cli.run_folder import RunFolder
 from tfrnnpolicy.export import runtime
+from tfrnnpolicy.offline.estimate import estimate_return
 from tfrnnpolicy.rollout import evaluation
 from tfrnnpolicy.rollout.memory import memory_curve
 
@@ -61,6 +62,18 @@ def _env_to_play(path: Path, arguments: Namespace) -> Callable[..., gym.Env[Any,
     sources.check_not_inside(folder, [settings["source"], *(name for name, _ in stored)])
     wrappers = [*stored, *wrappers]
     return sources.env_maker(settings["source"], settings["source_options"] | options, wrappers)
+
+
+def estimate(arguments: Namespace) -> Result:
+    path = files.local_path(arguments.policy)
+    found = estimate_return(
+        sources.load_policy(path) if sources.is_policy(path) else path,
+        sources.load_episodes(arguments.log, dict(arguments.load_options)),
+        horizon=arguments.horizon,
+        greedy=not arguments.sample,
+        seed=arguments.seed,
+    )
+    return str(found), dataclasses.asdict(found)
 
 
 def export(arguments: Namespace) -> Result:

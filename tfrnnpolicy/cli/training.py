@@ -17,6 +17,7 @@ from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.cli import sources
 from tfrnnpolicy.cli.commands import Result
 from tfrnnpolicy.cli.run_folder import RunFolder
+from tfrnnpolicy.offline.estimate import EvaluateOnLogs
 from tfrnnpolicy.plotting import plot_history
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.training.checkpoints import ResumeError
@@ -74,6 +75,8 @@ def _fit(
             on_epoch_begin=lambda *_: run.write_metrics(learner.history.history),
         )
     ]
+    if arguments.evaluate_on_logs:
+        callbacks.insert(0, EvaluateOnLogs(source, seed=arguments.seed))
     if arguments.tensorboard:
         checks.require("tensorboard", "tensorboard", "--tensorboard")
         callbacks.append(keras.callbacks.TensorBoard(str(run.paths["tensorboard"]), write_graph=False))
@@ -106,7 +109,8 @@ def _refuse_unused(arguments: Namespace, from_log: bool) -> None:
         "--wrapper": arguments.wrappers,
         "--info-key": arguments.info_keys,
     }
-    for flag, given in (for_envs if from_log else {"--load-option": arguments.load_options}).items():
+    for_logs = {"--load-option": arguments.load_options, "--evaluate-on-logs": arguments.evaluate_on_logs}
+    for flag, given in (for_envs if from_log else for_logs).items():
         if given:
             raise ValueError(f"{flag} does not apply to {'a log' if from_log else 'an env'}. Leave it out.")
     if arguments.start_from is not None and (arguments.core or arguments.policy_options):
@@ -121,6 +125,8 @@ def _settings(arguments: Namespace, preset: presets.Preset) -> dict[str, Any]:
     settings["seed"] = arguments.seed
     if arguments.wrappers:
         settings["wrappers"] = arguments.wrappers
+    if arguments.evaluate_on_logs:
+        settings["evaluate_on_logs"] = True
     if arguments.start_from is not None:
         settings["start_from"] = str(files.local_path(arguments.start_from).resolve())
     return settings

@@ -45,7 +45,7 @@ class FrozenEncoders:
 
         Rows where `mask` is false get the padding's.
         """
-        seen = {name: steps[name] for name in ("observations", "action_mask", "mask") if name in steps}
+        seen: Steps = {name: steps[name] for name in ("observations", "action_mask", "mask") if name in steps}
         return dict(zip(self.fingerprints, (tensor.numpy() for tensor in self._run(seen))))
 
     def _features(self, steps: Argument) -> Tree:

@@ -13,6 +13,7 @@ from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.policy.adapting import checked_store
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.names import PartNames
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,17 +43,13 @@ def plot_actions(
     length = min(int(store.lengths[0]), checks.whole("steps", steps, "time steps"))
     batch = lists.padded(Windows(store, length).batch(np.array([0])))
     predicted = trees.map_tree(np.asarray, policy.unroll(**interface.select(batch)).distribution.mode())
+    logged_parts = dense.real_leaves(interface.action, batch["actions"], batch["mask"])
+    predicted_parts = dense.real_leaves(interface.action, predicted, batch["mask"])
     panels = []
-    for (leaf, logged, _), (_, ours, _) in zip(
-        *(
-            dense.real_leaves(interface.action, actions, batch["mask"])
-            for actions in (batch["actions"], predicted)
-        )
-    ):
-        names = {**store.names.get(leaf.name, {}), **interface.names.get(leaf.name, {})}
-        labels = names.get("entries") or [
-            f"{leaf.name}[{i}]" if leaf.size > 1 else leaf.name for i in range(leaf.size)
-        ]
-        for label, *curves in zip(labels, logged.reshape(length, -1).T, ours.reshape(length, -1).T):
-            panels.append(plotting.ActionPanel(label, *curves, names.get("choices")))
+    for (leaf, logged, _), (_, ours, _) in zip(logged_parts, predicted_parts):
+        names = store.names.get(leaf.name, PartNames()) | interface.names.get(leaf.name, PartNames())
+        numbered = [f"{leaf.name}[{i}]" for i in range(leaf.size)] if leaf.size > 1 else [leaf.name]
+        for entry, label in enumerate(names.get("entries") or numbered):
+            logged_entry, our_entry = (actions.reshape(length, -1)[:, entry] for actions in (logged, ours))
+            panels.append(plotting.ActionPanel(label, logged_entry, our_entry, names.get("choices")))
     return plotting.plot_action_panels(panels[:_MOST_ENTRIES], path)

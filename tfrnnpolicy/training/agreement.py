@@ -48,7 +48,7 @@ def only_repeats(net: Network, windows: Windows) -> bool:
         gaps = [
             np.abs(x - before) if before.dtype.kind == "f" else np.not_equal(x, before) for x, before in pairs
         ]
-        return sum(gap.reshape(*batch["mask"].shape, -1).sum(-1) for gap in gaps)
+        return np.sum([gap.reshape(*batch["mask"].shape, -1).sum(-1) for gap in gaps], 0)
 
     logged = distance(batch["actions"])
     changes = batch["mask"] & ~batch["is_first"] & (logged > 0)

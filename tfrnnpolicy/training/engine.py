@@ -262,7 +262,8 @@ class Engine:
         }
         weights = {id(weight): number for number, weight in enumerate(learner.weights)}
         optimized = tuple(weights.get(id(variable)) for variable in self.optimized_variables)
-        key = (parts, type(optimizer), repr(options), optimized, self._python_values())
+        kind: type = type(optimizer)
+        key = (parts, kind, repr(options), optimized, self._python_values())
         return sharing.Design(key, [*learner.weights, *optimizer.variables])
 
     def _usable_mode(self) -> Mode:

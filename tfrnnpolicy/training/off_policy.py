@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import keras
 import numpy as np
@@ -75,7 +76,7 @@ class OffPolicyLearner(Learner):
 
     batch_fields = ("rewards", "terminated")
     lookahead = 1
-    learns_from = ("envs", "logs")
+    learns_from: ClassVar[Sequence[str]] = ("envs", "logs")
     stored_state = False
 
     updates_per_step = Setting.number(1e-9)
