@@ -43,12 +43,26 @@ def reference(name: str, variant: str = "") -> tuple[trp.PPO, object]:
         options |= {"encoder": atari_cnn(), "normalize_observations": False}
     policy = kind.from_env(env, units=work.units, **options, **NETWORK)
     # Adam and a fixed entropy bonus, as the peers have them.
-    options = {"learning_rate": 1e-3, "entropy_weight": 0.003} | (
-        {"overlap": True} if variant == "overlap" else {}
-    )
-    return trp.PPO(
-        policy, rollout_length=work.rollout, update_epochs=work.passes, target_kl=None, **options
-    ), env
+    options = {"learning_rate": 1e-3, "entropy_weight": 0.003}
+    if variant == "overlap":
+        options["overlap"] = True
+    learner = trp.PPO(policy, rollout_length=work.rollout, update_epochs=work.passes, target_kl=None, **options)
+    return learner, env
+
+
+def default_ppo(core: str) -> dict:
+    """Every default, on the reference env. Rollouts differ between releases, so whole calls are timed."""
+    learner, steps = default_learner(core), 16_384
+    start = time.perf_counter()
+    learner.fit(w.DISCRETE, steps, epochs=1, verbose=0, seed=0)
+    return {"steps_per_second": steps / (time.perf_counter() - start)}
+
+
+@functools.cache
+def default_learner(core: str) -> trp.PPO:
+    learner = trp.PPO(trp.presets.CORES[core].from_env(w.DISCRETE, previous_action=True, seed=0))
+    learner.fit(w.DISCRETE, 4096, epochs=1, verbose=0, seed=0)
+    return learner
 
 
 def ppo(name: str, variant: str = "", rollouts: int = w.TURN_ROLLOUTS, on_rollout=None) -> dict:
@@ -93,14 +107,14 @@ class Slow(gym.Wrapper):
 
 
 def slow_envs(kind: str, workers: str) -> dict:
-    """The default PPO on 16 slow envs."""
+    """PPO on 16 slow envs, in this process if `workers` is 0."""
     start, marks, make = time.perf_counter(), [], functools.partial(Slow, kind)
     mark = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: marks.append(time.perf_counter())
     )
-    learner = trp.PPO(trp.LSTMPolicy.from_env(make, seed=0), target_kl=None)
-    learner.fit(make, 2048, workers=int(workers), callbacks=[mark], verbose=0, seed=0)
-    return w.throughput(w.Workload(make, rollout=64), start, marks)
+    learner = trp.PPO(trp.LSTMPolicy.from_env(make, seed=0), rollout_length=32, target_kl=None)
+    learner.fit(make, 1536, workers=int(workers) or None, callbacks=[mark], verbose=0, seed=0)
+    return w.throughput(w.Workload(make, rollout=32), start, marks)
 
 
 def sweep(trials: int = 200) -> dict:
@@ -211,7 +225,7 @@ if __name__ == "__main__":
     harness.serve(
         {
             run.__name__: run
-            for run in (ppo, envs_alone, until_solved, where_time_goes, matmul_rate, slow_envs, sweep)
+            for run in (ppo, default_ppo, envs_alone, until_solved, where_time_goes, matmul_rate, slow_envs, sweep)
         }
         | {
             "cloning": lambda: w.cloning_rate(cloner()),

@@ -13,34 +13,78 @@ from pathlib import Path
 import harness
 from harness import in_process, waiting
 
-ROUNDS, TURNS = 3, 9
+ROUNDS, TURNS, FEW_TURNS = 3, 7, 3
+RELEASE = {"PYTHONPATH": str(harness.HERE.parent / ".peers" / "release")}
+SHOWN_PEERS = ("sb3_contrib", "torch", "jax", "ray[rllib]", "popgym")
+JAX_PROJECTIONS = ("inside", "hoisted")
 
 
-def in_turns(*calls: tuple) -> dict:
+def in_turns(*calls: tuple, turns: int = TURNS) -> dict:
     """Makes each `(name, process, words)` call in turn, round after round."""
-    rounds = [{name: process(words) for name, process, words in calls} for _ in range(TURNS)]
+    rounds = [{name: process(words) for name, process, words in calls} for _ in range(turns)]
     return {name: [found[name] for found in rounds] for name in rounds[0]}
 
 
 def throughput() -> dict:
     """For each comparison, every contender's turns. PyTorch takes turns on one thread and on two."""
     results = {}
-    with waiting("ours.py") as ours:
+    with waiting("ours.py") as ours, waiting("ours.py", env=RELEASE) as release:
+
+        def own(name: str) -> list[tuple]:
+            work = f"ppo {name}"
+            return [("ours", ours, work), ("overlap", ours, f"{work} overlap"), ("release", release, work)]
+
         with waiting("peers/sb3.py", "sb3") as sb3:
 
-            def beside_torch(work: str, *others: tuple) -> dict:
-                return in_turns(
-                    ("ours", ours, work), *others, *((f"torch{n}", sb3, f"{work} {n}") for n in (1, 2))
-                )
+            def torch(work: str) -> list[tuple]:
+                return [(f"torch{threads}", sb3, f"{work} {threads}") for threads in (1, 2)]
 
-            others = ("transformer", ours, "ppo transformer"), ("envs", ours, "envs_alone")
-            results["lstm"] = beside_torch("ppo lstm", *others)
-            results |= {name: beside_torch(f"ppo {name}") for name in ("lstm_256", "continuous")}
-            results["cloning"] = beside_torch("cloning", ("keras", ours, "keras_cloning"))
-        # Apart from the rest, since Ray's own processes are never quite idle.
+            others = [
+                ("transformer", ours, "ppo python transformer"),
+                ("envs", ours, "envs_alone"),
+            ]
+            results["python"] = in_turns(*own("python"), *torch("ppo python"), *others)
+            for name in ("lstm_256", "continuous", "frames", "breakout"):
+                results[name] = in_turns(("ours", ours, f"ppo {name}"), *torch(f"ppo {name}"), turns=FEW_TURNS)
+            results["cloning"] = in_turns(
+                ("ours", ours, "cloning"), ("keras", ours, "keras_cloning"), *torch("cloning")
+            )
+        for core in ("lstm", "transformer"):
+            work = f"default_ppo {core}"
+            results[f"default_{core}"] = in_turns(("ours", ours, work), ("release", release, work), turns=FEW_TURNS)
+        with waiting("peers/jax_ppo.py", "jax") as jax:
+            tunings = [(f"jax{n}{place}", jax, f"ppo {n} {place}") for n in (1, 4) for place in JAX_PROJECTIONS]
+            results["arrays"] = in_turns(*own("arrays"), *tunings)
+        # These two apart from the rest, since their own processes are never quite idle.
         with waiting("peers/rllib_ppo.py", "rllib") as rllib:
-            results["rllib"] = in_turns(("ours", ours, "ppo lstm"), ("rllib", rllib, "ppo"))
+            results["rllib"] = in_turns(("ours", ours, "ppo python"), ("rllib", rllib, "ppo"), turns=FEW_TURNS)
+        for name in ("python", "arrays"):
+            modes = [(mode, sample_factory, f"ppo {name} {mode}") for mode in ("serial", "async")]
+            results[f"factory_{name}"] = in_turns(("ours", ours, f"ppo {name}"), *modes, turns=1)
     return results
+
+
+def sample_factory(words: str) -> dict:
+    return in_process("peers/factory_ppo.py", *words.split(), peer="factory")
+
+
+def pixel_memory() -> dict:
+    """The peak of a whole process that trains on frames."""
+    ours = in_process("ours.py", "ppo", "frames")
+    return {"ours": ours["peak_mb"], "sb3": in_process("peers/sb3.py", "ppo", "frames", 2, peer="sb3")["peak_mb"]}
+
+
+def slow_envs() -> dict:
+    with waiting("ours.py") as ours:
+        return {
+            kind: in_turns(*((n, ours, f"slow_envs {kind} {n}") for n in ("0", workers)), turns=1)
+            for kind, workers in (("computing", "2"), ("sleeping", "16"))
+        }
+
+
+def where_time_goes() -> dict:
+    found = {name: in_process("ours.py", "where_time_goes", name) for name in ("python", "arrays")}
+    return found | {"one_core": in_process("ours.py", "matmul_rate", env={"OPENBLAS_NUM_THREADS": "1"})}
 
 
 def until_solved() -> dict:
@@ -61,7 +105,9 @@ def machine() -> dict:
     for line in (
         line for path in (harness.HERE / "peers").glob("*.txt") for line in path.read_text().split()
     ):
-        versions.setdefault(*line.split("=="))
+        name, pinned, version = line.partition("==")
+        if pinned and name in SHOWN_PEERS:
+            versions[name] = version
     processor = model[1] if model else platform.processor()
     return {"processor": processor, "cores": os.cpu_count(), "python": platform.python_version(), **versions}
 
@@ -73,7 +119,10 @@ def scaling(name: str):
 PARTS = {
     "machine": machine,
     "throughput": throughput,
-    "where_time_goes": lambda: in_process("ours.py", "where_time_goes"),
+    "where_time_goes": where_time_goes,
+    "pixel_memory": pixel_memory,
+    "slow_envs": slow_envs,
+    "sweep": lambda: in_process("ours.py", "sweep"),
     "until_solved": until_solved,
     **{
         name: scaling(name)
