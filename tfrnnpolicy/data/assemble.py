@@ -108,7 +108,7 @@ def _spaces(logs: Sequence[Log], settings: Settings, names: Names, notes: list[s
     else:
         observation_space = inference.supported_part(observation_space, notes)
         observation_space = _without_unlogged(observation_space, logs[0].observations, notes)
-    if settings.drops_masks and holds_mask(observation_space):
+    if settings.drops_masks and isinstance(observation_space, spaces.Dict):
         observation_space = spaces.Dict([pair for pair in observation_space.items() if pair[0] != MASK_KEY])
     if action_space is None:
         first = logs[0]

@@ -27,7 +27,7 @@ from tfrnnpolicy.data.padded import unpadded
 from tfrnnpolicy.data.plan import Plan, make_plan
 from tfrnnpolicy.data.readers import memory, saved
 from tfrnnpolicy.data.readers.roles import check_columns
-from tfrnnpolicy.data.readers.source import DEFAULT_MAX_BYTES, Request, RewardFunction
+from tfrnnpolicy.data.readers.source import DEFAULT_MAX_BYTES, Request, RewardFunction, in_seconds
 from tfrnnpolicy.data.readers.steps import read_table
 from tfrnnpolicy.data.readers.tables import Table
 from tfrnnpolicy.data.store import Store, join
@@ -112,7 +112,7 @@ class Episodes:
         drops_masks = columns.get("action_mask", "") is None
         settings = Settings(observation_space, action_space, time_limit, action_scale, choices, drops_masks)
         request = Request(
-            columns, settings.time_limit, max_bytes, reward, missing, max_gap, time_format, header
+            columns, settings.time_limit, max_bytes, reward, missing, in_seconds(max_gap), time_format, header
         )
         if isinstance(path, str | os.PathLike):
             source, logs = str(path), readers.read(files.local_path(path), request)

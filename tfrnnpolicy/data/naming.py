@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,12 +39,11 @@ def settle_names(logs: Sequence[Log], choices: Mapping[str, Sequence[Choice]]) -
             names.setdefault(name, part.copy())
     for log in logs:
         with naming(log.source):
-            orders = _orders(log.names, names, f"in {logs[0].source}")
-            _change(log, lambda name, column, orders=orders: _reordered(column, orders.get(name)))
+            _change(log, functools.partial(_reordered, _orders(log.names, names, f"in {logs[0].source}")))
 
     texts: dict[str, set[str]] = {}
     for log in logs:
-        _change(log, lambda name, column, log=log: _collect(texts, name, column, log, name in choices))
+        _change(log, functools.partial(_collect, texts, choices, log))
     if unknown := choices.keys() - texts.keys():
         raise ValueError(f"`choices` names {sorted(unknown)}: expected some of {sorted(_parts(logs[0]))}.")
     for name, found in texts.items():
@@ -55,7 +55,7 @@ def settle_names(logs: Sequence[Log], choices: Mapping[str, Sequence[Choice]]) -
         names.setdefault(name, {})["choices"] = list(choices.get(name) or sorted(found))
     for log in logs:
         with naming(log.source):
-            _change(log, lambda name, column, log=log: _numbered(name, column, names, log))
+            _change(log, functools.partial(_numbered, names, log))
     return names
 
 
@@ -81,7 +81,7 @@ def aligned(store: Store, names: Names, theirs: str) -> Store:
         )
 
     def values(name: str, column: Column) -> Column:
-        return numbers[name][column] if name in numbers else _reordered(column, orders.get(name))
+        return numbers[name][column] if name in numbers else _reordered(orders, name, column)
 
     def space(name: str, part: Any) -> spaces.Space[Any]:
         if isinstance(part, spaces.Dict):
@@ -139,8 +139,8 @@ def _orders(ours: Names, wanted: Names, theirs: str) -> dict[str, list[int]]:
     return orders
 
 
-def _reordered(column: Column, order: list[int] | None) -> Column:
-    return column if order is None else column[:, order]
+def _reordered(orders: Mapping[str, list[int]], name: str, column: Column) -> Column:
+    return column[:, orders[name]] if name in orders else column
 
 
 def _mapped(change: Change, name: str, column: Column) -> Column:
@@ -163,17 +163,19 @@ def _parts(log: Log) -> set[str]:
     return found
 
 
-def _collect(texts: dict[str, set[str]], name: str, column: Column, log: Log, asked: bool) -> Column:
+def _collect(
+    texts: dict[str, set[str]], asked: Collection[str], log: Log, name: str, column: Column
+) -> Column:
     """Notes a column's texts. Text inside a nested observation is no choice unless it is said to be."""
     is_text = isinstance(column, list | np.ndarray) and len(column) and isinstance(column[0], str)
-    if asked:
+    if name in asked:
         texts.setdefault(name, set())
     elif is_text and (name in log.categorical or not name.startswith("observation/")):
         texts.setdefault(name, set()).update(map(str, set(column)))
     return column
 
 
-def _numbered(name: str, column: Column, names: Names, log: Log) -> Column:
+def _numbered(names: Names, log: Log, name: str, column: Column) -> Column:
     choices = names.get(name, {}).get("choices")
     if not choices or "choices" in log.names.get(name, {}):
         return column

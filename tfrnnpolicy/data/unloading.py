@@ -51,7 +51,7 @@ def table(store: Store) -> pa.Table:
         steps["action_mask"] = mask_tables.by_part(
             action_spec(store.action_space, store.mask_shapes), steps["action_mask"]
         )
-    columns = {
+    columns: dict[str, np.ndarray | pa.Array] = {
         "episode": np.repeat(np.arange(len(store.lengths)), store.lengths),
         "step": np.arange(offsets[-1]) - np.repeat(offsets[:-1], store.lengths),
         **dict(_columns("observation", steps["observations"], store.names)),

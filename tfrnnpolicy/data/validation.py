@@ -61,11 +61,11 @@ def _chunks(values: Tree, where: Where) -> Iterator[tuple[Tree, np.ndarray, Wher
     stride = max(1, _CHUNK_BYTES * count // max(sum(array.nbytes for array in arrays), 1))
     for start in range(0, count, stride):
         real = np.ones(min(stride, count - start), bool)
-        yield (
-            trees.take(values, slice(start, start + stride)),
-            real,
-            lambda row, start=start: where(start + row),
-        )
+        yield trees.take(values, slice(start, start + stride)), real, _shifted(where, start)
+
+
+def _shifted(where: Where, start: int) -> Where:
+    return lambda row: where(start + row)
 
 
 @contextlib.contextmanager

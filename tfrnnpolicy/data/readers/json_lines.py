@@ -62,9 +62,9 @@ def _is_batch(values: dict[str, Any], request: Request) -> bool:
         return True
     names = list(_step_values(values))
     roles = {
-        role: values.get(name)
+        role: values[name]
         for role, name in assign_roles(names, request.columns).items()
-        if isinstance(name, str)
+        if isinstance(name, str) and name in values
     }
     single = next(
         (roles[role] for role in ("reward", "done", "terminated", "step", "episode") if role in roles), None
@@ -90,7 +90,7 @@ def _batch_columns(batch: dict[str, Any]) -> dict[str, Any]:
 
 
 def _step_values(step: dict[str, Any]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in step.items():
         if isinstance(value, dict) and name in ("next", "info", "infos", "collector"):
             values |= {f"{name}/{key}": part for key, part in value.items()}

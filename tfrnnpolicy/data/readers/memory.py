@@ -91,7 +91,7 @@ def _stacked(rows: list[Any]) -> Column:
 
 
 def _columns(given: Mapping[Any, Any]) -> dict[str, Column]:
-    columns = {}
+    columns: dict[str, Column] = {}
     for name, value in given.items():
         if name == "next" and hasattr(value, "items"):
             columns |= {f"next/{key}": _array(part) for key, part in value.items()}

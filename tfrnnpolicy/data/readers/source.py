@@ -38,7 +38,7 @@ class Request:
     max_bytes: int
     reward: RewardFunction | None = None
     missing: str = "error"
-    max_gap: float | datetime.timedelta | None = None
+    max_gap: float | None = None
     time_format: str | None = None
     header: Sequence[str] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
@@ -54,8 +54,6 @@ class Request:
             )
         if self.reward is not None and self.columns.get("reward") is not None:
             raise ValueError("`reward` and `columns['reward']` were both given. Pass only one.")
-        if isinstance(self.max_gap, datetime.timedelta | np.timedelta64):
-            self.max_gap = float(np.timedelta64(self.max_gap, "us") / np.timedelta64(1, "s"))
         if self.max_gap is not None and self.max_gap != math.inf:
             checks.within("max_gap", self.max_gap, 0)
         if self.header is not None:
@@ -82,6 +80,13 @@ class Request:
                 f"`{name}` does not apply to {kind}, whose layout is fixed. Leave it out, or load the log "
                 "and then its `to_table()`."
             )
+
+
+def in_seconds(duration: float | datetime.timedelta | None) -> float | None:
+    """A duration as a number. Numbers stay as they are."""
+    if isinstance(duration, datetime.timedelta | np.timedelta64):
+        return float(np.timedelta64(duration, "us") / np.timedelta64(1, "s"))
+    return duration
 
 
 @contextlib.contextmanager

@@ -223,7 +223,7 @@ def block(values: list[Any]) -> Column:
 def blank_rows(column: Column) -> np.ndarray:
     """`[N]`, the rows that are None or hold NaN."""
     if isinstance(column, np.ndarray) and column.dtype.kind == "f":
-        return np.isnan(column).reshape(len(column), -1).any(1)
+        return np.asarray(np.isnan(column).any(tuple(range(1, column.ndim))))
     if isinstance(column, list):
         return np.array([row is None or (isinstance(row, float) and row != row) for row in column], bool)
     return np.zeros(count_rows({"column": column}), bool)
