@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import sys
@@ -23,11 +24,15 @@ examples:
   tfrnnpolicy export runs/pole served --format onnx"""
 _OPTIONS = "Each may be repeated. VALUE is read as JSON, or else as text."
 _ENV = "a Gymnasium id, or module:id to import the module that registers it"
+_NO_TENSORFLOW = "The command needs TensorFlow. Run `pip install .` in the tfrnnpolicy checkout."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
     arguments = _parser().parse_args(argv)
+    if importlib.util.find_spec("tensorflow") is None:
+        print(f"tfrnnpolicy {arguments.command}: error: {_NO_TENSORFLOW}", file=sys.stderr)
+        return 1
     try:
         with _quiet_start():
             import tensorflow as tf

@@ -87,10 +87,10 @@ def test_bad_input_is_named_and_leaves_the_memory_alone(cases, format, core, obs
     case = cases(core)
     actor, ((good, keywords),) = trp.Actor(case.export(format)), case.members(np.random.default_rng(0), 1)
     actor(good, **keywords)
-    state = actor._state.copy()
+    state = actor.state
     with pytest.raises(ValueError, match=message):
         actor(observation, **extra)
-    assert np.array_equal(actor._state, state)
+    assert np.array_equal(actor.state, state)
 
 
 def test_a_damaged_model_is_refused(cases, format, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import math
 import numbers
 import random
@@ -10,6 +11,9 @@ import sys
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any
+
+# What setup.cfg requires beside NumPy and Gymnasium, as it is imported.
+_CORE_DEPENDENCIES = ("tensorflow", "keras", "tensorflow_probability", "charset_normalizer", "psutil")
 
 
 def whole(name: str, value: Any, unit: str, minimum: int = 1) -> int:
@@ -60,6 +64,21 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs `{module.partition('.')[0]}`, which the `{extra}` extra installs: "
             f'run `pip install ".[{extra}]"` in the tfrnnpolicy checkout.'
         ) from error
+
+
+def missing_dependencies() -> list[str]:
+    """The core dependencies that are not installed, as on a server that only runs exports."""
+    return [module for module in _CORE_DEPENDENCIES if importlib.util.find_spec(module) is None]
+
+
+def require_full_install(purpose: str) -> None:
+    """Refuses what an install without TensorFlow cannot do."""
+    if missing := missing_dependencies():
+        raise ImportError(
+            f"{purpose} needs TensorFlow and the other dependencies of tfrnnpolicy, and this environment "
+            f"lacks {', '.join(missing)}. Without them, `Actor` runs exports in the formats 'onnx' and "
+            "'litert'. For everything else, run `pip install .` in the tfrnnpolicy checkout."
+        )
 
 
 def seed(value: Any) -> int:

@@ -17,7 +17,7 @@ import keras
 
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.opening import make_env
-from tfrnnpolicy.export import description, runtime
+from tfrnnpolicy.export import description, formats
 from tfrnnpolicy.policy.policy import Policy
 
 # In a run folder.
@@ -87,7 +87,7 @@ def is_export(path: Path) -> bool:
     """Whether it is an export, a folder of versions, or an export's model file."""
     if path.is_dir():
         return (path / description.FILE).is_file() or any(path.glob(f"[0-9]*/{description.FILE}"))
-    return path.name in (description.FILE, *(module.FILE for module in runtime.FORMATS.values()))
+    return path.name in (description.FILE, *formats.MODEL_FILES)
 
 
 def load_policy(path: Path) -> Policy:

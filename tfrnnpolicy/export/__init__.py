@@ -1,5 +1,4 @@
-"""From a network's step to files that serve it, and back to something that runs."""
+"""From a network's step to files that serve it, and back to something that runs.
 
-from tfrnnpolicy.export.exporter import export_network
-
-__all__ = ["export_network"]
+`runtime` and what it imports work without TensorFlow, so this file imports nothing.
+"""

@@ -17,16 +17,16 @@ _KIND, _FORMAT_VERSION = "tfrnnpolicy export", 1
 
 
 def write(
-    model: Path, format: str, interface: Interface, state_size: int, signatures: Sequence[Signature]
+    model: Path, format: str, interface: Interface, signatures: Sequence[Signature], facts: dict[str, Any]
 ) -> None:
-    """Describes the folder that `model` is in, once everything else is written."""
+    """Describes the folder that `model` is in, with `facts` added, once everything else is written."""
     description = {
         "kind": _KIND,
         "format_version": _FORMAT_VERSION,
         "format": format,
         "files": sorted([FILE, *(entry.name for entry in model.parent.iterdir())]),
         "model_sha256": hashlib.sha256(model.read_bytes()).hexdigest(),
-        "state_size": state_size,
+        **facts,
         "signatures": {
             name: {"inputs": inputs.to_json(), "outputs": outputs.to_json()}
             for name, inputs, outputs in signatures

@@ -1,4 +1,4 @@
-"""LiteRT (formerly TensorFlow Lite) files, with built-in ops only."""
+"""Writing LiteRT (formerly TensorFlow Lite) files, with built-in ops only."""
 
 from __future__ import annotations
 
@@ -6,25 +6,19 @@ import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from types import ModuleType
 
-import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks
-from tfrnnpolicy.export import saved_model
+from tfrnnpolicy.export import formats, readers, saved_model
 from tfrnnpolicy.export.graph import GraphDef
-from tfrnnpolicy.export.signature import GREEDY, Call, Signature
-
-FILE = "policy.tflite"
-SIGNATURES = (GREEDY,)
+from tfrnnpolicy.export.signature import Signature
 
 
-def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> None:
-    _runtime()
+def write(graph: GraphDef, signatures: Sequence[Signature], file: Path) -> None:
+    readers.litert_runtime()  # checking the export will need it
     # By way of a SavedModel, the one source whose signature the converter keeps.
-    with tempfile.TemporaryDirectory(dir=folder) as source:
-        saved_model.write(graph, signatures, Path(source))
+    with tempfile.TemporaryDirectory(dir=file.parent) as source:
+        saved_model.write(graph, signatures, Path(source, formats.SAVED_MODEL.file))
         converter = tf.lite.TFLiteConverter.from_saved_model(source)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         try:
@@ -36,38 +30,4 @@ def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> Non
                 f"The format 'litert' cannot hold this policy: {reason}. Replace the layer that is the "
                 "cause, or export as 'tf_saved_model'."
             ) from error
-    (folder / FILE).write_bytes(model)
-
-
-def read(model: bytes, signature: Signature) -> Call:
-    litert = _runtime()
-    interpreter = litert.Interpreter(
-        model_content=model,
-        num_threads=1,
-        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    )
-    # The signature's own runner resizes and reallocates on every call, which costs more than a step.
-    runner = interpreter.get_signature_runner(signature.name)
-    inputs = [runner.get_input_details()[port.name]["index"] for port in signature.inputs.ports]
-    outputs = [runner.get_output_details()[port.name]["index"] for port in signature.outputs.ports]
-    del runner
-    allocated: list[tuple[int, ...]] = []
-
-    def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        shapes = [array.shape for array in arrays]
-        if shapes != allocated:
-            allocated.clear()
-            for index, shape in zip(inputs, shapes):
-                interpreter.resize_tensor_input(index, shape)
-            interpreter.allocate_tensors()
-            allocated.extend(shapes)
-        for index, array in zip(inputs, arrays):
-            interpreter.set_tensor(index, array)
-        interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in outputs]
-
-    return call
-
-
-def _runtime() -> ModuleType:
-    return checks.require("ai_edge_litert.interpreter", "litert", "The format 'litert'")
+    file.write_bytes(model)

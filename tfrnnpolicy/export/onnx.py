@@ -1,4 +1,4 @@
-"""ONNX files, with standard ops only."""
+"""Writing ONNX files, with standard ops only."""
 
 from __future__ import annotations
 
@@ -12,15 +12,12 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.export.graph import GraphDef, output_node
-from tfrnnpolicy.export.signature import GREEDY, Call, Signature
-
-FILE = "policy.onnx"
-SIGNATURES = (GREEDY,)
+from tfrnnpolicy.export.signature import Signature
 
 _OPSET = 17
 
 
-def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> None:
+def write(graph: GraphDef, signatures: Sequence[Signature], file: Path) -> None:
     (signature,) = signatures
     tf2onnx, _ = _require("tf2onnx"), _require("onnxruntime")
     inputs = {f"{port.node}:0": port for port in signature.inputs.ports}
@@ -47,17 +44,7 @@ def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> Non
         raise _refusal(f"it has no standard op for {', '.join(unknown)}")
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
-    (folder / FILE).write_bytes(model.SerializeToString())
-
-
-def read(model: bytes, signature: Signature) -> Call:
-    runtime = _require("onnxruntime")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = 1  # a step is too small to share out
-    options.log_severity_level = 3
-    session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    inputs, outputs = ([port.name for port in side.ports] for side in (signature.inputs, signature.outputs))
-    return lambda arrays: session.run(outputs, dict(zip(inputs, arrays)))
+    file.write_bytes(model.SerializeToString())
 
 
 def _select(graph: Any, node: Any, name: str, arguments: Any) -> Any:

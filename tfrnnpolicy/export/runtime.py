@@ -1,32 +1,23 @@
-"""Running an export of any format, or a live network in the same way, on batches of dense NumPy inputs."""
+"""Running an export of any format on batches of dense NumPy inputs. It needs only that format's runtime."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from tfrnnpolicy._internal import files
-from tfrnnpolicy._internal.compiled import Argument
-from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export import description as descriptions
-from tfrnnpolicy.export import litert, onnx, saved_model
-from tfrnnpolicy.export.graph import tensor_spec
+from tfrnnpolicy.export.formats import FORMATS, MODEL_FILES
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Signature, signature
-from tfrnnpolicy.export.step import served_step, signature_of
-from tfrnnpolicy.network.acting import Acting
 from tfrnnpolicy.spaces.interface import Interface
-
-# Each has FILE, SIGNATURES, write(graph, signatures, folder) and read(model, signature).
-FORMATS: dict[str, ModuleType] = {"tf_saved_model": saved_model, "litert": litert, "onnx": onnx}
 
 
 class Runner:
-    """A policy's served step. It holds no state, but is not for several threads at once.
+    """A policy's served step. It holds no state.
 
     Attributes:
         format: A key of `FORMATS`, or "live".
@@ -79,46 +70,25 @@ def load(path: files.PathLike) -> Runner:
     folder = _folder(files.local_path(path))
     description = descriptions.read(folder)
     try:
-        module = FORMATS[description["format"]]
+        format = FORMATS[description["format"]]
         interface = Interface.from_json(description["interface"])
         value = any(port["name"] == "value" for port in description["signatures"][GREEDY]["outputs"])
         found = [
-            signature(name, interface, description["state_size"], value=value) for name in module.SIGNATURES
+            signature(name, interface, description["state_size"], value=value) for name in format.signatures
         ]
         if any(description["signatures"][name]["inputs"] != inputs.to_json() for name, inputs, _ in found):
             raise ValueError("the spaces and the inputs disagree")
     except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
         raise descriptions.damaged(folder, f"{descriptions.FILE} makes no sense ({error!r:.200})") from error
-    model = descriptions.read_model(folder / module.FILE, description)
-    return Runner(description["format"], interface, found, functools.partial(module.read, model), description)
-
-
-def live(acting: Acting) -> Runner:
-    """Serves a network as its export would, but always with its present weights."""
-    net = acting.net
-
-    def prepare(found: Signature) -> Call:
-        specs = {"arrays": tuple(map(tensor_spec, found.inputs.ports))}
-
-        def step(argument: Argument) -> Tree:
-            inputs = found.inputs.unflatten(argument["arrays"])
-            return tuple(found.outputs.flatten(served_step(net, inputs)))
-
-        def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
-            compiled = acting.for_any_shape(found.name, step, lambda _: specs)
-            return [tensor.numpy() for tensor in compiled({"arrays": tuple(arrays)})]
-
-        return call
-
-    signatures = [signature_of(net, name) for name in (GREEDY, SAMPLE)]
-    return Runner("live", net.interface.without_critic(), signatures, prepare, {})
+    model = descriptions.read_model(folder / format.file, description)
+    return Runner(description["format"], interface, found, functools.partial(format.read, model), description)
 
 
 def _folder(path: Path) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"There is no export at {path}. Pass the path that `policy.export` returned.")
     if not path.is_dir():
-        if path.name in (descriptions.FILE, *(module.FILE for module in FORMATS.values())):
+        if path.name in (descriptions.FILE, *MODEL_FILES):
             return path.parent
         raise ValueError(
             f"{path} is a file: expected the folder that `policy.export` returned. A `.keras` file is opened "

@@ -10,13 +10,10 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import framework
 from tfrnnpolicy.export.graph import GraphDef, output_node
-from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Port, Signature
-
-FILE = "saved_model.pb"
-SIGNATURES = (GREEDY, SAMPLE)
+from tfrnnpolicy.export.signature import Call, Port, Signature
 
 
-def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> None:
+def write(graph: GraphDef, signatures: Sequence[Signature], file: Path) -> None:
     """Writes the message itself: `tf.saved_model.save` would respell the names of nested inputs."""
     model = framework.saved_model_message()(saved_model_schema_version=1)
     meta = model.meta_graphs.add(graph_def=graph)
@@ -29,8 +26,8 @@ def write(graph: GraphDef, signatures: Sequence[Signature], folder: Path) -> Non
             definition.inputs[port.name].CopyFrom(_tensor_info(port, port.node))
         for port in signature.outputs.ports:
             definition.outputs[port.name].CopyFrom(_tensor_info(port, output_node(signature, port)))
-    (folder / FILE).write_bytes(model.SerializeToString(deterministic=True))
-    (folder / "variables").mkdir()  # empty, as the weights are constants, but some tools look for it
+    file.write_bytes(model.SerializeToString(deterministic=True))
+    (file.parent / "variables").mkdir()  # empty, as the weights are constants, but some tools look for it
 
 
 def read(model: bytes, signature: Signature) -> Call:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,14 @@ from tfrnnpolicy.spaces.spec import Graph, Group, Items, Spec
 def runs_critic(net: Network) -> bool:
     """Whether `value` can be had from what a client sends."""
     return not net.interface.critic_keys
+
+
+def weights_id(net: Network) -> int:
+    """A number that tells these weights from others, from 2 to 2**24 - 1 so that float32 holds it."""
+    checksum = 0
+    for weight in net.weights:
+        checksum = zlib.crc32(np.asarray(weight.numpy()).tobytes(), checksum)
+    return 2 + checksum % (2**24 - 2)
 
 
 def signature_of(net: Network, name: str) -> Signature:

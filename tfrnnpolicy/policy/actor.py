@@ -1,27 +1,42 @@
-"""One env's caller of a policy, live or exported, which carries the memory from step to step."""
+"""The caller of a policy, live or exported, for one episode or for many. It works without TensorFlow."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tfrnnpolicy._internal import files, trees
+from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE
-from tfrnnpolicy.policy.policy import Policy, acting_of
+from tfrnnpolicy.policy.episode_state import EpisodeState, StateLayout
 from tfrnnpolicy.spaces import dense, masks
-from tfrnnpolicy.spaces.interface import REWARD
+from tfrnnpolicy.spaces.interface import FLAG, REWARD
 
-_FIRST, _LATER = np.ones(1, bool), np.zeros(1, bool)
+if TYPE_CHECKING:
+    from tfrnnpolicy.policy.policy import Policy
+
+_LATER = np.zeros(1, bool)
+
+
+class Served(NamedTuple):
+    """What `Actor.act` gives for B episodes."""
+
+    action: Any  # [B, ...], ready for a vector env
+    state: np.ndarray  # float32 [B, state_size], for each episode's next call
+    valid: np.ndarray  # bool [B]; all true unless `strict` is off
 
 
 class Actor:
-    """Acts in one env, and keeps the policy's state between calls. Call `reset` as each episode starts.
+    """Serves a policy.
+
+    For one episode at a time, call the actor, which keeps the state, and `reset` it as each episode starts.
+    For many at once, use `act`, which takes their states and gives the next ones.
 
     Args:
         policy: A `Policy`, whose later training it follows, or the path of an export in any format. In a
@@ -31,17 +46,10 @@ class Actor:
     """
 
     def __init__(self, policy: Policy | files.PathLike, *, greedy: bool = True, seed: int | None = None):
-        if isinstance(policy, Policy):
-            self._runner = runtime.live(acting_of(policy))
-        elif isinstance(policy, str | os.PathLike):
-            self._runner = runtime.load(policy)
-        else:
-            raise TypeError(
-                f"`policy`: expected a Policy or the path of an export, got {policy!r:.80}. "
-                "For a learner, pass its `.policy`."
-            )
+        self._runner = runtime.load(policy) if isinstance(policy, str | os.PathLike) else _live_runner(policy)
         self._runner.prepare(GREEDY if greedy else SAMPLE)
         self._interface = self._runner.interface
+        self._layout = StateLayout(self._runner)
         self._random = None if greedy else sampling_generator(seed)
         self.reset()
 
@@ -53,11 +61,27 @@ class Actor:
     def action_space(self) -> gym.Space[Any]:
         return self._interface.action_space
 
+    @property
+    def state(self) -> np.ndarray:
+        """A copy of the present episode's state, float32 `[state_size]`. Assign one to go on from it.
+
+        It is a row of the states that `act` takes and gives.
+        """
+        return self._layout.pack(self._episode)[0]
+
+    @state.setter
+    def state(self, state: ArrayLike) -> None:
+        rows = self._layout.checked(state, batched=False)[None].copy()
+        self._check_states(rows, lambda _: "this episode")
+        self._episode = self._layout.unpack(rows)
+
+    def initial_state(self, batch_size: int) -> np.ndarray:
+        """The states of episodes that are about to start: float32 zeros, `[batch_size, state_size]`."""
+        return np.zeros((checks.whole("batch_size", batch_size, "episodes"), self._layout.size), "float32")
+
     def reset(self) -> None:
         """Forgets the episode so far."""
-        self._is_first = _FIRST
-        self._state = np.zeros((1, self._runner.state_size), "float32")
-        self._action = trees.stack([dense.default_sample(self._interface.action)])
+        self._episode = self._layout.unpack(self.initial_state(1))
 
     def __call__(
         self,
@@ -75,36 +99,97 @@ class Actor:
             previous_action: What the env executed last, if the policy uses it; by default our last action.
             previous_reward: What the env paid last, if the policy uses it. Not needed on a first step.
         """
-        interface = self._interface
-        first = self._is_first is _FIRST
+        interface, episode = self._interface, self._episode
         inputs = {
             "observations": dense.from_samples(interface.observation, [observation]),
-            "state": self._state,
-            "is_first": self._is_first,
+            "state": episode.memory,
+            "is_first": episode.is_first,
         }
         if interface.masked or action_mask is not None:
             inputs["action_mask"] = self._mask(observation, action_mask)
         if interface.previous_action:
-            own = first or previous_action is None
+            own = episode.is_first[0] or previous_action is None
             inputs["previous_action"] = (
-                self._action if own else dense.from_samples(interface.action, [previous_action])
+                episode.action if own else dense.from_samples(interface.action, [previous_action])
             )
         if interface.previous_reward:
-            if previous_reward is None and not first:
+            reward = 0.0 if episode.is_first[0] else previous_reward
+            if reward is None:
                 raise ValueError(
                     "This policy uses `previous_reward`, and none was given. Pass the last step's reward."
                 )
-            inputs["previous_reward"] = dense.from_samples(REWARD, [0.0 if first else previous_reward])
-        if self._random is not None:
-            inputs["seed"] = self._random.integers(2**31, size=(1, 2), dtype="int32")
-        outputs = self._runner.run(inputs)
+            inputs["previous_reward"] = dense.from_samples(REWARD, [reward])
+        outputs = self._run(inputs)
         # The step checks values faster than Python could, so they are looked at only to word an error.
         if not outputs["valid"][0]:
-            self._refuse(inputs)
-        self._state = outputs["next_state"]
-        self._action = outputs["action"]
-        self._is_first = _LATER
-        return dense.to_samples(interface.action, self._action)[0]
+            self._refuse(inputs, ~outputs["valid"], lambda _: "this step")
+        self._episode = EpisodeState(_LATER, outputs["next_state"], outputs["action"])
+        return dense.to_samples(interface.action, outputs["action"])[0]
+
+    def act(
+        self,
+        observation: Any,
+        state: ArrayLike,
+        *,
+        is_first: Any = None,
+        action_mask: Any = None,
+        previous_action: Any = None,
+        previous_reward: Any = None,
+        strict: bool = True,
+    ) -> Served:
+        """One step of each of B episodes. The actor keeps nothing, so each call may hold other episodes.
+
+        Args:
+            observation: `[B, ...]` as a vector env gives it, or a list of B observations.
+            state: `[B, state_size]`, or a list of B rows: each from `initial_state`, or from the last call
+                that its episode was in.
+            is_first: `[B]`, true where an episode starts and its row of `state` is to be ignored. A row from
+                `initial_state` starts one without this.
+            action_mask: `[B, choices]`, if actions are masked and the observations do not hold the masks.
+            previous_action: `[B, ...]`, what each env executed last, if the policy uses it; by default the
+                action that came with each state.
+            previous_reward: `[B]`, what each env paid last, if the policy uses it. Ignored on first steps.
+            strict: Whether a row with bad values raises `ValueError`. Otherwise its `valid` is false, its
+                action means nothing and its state is kept. Wrong shapes always raise.
+        """
+        interface, layout = self._interface, self._layout
+        rows = _restarted(layout.checked(state, batched=True), is_first)
+        before = layout.unpack(rows)
+        if previous_reward is None and before.is_first.all():
+            previous_reward = np.zeros(len(rows), "float32")
+        given = {
+            "observations": observation,
+            "action_mask": action_mask,
+            "previous_action": before.action if previous_action is None else previous_action,
+            "previous_reward": previous_reward,
+        }
+        inputs = self._dense(given, len(rows)) | {"is_first": before.is_first}
+        outputs = self._run(inputs | {"state": before.memory})
+        valid = outputs["valid"] & ~layout.foreign(rows)
+        following = layout.pack(
+            EpisodeState(np.zeros(len(rows), bool), outputs["next_state"], outputs["action"])
+        )
+        if not valid.all():
+            if strict:
+                self._check_states(rows, "row {}".format)
+                self._refuse(inputs, ~valid, "row {}".format)
+            following[~valid] = rows[~valid]
+        return Served(dense.to_space_dtypes(interface.action, outputs["action"]), following, valid)
+
+    def _dense(self, given: dict[str, Any], count: int) -> dict[str, Any]:
+        """The inputs of `act` as dense arrays, which must have a row for each of `count` states."""
+        inputs = self._interface.to_dense(given, 1)
+        if len(inputs["is_first"]) != count:
+            raise ValueError(
+                f"`state` has {count} rows: expected one for each of the {len(inputs['is_first'])} "
+                "observations."
+            )
+        return inputs
+
+    def _run(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if self._random is not None:
+            inputs["seed"] = self._random.integers(2**31, size=(len(inputs["state"]), 2), dtype="int32")
+        return self._runner.run(inputs)
 
     def _mask(self, observation: Any, given: Any) -> np.ndarray:
         interface = self._interface
@@ -122,11 +207,45 @@ class Actor:
             )
         return masks.dense_mask(interface.action, given, 0, any_width=interface.pointer is not None)[None]
 
-    def _refuse(self, inputs: dict[str, Any]) -> NoReturn:
-        real, where = np.ones(1, bool), lambda _: "this step"
-        self._interface.check(inputs, real, where)
-        self._interface.check_choices(inputs, real, where)
+    def _check_states(self, rows: np.ndarray, where: Callable[[int], str]) -> None:
+        if (damaged := ~np.isfinite(rows).all(1)).any():
+            raise ValueError(
+                f"The `state` of {where(int(damaged.argmax()))} holds NaN or infinity, which no actor gives. "
+                "Start that episode again, from `initial_state`."
+            )
+        if (foreign := self._layout.foreign(rows)).any():
+            raise ValueError(
+                f"The `state` of {where(int(foreign.argmax()))} was made by other weights than this "
+                "export's. Finish that episode with the version that began it, or start it again."
+            )
+
+    def _refuse(self, inputs: dict[str, Any], bad: np.ndarray, where: Callable[[int], str]) -> NoReturn:
+        self._interface.check(inputs, bad, where)
+        self._interface.check_choices(inputs, bad, where)
         raise ValueError(
-            "The policy gives NaN or infinity for this observation, which is itself finite. Look for huge "
-            "values in it, and check that training has not diverged."
+            f"The policy gives NaN or infinity at {where(int(bad.argmax()))}, for an observation that is "
+            "itself finite. Look for huge values in it, and check that training has not diverged."
         )
+
+
+def _restarted(rows: np.ndarray, is_first: Any) -> np.ndarray:
+    """The states, with those of the episodes that start now set to the initial one."""
+    if is_first is None:
+        return rows
+    starts = dense.dense(FLAG, is_first, 1) != 0
+    if len(starts) != len(rows):
+        raise ValueError(f"`is_first` has {len(starts)} rows: expected {len(rows)}, as in `state`.")
+    return np.where(starts[:, None], np.float32(0), rows) if starts.any() else rows
+
+
+def _live_runner(policy: object) -> runtime.Runner:
+    if not checks.missing_dependencies():
+        from tfrnnpolicy.export.live import live_runner
+        from tfrnnpolicy.policy.policy import Policy, acting_of
+
+        if isinstance(policy, Policy):
+            return live_runner(acting_of(policy))
+    raise TypeError(
+        f"`policy`: expected a Policy or the path of an export, got {policy!r:.80}. "
+        "For a learner, pass its `.policy`."
+    )

@@ -21,7 +21,7 @@ from tfrnnpolicy.cores.cell import as_core
 from tfrnnpolicy.data.episodes import Episodes, store_of
 from tfrnnpolicy.encoders.base import Style
 from tfrnnpolicy.envs.opening import EnvLike, opened
-from tfrnnpolicy.export import export_network
+from tfrnnpolicy.export.exporter import export_network
 from tfrnnpolicy.heads import Head
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.acting import Acting

@@ -1,0 +1,78 @@
+"""All that an `Actor` knows of an episode, as one row of float32 that a server can store anywhere."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.export.runtime import Runner
+from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.spec import leaves
+
+# A row's first entry is one of these, or else the `weights_id` of the export that made it.
+_NOT_STARTED, _ANY_WEIGHTS = 0, 1
+
+
+class EpisodeState(NamedTuple):
+    """The parts of B rows."""
+
+    is_first: np.ndarray  # bool [B], true before an episode's first step
+    memory: np.ndarray  # float32 [B, S], the policy's own state
+    action: Tree  # [B, ...], the last action, if the policy takes the previous one; else None
+
+
+class StateLayout:
+    """Packs an `EpisodeState` into float32 `[B, size]`, and back. A row of zeros starts an episode."""
+
+    def __init__(self, runner: Runner):
+        interface = runner.interface
+        # A live policy's weights change, and older exports do not name theirs.
+        self._weights_id = runner.description.get("weights_id", _ANY_WEIGHTS)
+        self._action = dense.default_sample(interface.action) if interface.previous_action else None
+        self._leaves = leaves(interface.action) if interface.previous_action else []
+        self._ends = np.cumsum([1, runner.state_size, *(leaf.size for leaf in self._leaves)]).tolist()
+        self.size: int = self._ends[-1]
+
+    def pack(self, state: EpisodeState) -> np.ndarray:
+        columns = [np.where(state.is_first, _NOT_STARTED, self._weights_id)[:, None], state.memory]
+        for leaf, array in zip(self._leaves, trees.flatten(state.action)):
+            # Choices count from 0, since float32 would round a large `start`.
+            columns.append((array - leaf.low if leaf.discrete else array).reshape(len(array), leaf.size))
+        rows = np.concatenate(columns, 1, dtype="float32")
+        rows[state.is_first] = 0
+        return rows
+
+    def unpack(self, rows: np.ndarray) -> EpisodeState:
+        marks, memory, *columns = np.split(rows, self._ends[:-1], 1)
+        arrays = []
+        for leaf, column in zip(self._leaves, columns):
+            array = column.reshape(len(rows), *leaf.shape)
+            arrays.append(dense.dense(leaf, array.astype(float) + leaf.low, 1) if leaf.discrete else array)
+        return EpisodeState(marks[:, 0] == _NOT_STARTED, memory, trees.unflatten(self._action, arrays))
+
+    def checked(self, state: ArrayLike, *, batched: bool) -> np.ndarray:
+        """A user's `state` as float32 `[B, size]`, or `[size]` if it is not `batched`."""
+        expected = f"[episodes, {self.size}] with at least one row" if batched else f"[{self.size}]"
+        try:
+            rows = np.asarray(state, "float32")
+            fits = rows.ndim == 1 + batched and rows.shape[-1] == self.size and len(rows) > 0
+            found = None if fits else f"shape {list(rows.shape)}"
+        except (ValueError, TypeError):
+            found = f"{state!r:.80}"
+        if found:
+            raise ValueError(
+                f"`state`: expected numbers of shape {expected}, got {found}. Pass what an actor of this "
+                "policy gave, or its `initial_state`; for stored bytes, `np.frombuffer(stored, 'float32')`."
+            )
+        return rows
+
+    def foreign(self, rows: np.ndarray) -> np.ndarray:
+        """Bool `[B]`: the rows that are known to come from other weights."""
+        marks = rows[:, 0]
+        if self._weights_id == _ANY_WEIGHTS:
+            return np.zeros(len(rows), bool)
+        return (marks != self._weights_id) & (marks != _NOT_STARTED) & (marks != _ANY_WEIGHTS)
