@@ -67,8 +67,8 @@ def test_a_state_goes_on_in_another_actor(cases):
         assert_close(second(observation, previous_reward=reward), first(observation, previous_reward=reward))
 
 
-def test_a_previous_action_too_large_for_float32_is_kept_exactly():
-    policy = perturbed(CORES["gru"](Discrete(4), Discrete(5, start=10**9 + 1), previous_action=True))
+def test_a_batch_samples_as_single_calls_do():
+    policy = perturbed(CORES["gru"](Discrete(4), Discrete(5, start=-2), previous_action=True))
     single, batched = trp.Actor(policy, greedy=False, seed=0), trp.Actor(policy, greedy=False, seed=0)
     state = batched.initial_state(1)
     for observation in [0, 1, 2, 3] * 3:

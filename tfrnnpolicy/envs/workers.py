@@ -10,6 +10,7 @@ import os
 import pickle
 import random
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +20,6 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from tfrnnpolicy._internal import framework
 from tfrnnpolicy.envs.group import Description, Simulators, Started, Stepped, Wanted
 
 # How long a worker may take to close its envs.
@@ -157,7 +157,9 @@ def _serve(make: Callable[[], Simulators], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if multiprocessing.get_start_method() == "fork":
+    if multiprocessing.get_start_method() == "fork" and "tensorflow" in sys.modules:
+        from tfrnnpolicy._internal import framework  # only here, since envs work without TensorFlow
+
         framework.forbid_ops(
             "An env used TensorFlow in a forked worker, where that would hang. Leave `workers` out, or call "
             "`multiprocessing.set_start_method('spawn')` first."

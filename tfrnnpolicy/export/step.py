@@ -49,6 +49,8 @@ def served_step(net: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
     A row that is not `valid` keeps its state, or starts afresh if it was reset or the state itself was bad.
     """
+    # LiteRT cannot select among bytes, as the gate would.
+    inputs = trees.map_tree(lambda x: tf.cast(x, tf.float32) if x.dtype == tf.uint8 else x, dict(inputs))
     interface, first = net.interface, inputs["is_first"]
     continues = ~first & _finite(inputs["state"])
     state = tensors.where(continues, inputs["state"], net.initial_state(tensors.shape(first)[0]))

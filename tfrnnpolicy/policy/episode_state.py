@@ -39,19 +39,18 @@ class StateLayout:
 
     def pack(self, state: EpisodeState) -> np.ndarray:
         columns = [np.where(state.is_first, _NOT_STARTED, self._weights_id)[:, None], state.memory]
-        for leaf, array in zip(self._leaves, trees.flatten(state.action)):
-            # Choices count from 0, since float32 would round a large `start`.
-            columns.append((array - leaf.low if leaf.discrete else array).reshape(len(array), leaf.size))
+        if self._action is not None:
+            columns += [array.reshape(len(array), -1) for array in trees.flatten(state.action)]
         rows = np.concatenate(columns, 1, dtype="float32")
         rows[state.is_first] = 0
         return rows
 
     def unpack(self, rows: np.ndarray) -> EpisodeState:
         marks, memory, *columns = np.split(rows, self._ends[:-1], 1)
-        arrays = []
-        for leaf, column in zip(self._leaves, columns):
-            array = column.reshape(len(rows), *leaf.shape)
-            arrays.append(dense.dense(leaf, array.astype(float) + leaf.low, 1) if leaf.discrete else array)
+        arrays = [
+            dense.dense(leaf, column.reshape(len(rows), *leaf.shape), 1)
+            for leaf, column in zip(self._leaves, columns)
+        ]
         return EpisodeState(marks[:, 0] == _NOT_STARTED, memory, trees.unflatten(self._action, arrays))
 
     def checked(self, state: ArrayLike, *, batched: bool) -> np.ndarray:
