@@ -21,9 +21,15 @@ class A2C(trp.OnPolicyLearner):
 
     def process_rollout(self, rollout: trp.Arrays) -> trp.Arrays:
         rewards = self.scaled_rewards(rollout, self.discount)
-        ended = rollout["terminated"] | rollout["truncated"] | ~rollout["mask"]
+        ended = rollout["terminated"] | rollout["truncated"]
         advantages = trp.returns.generalized_advantages(
-            rewards, rollout["value"], rollout["next_value"], ended, self.discount, trace=1.0
+            rewards,
+            rollout["value"],
+            rollout["next_value"],
+            ended,
+            self.discount,
+            trace=1.0,
+            mask=rollout["mask"],
         )
         return {"advantages": advantages, "value_targets": advantages + rollout["value"]}
 

@@ -28,6 +28,8 @@ if _typing.TYPE_CHECKING or not _checks.missing_dependencies():
     from tfrnnpolicy.rollout.collector import Collector
     from tfrnnpolicy.rollout.evaluation import evaluate, record
     from tfrnnpolicy.rollout.memory import memory_curve
+    from tfrnnpolicy.rollout.snapshots import Snapshots
+    from tfrnnpolicy.rollout.versus import Versus
     from tfrnnpolicy.toolkit import (
         Arrays,
         Batch,
@@ -87,9 +89,11 @@ __all__ = [
     "Padded",
     "Policy",
     "Setting",
+    "Snapshots",
     "Source",
     "TransformerPolicy",
     "Unrolled",
+    "Versus",
     "cores",
     "distributions",
     "envs",

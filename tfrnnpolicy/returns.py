@@ -27,19 +27,24 @@ def generalized_advantages(
     ended: np.ndarray,
     discount: float,
     trace: float,
+    mask: np.ndarray | None = None,
 ) -> np.ndarray:
     """GAE: `A[t] = r[t] + discount * next_values[t] - values[t] + discount * trace * A[t + 1]`.
 
     The sum is cut where `ended`. `next_values` is 0 after a terminal step, and the value of the final
-    observation after a truncated one.
+    observation after a truncated one. It passes over the holes in `mask`, such as the steps at which an agent
+    waits: those have no advantage, are not discounted, and end nothing.
     """
     errors = rewards + discount * next_values - values
     carried = discount * trace * ~ended
+    if mask is not None:
+        errors = np.where(mask, errors, 0)
+        carried = np.where(mask, carried, 1)
     advantages = np.empty_like(errors)
     later = 0.0
     for time in reversed(range(errors.shape[1])):
         advantages[:, time] = later = errors[:, time] + carried[:, time] * later
-    return advantages
+    return advantages if mask is None else np.where(mask, advantages, 0)
 
 
 def _has_successor(batch: Mapping[str, Tensor]) -> Tensor:

@@ -87,6 +87,18 @@ def concatenate(trees: Sequence[Tree]) -> Tree:
     return map_tree(join, *trees)
 
 
+def where(rows: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
+    """The `rows`, booleans `[N]`, of one tree and the others of another, widening lists to the widest."""
+
+    def pick(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        if first.shape != second.shape:
+            widest = np.maximum(first.shape, second.shape)
+            first, second = grow(first, widest), grow(second, widest)
+        return np.where(rows.reshape(-1, *[1] * (first.ndim - 1)), first, second)
+
+    return map_tree(pick, chosen, otherwise)
+
+
 def bucket(size: int) -> int:
     """The width that holds `size` items: a power of two, so that few shapes need compiling."""
     return max(4, 1 << max(size - 1, 0).bit_length())

@@ -133,9 +133,15 @@ class PPO(OnPolicyLearner):
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
         rewards = self.scaled_rewards(rollout, self.discount) if self.scale_rewards else rollout["rewards"]
-        ended = rollout["terminated"] | rollout["truncated"] | ~rollout["mask"]
+        ended = rollout["terminated"] | rollout["truncated"]
         advantages = returns.generalized_advantages(
-            rewards, rollout["value"], rollout["next_value"], ended, self.discount, self.gae_lambda
+            rewards,
+            rollout["value"],
+            rollout["next_value"],
+            ended,
+            self.discount,
+            self.gae_lambda,
+            rollout["mask"],
         )
         least_deviation = _LEAST_DEVIATION if self.scale_rewards else 0.0
         return {

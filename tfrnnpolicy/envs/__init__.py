@@ -4,6 +4,7 @@ import gymnasium as gym
 
 from tfrnnpolicy.envs.batch import EnvBatch, Timestep
 from tfrnnpolicy.envs.opening import open_envs
+from tfrnnpolicy.envs.state import WithState
 from tfrnnpolicy.envs.tasks.dispatch import Dispatch
 from tfrnnpolicy.envs.tasks.hidden import HideObservations
 from tfrnnpolicy.envs.tasks.recall import RecallCue
@@ -18,6 +19,7 @@ __all__ = [
     "RecallCue",
     "TMaze",
     "Timestep",
+    "WithState",
     "open_envs",
 ]
 

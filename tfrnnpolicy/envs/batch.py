@@ -24,7 +24,7 @@ class Timestep:
             ended, the next one's first, or anything if `mask` is false.
         is_first: `[N]`, true where the observation starts an episode.
         mask: `[N]`, false for an env that will ignore its next action, as when that step only resets it.
-        rewards: `[N]`, for the actions that were sent; zeros after a reset.
+        rewards: `[N]`, for the actions that were sent; zeros after a reset. A row that waits may be paid too.
         terminated: `[N]`, true where the step reached a terminal state.
         truncated: `[N]`, true where the episode was cut short.
         action_mask: Booleans `[N, choices]`, or None if there are no masks.
@@ -52,7 +52,7 @@ class EnvBatch(abc.ABC):
     A subclass sets the first three attributes, and defines `reset`, `send` and `receive`.
 
     Attributes:
-        num_envs: N.
+        num_envs: N. For games it counts rows, of which each agent of each game has one.
         observation_space: Of one env.
         action_space: Of one env.
         can_idle: Whether a `Timestep.mask` is ever false.
@@ -62,7 +62,8 @@ class EnvBatch(abc.ABC):
         mask_source: Where the envs put their action masks, once they have been reset; or None.
         mask_shapes: The masks that are tables, as `Policy` takes them, once `gives_masks` has been called.
         critic_keys: Keys of the observation that `Policy.from_env` shows to critics alone.
-        agents: If the rows are the agents of games, the names of one game's, in the order of its rows.
+        agents: If the rows are the agents of games, the name of each row's.
+        rows_per_env: How many neighbouring rows belong to one game.
         disturbed: Whether something else has reset these envs since `reset`, so that their episodes are lost.
     """
 
@@ -77,6 +78,7 @@ class EnvBatch(abc.ABC):
     mask_shapes: MaskShapes | None = None
     critic_keys: Sequence[str] = ()
     agents: Sequence[str] = ()
+    rows_per_env: int = 1
     disturbed: bool = False
 
     @abc.abstractmethod
@@ -94,6 +96,16 @@ class EnvBatch(abc.ABC):
     def prepare(self, interface: Interface, info_keys: Sequence[str]) -> None:  # noqa: B027
         """Hears, before `reset`, what a policy takes, so as to convert nothing else. Optional."""
 
+    def refresh(self) -> None:  # noqa: B027
+        """Is called before each run of steps, at a time when no update is changing weights. Optional."""
+
+    def get_state(self) -> dict[str, Any]:
+        """What a checkpoint should hold of it: JSON, in which a NumPy array may stand for any value."""
+        return {}
+
+    def set_state(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Takes that back, before `reset`."""
+
     def gives_masks(self) -> bool:
         """Whether the envs give action masks. It resets them."""
         return self.reset(None).action_mask is not None
@@ -108,3 +120,8 @@ class EnvBatch(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Frees what the batch itself made."""
+
+
+def name_of_row(batch: EnvBatch, row: int) -> str:
+    """A row, as errors name it."""
+    return f"game {row // batch.rows_per_env}, agent {batch.agents[row]!r}" if batch.agents else f"env {row}"

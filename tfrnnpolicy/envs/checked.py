@@ -11,7 +11,7 @@ import numpy as np
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
-from tfrnnpolicy.envs.batch import EnvBatch, Timestep
+from tfrnnpolicy.envs.batch import EnvBatch, Timestep, name_of_row
 from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch
 from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.interface import REWARD, Interface
@@ -21,7 +21,7 @@ _REWARD = dataclasses.replace(REWARD, name="reward")
 
 
 class Finished(NamedTuple):
-    """An episode that has ended."""
+    """An episode that has ended. In a game, an agent's may end before its first action."""
 
     env: int
     total_reward: float
@@ -37,6 +37,7 @@ class CheckedEnvs:
             and `previous_reward` even if unused, and `mask`, false for an env that will ignore its action.
         lengths: `[N]`, the steps of each env's episode so far.
         finished: The episodes that have ended, in order. Callers may clear it.
+        held: The decisions that are not recorded yet, which only `WaitingEnvs` has.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class CheckedEnvs:
         self.info_keys = info_keys
         self.num_envs = batch.num_envs
         self.finished: list[Finished] = []
+        self.held: Steps = {}
         self._is_ours = isinstance(batch, GymnasiumBatch)
         self.restart(seed)
 
@@ -68,17 +70,16 @@ class CheckedEnvs:
             self._conformed(first), trees.stack([default] * self.num_envs), np.zeros(self.num_envs, "f")
         )
 
-    def step(self, actions: Tree) -> Steps:
-        """Takes dense actions `[N, ...]`. Returns the inputs acted on, with the actions and what followed."""
+    def step(self, actions: Tree, **notes: Tree) -> Steps:
+        """Takes dense actions `[N, ...]`. Returns the inputs acted on, with the actions and what followed.
+
+        `notes` are further fields `[N, ...]` that belong to these decisions.
+        """
         real = self.inputs["mask"]
-        self.batch.send(actions if self._is_ours else trees.map_tree(np.array, actions))
-        step = self._conformed(self.batch.receive())
-        self._steps += 1
+        step = self._advance(actions)
         # A wrapper may pay for a step that only resets.
         paid = np.where(real, step.rewards, 0.0) if self.batch.can_idle else step.rewards
-        # The full check costs as much as an env's step, so plainly good rewards skip it.
-        if not paid.dot(paid) < 1e70:
-            dense.check_values(_REWARD, dense.dense(_REWARD, paid, 1), real, self._where)
+        self._check_rewards(paid, real)
         rewards = paid.astype(np.float32)
         self._returns += paid
         self.lengths += real
@@ -88,7 +89,12 @@ class CheckedEnvs:
             truncated = truncated & ~step.terminated
             self._finish(step)
         record = dict(
-            self.inputs, actions=actions, rewards=rewards, terminated=step.terminated, truncated=truncated
+            self.inputs,
+            actions=actions,
+            rewards=rewards,
+            terminated=step.terminated,
+            truncated=truncated,
+            **notes,
         )
         self._show(step, actions, rewards)
         return record
@@ -104,6 +110,17 @@ class CheckedEnvs:
             final["action_mask"] = np.ones_like(step.action_mask) if known is None else known[rows]
         history = {name: self.inputs[name] for name in ("previous_action", "previous_reward")}
         return {**history, **final, "mask": wanted, "is_first": np.zeros(self.num_envs, bool)}
+
+    def _advance(self, actions: Tree) -> Timestep:
+        self.batch.send(actions if self._is_ours else trees.map_tree(np.array, actions))
+        step = self._conformed(self.batch.receive())
+        self._steps += 1
+        return step
+
+    def _check_rewards(self, paid: np.ndarray, real: np.ndarray) -> None:
+        # The full check costs as much as an env's step, so plainly good rewards skip it.
+        if not paid.dot(paid) < 1e70:
+            dense.check_values(_REWARD, dense.dense(_REWARD, paid, 1), real, self._where)
 
     def _finish(self, step: Timestep) -> None:
         ended = np.flatnonzero(step.terminated | step.truncated)
@@ -178,4 +195,4 @@ class CheckedEnvs:
         )
 
     def _where(self, index: int) -> str:
-        return f"env {index}, step {self._steps}"
+        return f"{name_of_row(self.batch, index)}, step {self._steps}"

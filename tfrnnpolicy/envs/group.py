@@ -6,6 +6,7 @@ Nothing is converted here.
 from __future__ import annotations
 
 import copy
+import enum
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -17,13 +18,16 @@ from tfrnnpolicy.spaces.spec import MASK_KEY
 
 
 class Description(NamedTuple):
-    """What is known of some envs before they are reset."""
+    """What is known of some envs before they are reset. `EnvBatch` describes the last three."""
 
     rows: int
     observation_space: gym.Space[Any]
     action_space: gym.Space[Any]
     env_id: str | None
     time_limit: int | None
+    agents: tuple[str, ...] = ()
+    rows_per_env: int = 1
+    critic_keys: tuple[str, ...] = ()
 
 
 class Wanted(NamedTuple):
@@ -40,6 +44,7 @@ class Started(NamedTuple):
     observation: Any
     info_mask: Any
     has_mask_method: bool
+    acts: bool = True  # an agent may have to wait
 
 
 class Ended(NamedTuple):
@@ -53,17 +58,30 @@ class Ended(NamedTuple):
     info: Mapping[str, Any]
 
 
+class Turn(enum.IntEnum):
+    """What an agent does next. It `BEGINS` with the first move of its episode."""
+
+    WAITS = 0
+    MOVES = 1
+    BEGINS = 2
+
+
 class Stepped(NamedTuple):
-    """An entry for each env in the first three, though `masks` is empty unless wanted."""
+    """An entry for each row in all but `ended`. `masks` is empty unless wanted, and only games fill the rest.
+
+    `game_over` is true in all the rows of a game that has ended, and been reset.
+    """
 
     observations: list[Any]
     rewards: list[Any]
     masks: list[Any]
     ended: list[Ended]
+    turns: list[Turn]
+    game_over: list[bool]
 
 
 class Simulators(Protocol):
-    """An `EnvGroup`, or several in worker processes."""
+    """An `EnvGroup` or an `AgentGroup`, or several in worker processes."""
 
     def describe(self) -> Description: ...
     def identities(self) -> list[object]: ...
@@ -124,7 +142,7 @@ class EnvGroup:
         observations, rewards, terminated, truncated, infos = map(list, zip(*results))
         rows = range(len(results))
         masks = list(map(self._mask, rows, observations, infos)) if self._wanted.mask_source else []
-        step = Stepped(observations, rewards, masks, [])
+        step = Stepped(observations, rewards, masks, [], [], [])
         if any(terminated) or any(truncated):
             for row in rows:
                 if terminated[row] or truncated[row]:

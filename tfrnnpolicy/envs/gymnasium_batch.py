@@ -13,7 +13,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.envs.batch import EnvBatch, Timestep
+from tfrnnpolicy.envs.batch import EnvBatch, Timestep, name_of_row
 from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY, Spec, action_spec, holds_mask, observation_spec
@@ -147,21 +147,18 @@ class GymnasiumBatch(EnvBatch):
         if isinstance(found, np.ndarray):
             return np.array(self._flat_masks(found))
         for row in [row for row, mask in enumerate(found) if mask is None]:
-            if needed is not None and needed[row]:
+            env = row if envs is None else envs[row]
+            if needed is not None and needed[env]:
                 raise ValueError(
-                    f"`{MASK_KEY}` is missing at {self._where(row)}: expected a mask with every "
+                    f"`{MASK_KEY}` is missing at {self._where(env)}: expected a mask with every "
                     "observation that is acted on, from `reset` as from `step`."
                 )
             found = [*found[:row], np.ones(sum(masks.choices(self._action)), bool), *found[row + 1 :]]
         return self._converted(self._flat_masks, found, envs)
 
     def _flat_masks(self, found: Any) -> np.ndarray:
-        if self._interface is None or self._interface.pointer is None:
-            return masks.dense_mask(self._action, found, 1)
-        mask = masks.dense_mask(self._action, found, 1, any_width=True)
-        size = sum(masks.choices(self._action))
-        masks.check_width(self._action, (len(mask), max(mask.shape[1], size)), 1)
-        return trees.grow(mask, (len(mask), size))
+        points = self._interface is not None and self._interface.pointer is not None
+        return flat_masks(self._action, found, may_be_short=points)
 
     def _dense_rewards(self, rewards: Any) -> np.ndarray:
         """Float64 `[N]`."""
@@ -212,7 +209,17 @@ class GymnasiumBatch(EnvBatch):
             self._early_observations = None
 
     def _where(self, env: int) -> str:
-        return f"env {env}, step {self._steps}"
+        return f"{name_of_row(self, env)}, step {self._steps}"
+
+
+def flat_masks(action: Spec, found: Any, *, may_be_short: bool) -> np.ndarray:
+    """Booleans `[N, choices]`. A mask over a list's items `may_be_short`, and forbids what lies beyond."""
+    if not may_be_short:
+        return masks.dense_mask(action, found, 1)
+    mask = masks.dense_mask(action, found, 1, any_width=True)
+    size = sum(masks.choices(action))
+    masks.check_width(action, (len(mask), max(mask.shape[1], size)), 1)
+    return trees.grow(mask, (len(mask), size))
 
 
 def reset_result(result: Any) -> tuple[Any, Any]:

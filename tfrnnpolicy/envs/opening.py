@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from tfrnnpolicy._internal import checks
+from tfrnnpolicy.envs.agents import AgentGroup, unwrapped
 from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.games import is_game
 from tfrnnpolicy.envs.group import EnvGroup, Simulators
-from tfrnnpolicy.envs.plain import PlainBatch
+from tfrnnpolicy.envs.plain import GameBatch, PlainBatch
 from tfrnnpolicy.envs.vector import VectorBatch
 from tfrnnpolicy.envs.workers import Workers
 
-EnvLike = str | Callable[[], gym.Env[Any, Any]] | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | EnvBatch
+
+class Recipe(abc.ABC):
+    """Stands for envs that it can open itself, anew for each use."""
+
+    @abc.abstractmethod
+    def open(self, num_envs: int | None, default: int, workers: int | None) -> EnvBatch:
+        """Takes the arguments of `open_envs`."""
+
+
+class PettingZooEnv(Protocol):
+    """A turn-based or a parallel env."""
+
+    possible_agents: list[Any]
+
+    def close(self) -> None: ...
+
+
+_Env = gym.Env[Any, Any] | PettingZooEnv
+EnvLike = str | Callable[[], _Env] | _Env | VectorEnv[Any, Any, Any] | EnvBatch | Recipe
 
 # Packages that register envs when imported, by the start of their ids.
 _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
@@ -39,19 +60,23 @@ def open_envs(
     """Any kind of env as an `EnvBatch`. Closing it closes only the envs that were made here.
 
     Args:
-        env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`.
-        num_envs: How many to make from an id or a function.
+        env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`. An
+            env may be PettingZoo's, or a `Versus`.
+        num_envs: How many to make from an id or a function. A game counts once, whatever its agents.
         default: How many if `num_envs` is None.
         workers: How many processes step them. By default, or if 0, this one does.
     """
     count = checks.whole("num_envs", default if num_envs is None else num_envs, "envs")
     workers = checks.whole("workers", workers or 0, "processes", 0)
-    if isinstance(env, EnvBatch | VectorEnv | gym.Env):
+    if isinstance(env, Recipe):
+        return env.open(num_envs, default, workers)
+    if isinstance(env, EnvBatch | VectorEnv | gym.Env) or is_game(env):
         batch = _around(env)
-        if workers or num_envs not in (None, batch.num_envs):
+        given = batch.num_envs // batch.rows_per_env
+        if workers or num_envs not in (None, given):
             name, value = ("workers", workers) if workers else ("num_envs", num_envs)
             raise ValueError(
-                f"`{name}` is {value}, but `env` is already {batch.num_envs} env(s). "
+                f"`{name}` is {value}, but `env` is already {given} env(s). "
                 f"Pass its id or a function that makes it, or leave `{name}` out."
             )
         return batch
@@ -66,27 +91,34 @@ def open_envs(
             f"`workers={count}`, or `num_envs={workers}`."
         )
     make = functools.partial(_make_group, env)
-    return PlainBatch(Workers(make, count, workers) if workers else make(count), owned=True)
+    with contextlib.ExitStack() as cleanup:
+        simulators = Workers(make, count, workers) if workers else make(count)
+        cleanup.callback(simulators.close)
+        batch = (GameBatch if simulators.describe().agents else PlainBatch)(simulators, owned=True)
+        cleanup.pop_all()
+    return batch
 
 
 def _make_group(env: str | Callable[[], Any], count: int) -> Simulators:
     with contextlib.ExitStack() as cleanup:
         made = [cleanup.enter_context(contextlib.closing(make_env(env))) for _ in range(count)]
-        if len({id(one.unwrapped) for one in made}) < count:
+        if len({id(unwrapped(one)) for one in made}) < count:
             raise ValueError(
                 "The function given as `env` returned the same env twice: it must make a new one."
             )
+        group = AgentGroup(made) if is_game(made[0]) else EnvGroup(made)
         cleanup.pop_all()
-    return EnvGroup(made)
+    return group
 
 
-def make_env(env: str | Callable[[], Any], **options: Any) -> gym.Env[Any, Any]:
+def make_env(env: str | Callable[[], Any], **options: Any) -> Any:
     """Makes one env from its id, with `options`, or from a function."""
     if not isinstance(env, str):
         made = env()
-        if not isinstance(made, gym.Env):
+        if not (isinstance(made, gym.Env) or is_game(made)):
             raise TypeError(
-                f"The function given as `env` returned {made!r:.80}: expected one `gymnasium.Env`."
+                f"The function given as `env` returned {made!r:.80}: expected one `gymnasium.Env`, or "
+                "one PettingZoo env."
             )
         return made
     for prefix, package in _PROVIDERS.items():
@@ -95,7 +127,9 @@ def make_env(env: str | Callable[[], Any], **options: Any) -> gym.Env[Any, Any]:
     return gym.make(env, **options)
 
 
-def _around(env: EnvBatch | VectorEnv[Any, Any, Any] | gym.Env[Any, Any]) -> EnvBatch:
+def _around(env: Any) -> EnvBatch:
     if isinstance(env, EnvBatch):
         return env
+    if is_game(env):
+        return GameBatch(AgentGroup([env]), owned=False)
     return VectorBatch(env) if isinstance(env, VectorEnv) else PlainBatch(EnvGroup([env]), owned=False)

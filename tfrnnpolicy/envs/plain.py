@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.envs.batch import Timestep
-from tfrnnpolicy.envs.group import Ended, Simulators, Wanted, mask_in
+from tfrnnpolicy.envs.group import Ended, Simulators, Turn, Wanted, mask_in
 from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch
 from tfrnnpolicy.spaces import dense
 
@@ -24,8 +25,13 @@ class PlainBatch(GymnasiumBatch):
     can_idle = False
 
     def __init__(self, simulators: Simulators, *, owned: bool):
-        rows, observation_space, action_space, self.env_id, self.time_limit = simulators.describe()
-        super().__init__(rows, observation_space, action_space)
+        found = simulators.describe()
+        super().__init__(found.rows, found.observation_space, found.action_space)
+        self.env_id = found.env_id
+        self.time_limit = found.time_limit
+        self.agents = found.agents
+        self.rows_per_env = found.rows_per_env
+        self.critic_keys = found.critic_keys
         self.simulators = simulators
         self.owned = owned
 
@@ -34,7 +40,7 @@ class PlainBatch(GymnasiumBatch):
         self.simulators.send(dense.to_samples(self._action, actions))
 
     def receive(self) -> Timestep:
-        observations, rewards, masks, ended = self.simulators.receive()
+        observations, rewards, masks, ended, _, _ = self.simulators.receive()
         paid = self._dense_rewards(rewards)
         step = Timestep(None, self._nowhere, self._everywhere, paid, self._nowhere, self._nowhere)
         if ended:
@@ -66,7 +72,7 @@ class PlainBatch(GymnasiumBatch):
         step.final_info = self._dense_info(infos)
 
     def _start(self, seed: int | None) -> tuple[list[Any], list[Any]]:
-        observations, masks, have_method = map(list, zip(*self.simulators.start(seed)))
+        observations, masks, have_method, self._acts_first = map(list, zip(*self.simulators.start(seed)))
         self._find_masks(any(mask is not None for mask in masks), lambda: have_method)
         source = self.mask_source if self._wants_masks else None
         self.simulators.want(Wanted(source, self._mask_key, self._info_keys))
@@ -78,3 +84,41 @@ class PlainBatch(GymnasiumBatch):
 
     def _simulators(self) -> list[object]:
         return self.simulators.identities()
+
+
+class GameBatch(PlainBatch):
+    """Games, with a row for each agent. Only the rows that act are converted; the others repeat those."""
+
+    can_idle = can_wait = True
+
+    def reset(self, seed: int | None) -> Timestep:
+        self._claim()
+        self._steps = 0
+        observations, masks = self._start(seed)
+        acting = np.array(self._acts_first)
+        step = Timestep(None, acting, acting, np.zeros(self.num_envs), self._nowhere, self._nowhere)
+        return self._showing(step, observations, masks)
+
+    def receive(self) -> Timestep:
+        observations, rewards, masks, ended, turns, _ = self.simulators.receive()
+        coming = np.array(turns, np.int8)
+        paid = self._dense_rewards(rewards)
+        step = Timestep(None, self._nowhere, coming != Turn.WAITS, paid, self._nowhere, self._nowhere)
+        if ended:
+            self._add_finals(step, ended)
+        step.is_first = coming == Turn.BEGINS
+        return self._showing(step, observations, masks)
+
+    def _showing(self, step: Timestep, observations: list[Any], masks: list[Any]) -> Timestep:
+        rows = np.flatnonzero(step.mask).tolist()
+        if not rows:
+            rows, observations, masks = [0], [dense.default_member(self._observation)], [None]
+        spread = np.maximum(np.cumsum(step.mask) - 1, 0)
+        step.observations = trees.take(
+            self._dense_observations([observations[i] for i in rows], rows), spread
+        )
+        if self._wants_masks:
+            step.action_mask = trees.take(
+                self._dense_masks([masks[i] for i in rows], step.mask, rows), spread
+            )
+        return step

@@ -48,7 +48,8 @@ class Workers:
         self._first_rows = [0, *itertools.accumulate(found.rows for found in self._descriptions)]
 
     def describe(self) -> Description:
-        return self._descriptions[0]._replace(rows=self._first_rows[-1])
+        agents = tuple(agent for found in self._descriptions for agent in found.agents)
+        return self._descriptions[0]._replace(rows=self._first_rows[-1], agents=agents)
 
     def identities(self) -> list[object]:
         return []  # nothing else can reach these envs
@@ -66,13 +67,15 @@ class Workers:
             worker.send("step", actions[first:end])
 
     def receive(self) -> Stepped:
-        joined = Stepped([], [], [], [])
+        joined = Stepped([], [], [], [], [], [])
         for worker, first in zip(self._workers, self._first_rows):
-            observations, rewards, masks, ended = worker.receive()
+            observations, rewards, masks, ended, turns, game_over = worker.receive()
             joined.observations.extend(observations)
             joined.rewards.extend(rewards)
             joined.masks.extend(masks)
             joined.ended.extend(one._replace(row=first + one.row) for one in ended)
+            joined.turns.extend(turns)
+            joined.game_over.extend(game_over)
         return joined
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

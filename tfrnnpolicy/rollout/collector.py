@@ -9,27 +9,21 @@ from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
-import tensorflow as tf
 
 from tfrnnpolicy._internal import checks, files, lists, trees
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy._internal.tensors import Tensor
-from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Steps
 from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.envs.waiting import WaitingEnvs
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.network import network
-from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.policy.policy import Policy, acting_of
+from tfrnnpolicy.rollout.players import Decided, ExportPlayer, LivePlayer, Player, has_lists
 from tfrnnpolicy.rollout.storage import RolloutStorage
-from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import Items, walk
-
-# The actions, their log-probabilities and the values, all NumPy `[N, ...]`, and the next state.
-_Decided = tuple[Tree, np.ndarray, np.ndarray, Tensor]
 
 
 class Collector:
@@ -40,7 +34,8 @@ class Collector:
 
     Args:
         policy: A policy, or the path of an export.
-        env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`.
+        env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`. An
+            env may be PettingZoo's, or a `Versus`.
         num_envs: How many envs to make from an id or a function; by default 1.
         workers: How many processes step those. By default this one does.
         seed: Seeds env `i` with `seed + i`, and the sampling.
@@ -72,20 +67,23 @@ class Collector:
         self.extras: Steps = {}
         self._has_snapshot = False
         self._rng = sampling_generator(seed)
-        self._player: _LivePlayer | _ExportPlayer
+        self._player: Player
         if isinstance(policy, Policy):
-            self._player = _LivePlayer(policy, choose or (network.greedy if greedy else network.sample), mode)
+            choose = choose or (network.greedy if greedy else network.sample)
+            self._player = LivePlayer(acting_of(policy), choose, mode)
         elif isinstance(policy, str | os.PathLike) and choose is None:
-            self._player = _ExportPlayer(runtime.load(policy), greedy)
+            self._player = ExportPlayer(runtime.load(policy), greedy)
         else:
             raise TypeError(f"`policy`: expected a Policy or the path of an export, got {policy!r:.80}.")
         with contextlib.ExitStack() as cleanup:
             batch = cleanup.enter_context(opened(env, num_envs, workers=workers))
-            self.envs = CheckedEnvs(batch, self._player.interface, seed, checks.names("info_keys", info_keys))
+            checked = WaitingEnvs if batch.can_wait else CheckedEnvs
+            self.envs = checked(batch, self._player.interface, seed, checks.names("info_keys", info_keys))
             self._cleanup = cleanup.pop_all()
         self._state = self._player.initial_state(batch.num_envs)
-        self._has_lists = _has_lists(self._player.interface)
-        self._input_names = self._player.interface.input_names + (["mask"] if batch.can_idle else [])
+        self._has_lists = has_lists(self._player.interface)
+        has_holes = batch.can_idle or batch.can_wait
+        self._input_names = self._player.interface.input_names + (["mask"] if has_holes else [])
 
     def steps(self, count: int | None = None) -> Iterator[Steps]:
         """Acts `count` times in every env, or without end.
@@ -93,21 +91,21 @@ class Collector:
         Yields:
             Dense NumPy `[N, ...]`: the policy's inputs, `actions`, `log_prob`, `value`, `rewards`,
             `terminated`, `truncated` and `mask`, which is false where the step only reset its env. `state` is
-            the memory before the step, as a tensor.
+            the memory before the step, as a tensor or an array. In a game there is a row for each agent, and
+            a decision is yielded once its rewards are known: when its agent is to act again, or has left.
         """
         self.recover()
         if not self._has_snapshot:
-            self._player.refresh(self.envs.num_envs, snapshot=False)
+            self._refresh(snapshot=False)
         self._has_snapshot = False
+        if self.envs.held:
+            self._player.encode(self.envs.held)
         for _ in itertools.count() if count is None else range(count):
             state = self._state
             self._player.encode(self.envs.inputs)
             actions, log_prob, value, following = self._decide(self.envs.inputs, self._state, self._rng)
-            record = self.envs.step(actions)
+            record = self.envs.step(actions, log_prob=log_prob, value=value, state=state)
             self._state = following
-            record["log_prob"] = log_prob
-            record["value"] = value
-            record["state"] = state
             yield record
 
     def collect(self, length: int, states_at: Sequence[int] | None = None, *, packed: bool = False) -> Arrays:
@@ -129,6 +127,7 @@ class Collector:
                 cut_short.append(self._cut_short(record["truncated"], time))
         rollout = storage.arrays()
         last_values = self._value(self.envs.inputs, self._state)
+        # A row's next decision is held from the step after its last was completed, so holes need no care.
         following = np.concatenate([rollout["value"][:, 1:], last_values[:, None]], 1)
         if cut_short:
             finals = trees.concatenate(cut_short)
@@ -139,7 +138,7 @@ class Collector:
 
     def take_snapshot(self) -> None:
         """Has the next `steps` or `collect` act with the present weights, even while those are updated."""
-        self._player.refresh(self.envs.num_envs, snapshot=True)
+        self._refresh(snapshot=True)
         self._has_snapshot = True
 
     def recover(self) -> bool:
@@ -159,6 +158,10 @@ class Collector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _refresh(self, *, snapshot: bool) -> None:
+        self._player.refresh(self.envs.num_envs, snapshot=snapshot)
+        self.envs.batch.refresh()
 
     def _cut_short(self, truncated: np.ndarray, time: int) -> Steps:
         """The final inputs of the episodes that were just truncated, a row for each."""
@@ -183,76 +186,9 @@ class Collector:
         self._player.encode(inputs)
         return self._decide(inputs, state, None)[2]
 
-    def _decide(self, inputs: Steps, state: Tensor, rng: np.random.Generator | None) -> _Decided:
+    def _decide(self, inputs: Steps, state: Tensor, rng: np.random.Generator | None) -> Decided:
         given = {name: inputs[name] for name in self._input_names}
         given["state"] = state
         if "encoded" in inputs:
             given["encoded"] = inputs["encoded"]
         return self._player.decide(given | self.extras if self.extras else given, rng)
-
-
-def _has_lists(interface: Interface) -> bool:
-    return any(isinstance(node, Items) for node in walk(interface.observation))
-
-
-class _LivePlayer:
-    as_state = staticmethod(tf.convert_to_tensor)
-
-    def __init__(self, policy: Policy, choose: Choose, mode: Mode):
-        self.interface = policy.network.interface
-        self.initial_state = policy.initial_state
-        self.acting = acting_of(policy)
-        self.choose = choose
-        self.mode = mode
-        self.has_lists = _has_lists(self.interface)
-
-    def refresh(self, rows: int, *, snapshot: bool) -> None:
-        self.step = self.acting.for_rollouts(self.choose, self.mode, rows, snapshot=snapshot)
-        self.frozen: FrozenEncoders = self.acting.frozen_encoders(self.mode)
-        self.no_noise = np.full((rows, self.acting.net.noise_size), 0.5, np.float32)
-
-    def encode(self, inputs: Steps) -> None:
-        """Adds the features of any frozen encoders, which then travel with the step."""
-        if not self.frozen:
-            inputs.pop("encoded", None)
-        elif list(inputs.get("encoded", ())) != self.frozen.fingerprints:
-            inputs["encoded"] = self.frozen(inputs)
-
-    def decide(self, inputs: Steps, rng: np.random.Generator | None) -> _Decided:
-        inputs["noise"] = self.no_noise if rng is None else rng.random(self.no_noise.shape, np.float32)
-        if self.has_lists:
-            inputs["observations"] = trees.even_widths(inputs["observations"], 1)
-        actions, log_prob, value, state = self.step(inputs)
-        return trees.map_tree(lambda tensor: tensor.numpy(), actions), log_prob.numpy(), value.numpy(), state
-
-
-class _ExportPlayer:
-    as_state = staticmethod(np.asarray)
-
-    def __init__(self, runner: runtime.Runner, greedy: bool):
-        self.interface = runner.interface
-        self.runner = runner
-        self.greedy = greedy
-
-    def initial_state(self, rows: int) -> np.ndarray:
-        return np.zeros((rows, self.runner.state_size), np.float32)
-
-    def refresh(self, rows: int, *, snapshot: bool) -> None:
-        """An export never changes."""
-
-    def encode(self, inputs: Steps) -> None:
-        """Its encoders are built in."""
-
-    def decide(self, inputs: Steps, rng: np.random.Generator | None) -> _Decided:
-        rows = len(inputs["state"])
-        if rng is not None and not self.greedy:
-            inputs["seed"] = rng.integers(2**31, size=(rows, 2), dtype=np.int32)
-        outputs = self.runner.run(inputs)
-        failed = ~outputs["valid"] & inputs.get("mask", True)
-        if rng is not None and failed.any():
-            raise ValueError(
-                f"The export gives NaN or infinity in env {failed.argmax()}, for an observation that is "
-                "itself finite. Look for huge values in it."
-            )
-        value = outputs.get("value", np.full(rows, np.nan, np.float32))
-        return outputs["action"], outputs["log_prob"], value, outputs["next_state"]

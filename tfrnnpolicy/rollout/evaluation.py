@@ -21,6 +21,8 @@ from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.rollout.match import OUTCOME_KEY
+from tfrnnpolicy.rollout.versus import OpponentLike, Versus
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
 _MAX_ENVS = 20
@@ -31,11 +33,18 @@ _SUSPICIOUS_LENGTH = 5_000
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """Each episode's undiscounted return, its steps, and the `info_keys` of its end; `[episodes]`."""
+    """Each episode's undiscounted return, its steps, and the `info_keys` of its end; `[episodes]`.
+
+    Attributes:
+        agents: In a game, whose episode each was; else None.
+        outcomes: Against an opponent, 1 for each win, 0 for a draw and -1 for a loss; else None.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
     info: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    agents: np.ndarray | None = None
+    outcomes: np.ndarray | None = None
 
     @property
     def mean_return(self) -> float:
@@ -54,11 +63,32 @@ class Evaluation:
         """Each key's mean over the episodes that gave it."""
         return {key: known_mean(values) for key, values in self.info.items()}
 
+    @property
+    def wins(self) -> int | None:
+        """How many episodes were won, if there was an opponent. `draws` and `losses` are alike."""
+        return self._count(1)
+
+    @property
+    def draws(self) -> int | None:
+        return self._count(0)
+
+    @property
+    def losses(self) -> int | None:
+        return self._count(-1)
+
+    @property
+    def by_agent(self) -> dict[str, Evaluation]:
+        """The episodes of each agent of a game; empty for any other env."""
+        names = [] if self.agents is None else dict.fromkeys(self.agents.tolist())
+        return {name: Evaluation(**trees.take(vars(self), self.agents == name)) for name in names}
+
     def __str__(self) -> str:
-        return (
-            f"return {self.mean_return:.4g} +/- {self.std_return:.3g} over {len(self.returns)} episodes "
-            f"of {self.mean_length:.4g} steps on average"
-        ) + "".join(f", {key} {mean:.4g}" for key, mean in self.mean_info.items())
+        parts = self.by_agent
+        lines = [f"  {name}: {_summary(part)}" for name, part in parts.items()] if len(parts) > 1 else []
+        return "\n".join([_summary(self), *lines])
+
+    def _count(self, outcome: int) -> int | None:
+        return None if self.outcomes is None else int((self.outcomes == outcome).sum())
 
 
 def evaluate(
@@ -73,14 +103,16 @@ def evaluate(
     max_episode_steps: int = 1_000_000,
     info_keys: Sequence[str] = (),
     forget_every: int | None = None,
+    opponent: OpponentLike | None = None,
     verbose: int | str = "auto",
 ) -> Evaluation:
     """Scores a policy. Each env plays a fixed quota, since "the first to finish" would favour short episodes.
 
     Args:
         policy: A policy, or the path of an export.
-        env: A Gymnasium id, a function that makes an env, an env, or a vector env.
-        episodes: How many episodes to play.
+        env: A Gymnasium id, a function that makes an env, an env, or a vector env. An env may be PettingZoo's,
+            or a `Versus`.
+        episodes: How many episodes to play. In a game, each agent's counts as one.
         seed: Seeds env `i` with `seed + i`, and the sampling.
         greedy: Whether to take the likeliest action instead of sampling.
         num_envs: How many envs to make from an id or a function; by default up to 20.
@@ -88,20 +120,30 @@ def evaluate(
         max_episode_steps: An episode that lasts longer is taken for one that never ends, and is an error.
         info_keys: Keys of `info` whose numbers are kept at the end of each episode.
         forget_every: If given, the memory is wiped whenever an episode's steps are a multiple of this.
+        opponent: Short for `Versus(env, opponent)`: the policy plays one seat, and this the others.
         verbose: 1 for a progress bar, 0 for none. "auto" shows one in a terminal.
     """
     if forget_every is not None:
         forget_every = checks.whole("forget_every", forget_every, "time steps")
-    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, info_keys) as play:
+    if opponent is not None:
+        env = Versus(env, opponent)
+    info_keys = checks.names("info_keys", info_keys)
+    kept = (*info_keys, OUTCOME_KEY) if isinstance(env, Versus) else info_keys
+    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, kept) as play:
         envs = play.collector.envs
         for _ in play.steps(max_episode_steps, checks.verbosity(verbose)):
             if forget_every is not None:
                 envs.inputs["is_first"] = envs.lengths % forget_every == 0
     counted = play.counted_episodes()
-    info = {key: np.array([episode.info[key] for episode in counted]) for key in envs.info_keys}
+    info = {key: np.array([episode.info[key] for episode in counted]) for key in kept}
     warn_of_absent_keys(info)
-    returns = np.array([episode.total_reward for episode in counted])
-    return Evaluation(returns, np.array([episode.length for episode in counted]), info)
+    return Evaluation(
+        np.array([episode.total_reward for episode in counted]),
+        np.array([episode.length for episode in counted]),
+        {key: info[key] for key in info_keys},
+        np.array([envs.batch.agents[episode.env] for episode in counted]) if envs.batch.agents else None,
+        info[OUTCOME_KEY].astype(int) if isinstance(env, Versus) else None,
+    )
 
 
 def record(
@@ -115,9 +157,12 @@ def record(
     workers: int | None = None,
     max_episode_steps: int = 1_000_000,
 ) -> Episodes:
-    """Plays as `evaluate` does, and returns the episodes with their masks and final observations."""
+    """Plays as `evaluate` does, and returns the episodes with their masks and final observations.
+
+    In a game, an agent's episode that ends before its first action has no step to record, and does not count.
+    """
     records, endings = [], []
-    with _playing(policy, env, episodes, seed, greedy, num_envs, workers) as play:
+    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, needs_steps=True) as play:
         envs = play.collector.envs
         rows = np.arange(envs.num_envs)
         for step, counted in play.steps(max_episode_steps):
@@ -165,47 +210,84 @@ def warn_of_absent_keys(info: Mapping[str, Sequence[float] | np.ndarray]) -> Non
 
 
 class _Play:
-    """A collector whose envs each have a quota of episodes."""
+    """A collector whose envs each have a quota of episodes, which they fill in the order that those begin.
 
-    def __init__(self, collector: Collector, episodes: int):
-        count = collector.envs.num_envs
+    Args:
+        collector: Before its first step.
+        episodes: In all. In games, each agent's counts as one.
+        needs_steps: Whether to pass over an agent's episode that ends before its first action.
+    """
+
+    def __init__(self, collector: Collector, episodes: int, *, needs_steps: bool = False):
         self.collector = collector
-        self.quotas = (episodes + np.arange(count)[::-1]) // count
+        self.episodes = episodes
+        self._needs_steps = needs_steps
+        self._size = collector.envs.batch.rows_per_env
+        count = collector.envs.num_envs // self._size
+        # Whole games are shared out, so that the agents who begin them are not counted more often.
+        games, rest = divmod(episodes, self._size)
+        self._left = (games + np.arange(count)[::-1]) // count * self._size
+        self._left[games % count] += rest
+        self._counts = np.zeros(collector.envs.num_envs, bool)  # whether a row's present episode does
+        self._ages = np.zeros(count, int)  # steps since an episode that counts began or ended
+        self._counted: list[Finished] = []
 
     def steps(self, limit: int, verbose: int = 0) -> Iterator[tuple[Steps, np.ndarray]]:
         """Yields each step's record, and which of its rows count towards a quota."""
-        envs, left, total = self.collector.envs, self.quotas.copy(), int(self.quotas.sum())
-        bar = keras.utils.Progbar(total, verbose=verbose, unit_name="episode") if verbose else None
+        envs = self.collector.envs
+        bar = keras.utils.Progbar(self.episodes, verbose=verbose, unit_name="episode") if verbose else None
         suspicious = None if envs.batch.time_limit else _SUSPICIOUS_LENGTH
+        limited = (
+            "give the game a limit" if envs.batch.agents else "wrap it in `gymnasium.wrappers.TimeLimit`"
+        )
+        self._update_counts()
         for step in self.collector.steps():
-            counted = step["mask"] & (left > 0)
-            yield step, counted
-            left -= counted & (step["terminated"] | step["truncated"])
+            yield step, step["mask"] & self._counts
+            self._ages += 1
+            self._update_counts()
             if bar is not None:
-                bar.update(total - int(left.sum()))
-            if not left.any():
+                bar.update(len(self._counted))
+            if len(self._counted) == self.episodes:
                 return
-            ages = envs.lengths * (left > 0)
+            ages = self._ages * ((self._left > 0) | self._counts.reshape(-1, self._size).any(1))
             if ages.max() >= limit:
                 raise RuntimeError(
                     f"An episode in env {ages.argmax()} has not ended after `max_episode_steps`={limit} "
-                    "steps. Wrap the env in `gymnasium.wrappers.TimeLimit`, or raise the limit."
+                    f"steps. If the env never ends, {limited}; otherwise raise the limit."
                 )
             if ages.max() == suspicious:
                 suspicious = None
                 warnings.warn(
                     f"An episode has not ended after {ages.max():,} steps, and the env names no time limit. "
-                    "If it never ends, wrap it in `gymnasium.wrappers.TimeLimit`; otherwise this goes on "
-                    f"until `max_episode_steps`={limit:,}.",
+                    f"If it never ends, {limited}; otherwise this goes on until "
+                    f"`max_episode_steps`={limit:,}.",
                     stacklevel=3,
                 )
 
     def counted_episodes(self) -> list[Finished]:
         """Each env's first episodes, up to its quota."""
-        by_env: list[list[Finished]] = [[] for _ in self.quotas]
-        for episode in self.collector.envs.finished:
-            by_env[episode.env].append(episode)
-        return [episode for played, quota in zip(by_env, self.quotas) for episode in played[:quota]]
+        return sorted(self._counted, key=lambda episode: episode.env)
+
+    def _update_counts(self) -> None:
+        """Notes the episodes that have just ended, and those that are about to begin."""
+        envs = self.collector.envs
+        for episode in envs.finished:
+            if not (episode.length or self._needs_steps):
+                self._begin(episode.env)
+            if self._counts[episode.env]:
+                self._counts[episode.env] = False
+                self._ages[episode.env // self._size] = 0
+                self._counted.append(episode)
+        envs.finished.clear()
+        for row in np.flatnonzero(envs.inputs["mask"] & (envs.lengths == 0)).tolist():
+            self._begin(row)
+
+    def _begin(self, row: int) -> None:
+        env = row // self._size
+        if self._left[env]:
+            self._left[env] -= 1
+            self._ages[env] = 0
+            self._counts[row] = True
 
 
 @contextlib.contextmanager
@@ -218,10 +300,13 @@ def _playing(
     num_envs: int | None,
     workers: int | None,
     info_keys: Sequence[str] = (),
+    *,
+    needs_steps: bool = False,
 ) -> Iterator[_Play]:
     episodes = checks.whole("episodes", episodes, "episodes")
     with opened(env, num_envs, min(episodes, _MAX_ENVS), workers=workers) as batch:
-        yield _Play(Collector(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys), episodes)
+        collector = Collector(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys)
+        yield _Play(collector, episodes, needs_steps=needs_steps)
 
 
 def _without(space: Any, paths: Collection[str]) -> Any:
@@ -239,3 +324,11 @@ def _without(space: Any, paths: Collection[str]) -> Any:
     if isinstance(space, spaces.Sequence):
         return spaces.Sequence(_without(space.feature_space, paths), stack=space.stack)
     return space
+
+
+def _summary(found: Evaluation) -> str:
+    score = "" if found.outcomes is None else f"{found.wins} won, {found.draws} drawn, {found.losses} lost; "
+    return (
+        f"{score}return {found.mean_return:.4g} +/- {found.std_return:.3g} over {len(found.returns)} "
+        f"episodes of {found.mean_length:.4g} steps on average"
+    ) + "".join(f", {key} {mean:.4g}" for key, mean in found.mean_info.items())

@@ -85,7 +85,7 @@ class OnPolicyLearner(Learner):
         rewards = rollout["rewards"]
         if len(self._running_returns) != len(rewards):
             self._running_returns = np.zeros(len(rewards))
-        carried = discount * ~rollout["is_first"]
+        carried = np.where(rollout["mask"], discount * ~rollout["is_first"], 1.0)
         returns = np.empty(rewards.shape)
         latest = self._running_returns
         for time in range(rewards.shape[1]):

@@ -81,9 +81,13 @@ class EnvSource(Source):
         self._latest = dict.fromkeys(("episode_return", "episode_length", *self.info_keys), math.nan)
 
     def describe(self) -> str:
+        rows = self.stride // self.length
+        step = f"{self.stride:,} env steps ({rows} envs x {self.length})"
+        if self.envs.agents:
+            step = f"up to {self.stride:,} env steps, each one agent's action ({rows} agents x {self.length})"
         return (
             f"{self.context.name}: {self.total:,} env steps in {self.epochs} epoch(s). A step of the bar is "
-            f"{self.stride:,} env steps ({self.stride // self.length} envs x {self.length})."
+            f"{step}."
         )
 
     def start(self, epoch: int, resumed: bool) -> int:
@@ -104,7 +108,7 @@ class EnvSource(Source):
                 "`masked_actions=True` to obey them.",
                 stacklevel=4,
             )
-        self._on_first_episode = np.ones(self.envs.num_envs, bool)
+        self._has_finished = np.zeros(self.envs.num_envs, bool)
         self._env_steps = context.count_env_steps(0)
         if epoch and not self.done:
             self.done = math.ceil(self.total * epoch / self.epochs)  # from `initial_epoch`
@@ -145,9 +149,12 @@ class EnvSource(Source):
         return {} if self.envs.env_id is None else {"env": self.envs.env_id}
 
     def get_state(self) -> State:
-        return {"done": self.done, "sums": dict(self.sums), "latest": dict(self._latest)}
+        own = {"done": self.done, "sums": dict(self.sums), "latest": dict(self._latest)}
+        return own | {"envs": self.envs.get_state()}
 
     def set_state(self, state: State) -> None:
+        if state.get("envs"):
+            self.envs.set_state(state["envs"])
         self.done = state["done"]
         self.sums = state.get("sums", {})
         if self.sums:  # in the middle of an epoch, whose episodes so far still count
@@ -174,13 +181,11 @@ class EnvSource(Source):
     def _round(self, goal: float) -> Iterator[Minibatches]:
         began = time.perf_counter()
         restarted = self.collector.recover()
-        self._on_first_episode |= restarted
+        self._has_finished &= not restarted
         taken, own = yield from self._collect_and_learn(restarted)
         found = {"steps": taken["mask"].sum(), "reward": taken["rewards"].sum(dtype=np.float64)}
         found |= own | self._episode_sums(taken["episodes"]) | {"seconds": time.perf_counter() - began}
-        on_first, *totals = self.context.cluster.total(
-            [self._on_first_episode.sum(), *found.values()]
-        ).tolist()
+        on_first, *totals = self.context.cluster.total([self._on_first_episode(), *found.values()]).tolist()
         for name, total in zip(found, totals):
             self.sums[name] = self.sums.get(name, 0.0) + total
         self.done += int(totals[0])
@@ -193,8 +198,15 @@ class EnvSource(Source):
         rounds = int(self.sums["steps"]) // self.stride
         self.step = self.steps if self.done >= goal else min(rounds, self.steps - 1)
 
+    def _on_first_episode(self) -> int:
+        """How many rows have yet to finish an episode. An agent that has not joined is not waited for."""
+        unfinished = ~self._has_finished
+        return int(
+            (unfinished & (self.collector.envs.lengths > 0) if self.envs.can_wait else unfinished).sum()
+        )
+
     def _episode_sums(self, finished: list[Finished]) -> Logs:
-        self._on_first_episode[[episode.env for episode in finished]] = False
+        self._has_finished[[episode.env for episode in finished]] = True
         sums = {
             "episodes": float(len(finished)),
             "return": sum(episode.total_reward for episode in finished),

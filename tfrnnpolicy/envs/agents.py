@@ -1,0 +1,143 @@
+"""Games that are stepped one after another, with a row for each agent of each."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+
+from tfrnnpolicy.envs.games import Exit, Game, View, ZooEnv, as_game
+from tfrnnpolicy.envs.group import Description, Ended, Started, Stepped, Turn, Wanted, mask_in
+from tfrnnpolicy.spaces.spec import MASK_KEY
+
+_UNSEEN = View(None, {})
+
+
+class AgentGroup:
+    """`Simulators` of PettingZoo envs, each of which is reset within the step that ends its game.
+
+    A row that has no move shows None. If one that has a move is sent None, its game stands still.
+    """
+
+    def __init__(self, envs: list[ZooEnv]):
+        self.envs = envs
+        self._games = [as_game(env) for env in envs]
+        self._size = len(self._games[0].agents)
+        self._wanted = Wanted()
+        self._share_a_buffer = False
+        for game in self._games:
+            if game.agents != self._games[0].agents:
+                raise ValueError(
+                    f"The games differ in `possible_agents`: one has {self._games[0].agents!r:.200}, and "
+                    f"another {game.agents!r:.200}. The function given as `env` must make them all alike."
+                )
+
+    def describe(self) -> Description:
+        first = self._games[0]
+        return Description(
+            len(self._games) * self._size,
+            _shared_space(first, "observation"),
+            _shared_space(first, "action"),
+            env_id=getattr(first.env, "metadata", {}).get("name"),
+            time_limit=None,
+            agents=tuple(map(str, first.agents)) * len(self._games),
+            rows_per_env=self._size,
+            critic_keys=tuple(getattr(first.env, "critic_keys", ())),
+        )
+
+    def identities(self) -> list[object]:
+        """The envs without their wrappers."""
+        return [unwrapped(env) for env in self.envs]
+
+    def start(self, seed: int | None) -> list[Started]:
+        given, started = [], []
+        for number, game in enumerate(self._games):
+            game.reset(None if seed is None else seed + number * self._size)
+            given.append(next(iter(game.turns.values())).observation)
+            for seat in range(self._size):
+                observation, info = game.turns.get(seat, _UNSEEN)
+                shown = copy.deepcopy((observation, info.get(MASK_KEY)))
+                started.append(Started(*shown, has_mask_method=False, acts=seat in game.turns))
+        self._share_a_buffer = len(given) > 1 and given[0] is given[1] and hasattr(given[0], "__len__")
+        for number, game in enumerate(self._games):
+            for seat, view in game.turns.items():  # a game that stands still shows these again
+                game.turns[seat] = view._replace(observation=started[number * self._size + seat].observation)
+        return started
+
+    def want(self, wanted: Wanted) -> None:
+        self._wanted = wanted
+
+    def send(self, actions: Sequence[Any]) -> None:
+        self._actions = actions
+
+    def receive(self) -> Stepped:
+        rows = len(self._actions)
+        masks = [None] * rows if self._wanted.mask_source else []
+        step = Stepped([None] * rows, [0.0] * rows, masks, [], [Turn.WAITS] * rows, [False] * rows)
+        for first, game in zip(range(0, rows, self._size), self._games):
+            actions = self._actions[first : first + self._size]
+            if all(actions[seat] is not None for seat in game.turns):
+                self._move(step, first, game, actions)
+            for seat, view in game.turns.items():
+                step.observations[first + seat] = view.observation
+                step.turns[first + seat] = Turn.MOVES if game.has_moved[seat] else Turn.BEGINS
+                if masks:
+                    masks[first + seat] = self._mask(view)
+        return step
+
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        found = [getattr(env if hasattr(env, name) else unwrapped(env), name) for env in self.envs]
+        return [one(*args, **kwargs) if callable(one) else one for one in found]
+
+    def set_attr(self, name: str, value: Any) -> None:
+        for env in map(unwrapped, self.envs):
+            getattr(env, name)  # raises for a mistyped name, which would be set and never read
+            setattr(env, name, value)
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+    def _move(self, step: Stepped, first: int, game: Game, actions: Sequence[Any]) -> None:
+        """Plays one move of the game whose rows begin at `first`, and notes what came of it."""
+        rows = slice(first, first + self._size)
+        exits = game.move(actions)
+        step.rewards[rows] = game.take_rewards()
+        for seat in sorted(exits):
+            step.rewards[first + seat] = exits[seat].reward
+            step.ended.append(self._ended(first + seat, exits[seat]))
+        if not game.turns:
+            step.game_over[rows] = [True] * self._size
+            game.reset(None)
+        if self._share_a_buffer:
+            game.turns = copy.deepcopy(game.turns)
+
+    def _ended(self, row: int, exit: Exit) -> Ended:
+        mask = copy.deepcopy(self._mask(exit.view)) if self._wanted.mask_source else None
+        kept = {key: exit.view.info.get(key) for key in self._wanted.info_keys}
+        return Ended(row, exit.terminated, exit.truncated, exit.view.observation, mask, kept)
+
+    def _mask(self, view: View) -> Any:
+        if self._wanted.mask_source == "observation":
+            return mask_in(view.observation, self._wanted.mask_key)
+        return view.info.get(MASK_KEY)
+
+
+def unwrapped(env: Any) -> Any:
+    return getattr(env, "unwrapped", env)
+
+
+def _shared_space(game: Game, kind: str) -> gym.Space[Any]:
+    """The "observation" or "action" space that all the game's agents have."""
+    first, *others = game.agents
+    space_of = getattr(game.env, f"{kind}_space")
+    for agent in others:
+        if space_of(agent) != space_of(first):
+            raise ValueError(
+                f"The agents {first!r} and {agent!r} have different {kind} spaces, {space_of(first)} and "
+                f"{space_of(agent)}: expected one space, since agents share the policy. Pad them to the "
+                "same space in a wrapper."
+            )
+    return space_of(first)
