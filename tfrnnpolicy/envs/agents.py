@@ -92,9 +92,12 @@ class AgentGroup:
         return [one(*args, **kwargs) if callable(one) else one for one in found]
 
     def set_attr(self, name: str, value: Any) -> None:
-        for env in map(unwrapped, self.envs):
-            getattr(env, name)  # raises for a mistyped name, which would be set and never read
-            setattr(env, name, value)
+        for env in self.envs:
+            if name in vars(env):  # a wrapper's own, or its copy of the game's
+                setattr(env, name, value)
+            if name not in vars(env) or hasattr(unwrapped(env), name):
+                getattr(unwrapped(env), name)  # raises for a mistyped name, which would never be read
+                setattr(unwrapped(env), name, value)
 
     def close(self) -> None:
         for env in self.envs:

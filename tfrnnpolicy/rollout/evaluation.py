@@ -110,8 +110,8 @@ def evaluate(
 
     Args:
         policy: A policy, or the path of an export.
-        env: A Gymnasium id, a function that makes an env, an env, or a vector env. An env may be PettingZoo's,
-            or a `Versus`.
+        env: A Gymnasium id, a function that makes an env, an env, or a vector env. An env may be
+            PettingZoo's, or a `Versus`.
         episodes: How many episodes to play. In a game, each agent's counts as one.
         seed: Seeds env `i` with `seed + i`, and the sampling.
         greedy: Whether to take the likeliest action instead of sampling.
@@ -120,7 +120,7 @@ def evaluate(
         max_episode_steps: An episode that lasts longer is taken for one that never ends, and is an error.
         info_keys: Keys of `info` whose numbers are kept at the end of each episode.
         forget_every: If given, the memory is wiped whenever an episode's steps are a multiple of this.
-        opponent: Short for `Versus(env, opponent)`: the policy plays one seat, and this the others.
+        opponent: Short for `Versus(env, opponent)`, in which the policy plays one seat.
         verbose: 1 for a progress bar, 0 for none. "auto" shows one in a terminal.
     """
     if forget_every is not None:

@@ -155,9 +155,8 @@ class Match:
         self._took_part.add(row)
         reward = self._take_owed(row)
         if self._is_own[row]:
-            # If one is held already, the agent came back and left without a move, which adds only rewards.
-            first, earlier = self._held.get(row, (ended, 0.0))
-            self._held[row] = first, earlier + reward
+            # If one is held already, the agent came back and left without a move, which teaches nothing.
+            self._held.setdefault(row, (ended, reward))
 
     def _release(self, row: int) -> None:
         ended, reward = self._held.pop(row)
