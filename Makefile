@@ -32,7 +32,7 @@ results: .venv/test.installed
 saved-models: .venv/plot.installed
 	$(BIN)/python saved_models/make.py
 
-peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed .peers/release
+peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed .peers/d3rlpy/installed .peers/release
 
 # The first release, which runs in our own environment.
 .peers/release:

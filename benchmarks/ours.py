@@ -46,7 +46,9 @@ def reference(name: str, variant: str = "") -> tuple[trp.PPO, object]:
     options = {"learning_rate": 1e-3, "entropy_weight": 0.003}
     if variant == "overlap":
         options["overlap"] = True
-    learner = trp.PPO(policy, rollout_length=work.rollout, update_epochs=work.passes, target_kl=None, **options)
+    learner = trp.PPO(
+        policy, rollout_length=work.rollout, update_epochs=work.passes, target_kl=None, **options
+    )
     return learner, env
 
 
@@ -225,7 +227,16 @@ if __name__ == "__main__":
     harness.serve(
         {
             run.__name__: run
-            for run in (ppo, default_ppo, envs_alone, until_solved, where_time_goes, matmul_rate, slow_envs, sweep)
+            for run in (
+                ppo,
+                default_ppo,
+                envs_alone,
+                until_solved,
+                where_time_goes,
+                matmul_rate,
+                slow_envs,
+                sweep,
+            )
         }
         | {
             "cloning": lambda: w.cloning_rate(cloner()),

@@ -45,19 +45,27 @@ def throughput() -> dict:
             ]
             results["python"] = in_turns(*own("python"), *torch("ppo python"), *others)
             for name in ("lstm_256", "continuous", "frames", "breakout"):
-                results[name] = in_turns(("ours", ours, f"ppo {name}"), *torch(f"ppo {name}"), turns=FEW_TURNS)
+                results[name] = in_turns(
+                    ("ours", ours, f"ppo {name}"), *torch(f"ppo {name}"), turns=FEW_TURNS
+                )
             results["cloning"] = in_turns(
                 ("ours", ours, "cloning"), ("keras", ours, "keras_cloning"), *torch("cloning")
             )
         for core in ("lstm", "transformer"):
             work = f"default_ppo {core}"
-            results[f"default_{core}"] = in_turns(("ours", ours, work), ("release", release, work), turns=FEW_TURNS)
+            results[f"default_{core}"] = in_turns(
+                ("ours", ours, work), ("release", release, work), turns=FEW_TURNS
+            )
         with waiting("peers/jax_ppo.py", "jax") as jax:
-            tunings = [(f"jax{n}{place}", jax, f"ppo {n} {place}") for n in (1, 4) for place in JAX_PROJECTIONS]
+            tunings = [
+                (f"jax{n}{place}", jax, f"ppo {n} {place}") for n in (1, 4) for place in JAX_PROJECTIONS
+            ]
             results["arrays"] = in_turns(*own("arrays"), *tunings)
         # These two apart from the rest, since their own processes are never quite idle.
         with waiting("peers/rllib_ppo.py", "rllib") as rllib:
-            results["rllib"] = in_turns(("ours", ours, "ppo python"), ("rllib", rllib, "ppo"), turns=FEW_TURNS)
+            results["rllib"] = in_turns(
+                ("ours", ours, "ppo python"), ("rllib", rllib, "ppo"), turns=FEW_TURNS
+            )
         for name in ("python", "arrays"):
             modes = [(mode, sample_factory, f"ppo {name} {mode}") for mode in ("serial", "async")]
             results[f"factory_{name}"] = in_turns(("ours", ours, f"ppo {name}"), *modes, turns=1)
@@ -71,7 +79,10 @@ def sample_factory(words: str) -> dict:
 def pixel_memory() -> dict:
     """The peak of a whole process that trains on frames."""
     ours = in_process("ours.py", "ppo", "frames")
-    return {"ours": ours["peak_mb"], "sb3": in_process("peers/sb3.py", "ppo", "frames", 2, peer="sb3")["peak_mb"]}
+    return {
+        "ours": ours["peak_mb"],
+        "sb3": in_process("peers/sb3.py", "ppo", "frames", 2, peer="sb3")["peak_mb"],
+    }
 
 
 def slow_envs() -> dict:

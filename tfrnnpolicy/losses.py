@@ -21,6 +21,7 @@ __all__ = [
     "greatest_entropy",
     "importance_weights",
     "log_barrier",
+    "masked_deviation",
     "masked_mean",
     "sequence_priorities",
     "squared_error",
@@ -37,6 +38,12 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
         )
     count = tf.reduce_sum(tf.cast(mask, values.dtype))
     return tf.reduce_sum(tf.where(mask, values, tf.zeros((), values.dtype))) / tf.maximum(count, 1)
+
+
+def masked_deviation(values: Tensor, mask: Tensor) -> Tensor:
+    """The standard deviation of `values`, `[B, T]`, where `mask` is true. It has no gradient."""
+    values = tf.stop_gradient(values)
+    return tf.sqrt(masked_mean(tf.square(values - masked_mean(values, mask)), mask))
 
 
 def clipped_surrogate(log_ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:

@@ -27,7 +27,7 @@ class IQL(OffPolicyLearner):
     learns_from = ("logs",)
     plays_greedily = True
     reads_previous_action = True
-    default_updates = 4000
+    default_updates = 2000
 
     expectile = Setting.number(0.5, 1)
     beta = Setting.number(0)
@@ -86,7 +86,7 @@ class IQL(OffPolicyLearner):
         # The policy clones the actions that were better than others after the same history.
         advantages = tf.stop_gradient(logged_q - value)
         advantages -= losses.masked_mean(advantages, mask)
-        typical = tf.sqrt(losses.masked_mean(tf.square(advantages), mask) + 1e-12)
+        typical = losses.masked_deviation(advantages, mask) + 1e-6
         weights = losses.advantage_weights(advantages / typical, self.beta, self.max_weight)
         cloning = weights / losses.masked_mean(weights, mask) * losses.cloning(policy, batch["actions"], mask)
         gain = (self.target_critic.values(lagging, policy.mode()).q - logged_q) / typical

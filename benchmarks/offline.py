@@ -1,0 +1,126 @@
+"""The runs that learn from the logs of plants.py. Only the final scores use the true env."""
+
+import json
+import tempfile
+import warnings
+
+import gymnasium as gym
+import harness
+import keras
+import numpy as np
+import plants
+
+import tfrnnpolicy as trp
+
+EPISODES, FRESH, FRAMES = 100, 10_000, 8
+
+
+def true_return(policy: trp.Policy, plant: str, seed: int) -> float:
+    env, first = plants.PLANTS[plant][0], FRESH + EPISODES * seed
+    return trp.evaluate(policy, env, EPISODES, num_envs=EPISODES, seed=first, verbose=0).mean_return
+
+
+def trained(kind: type[trp.Learner], logs: trp.Episodes, seed: int, **options: object) -> trp.Policy:
+    policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
+    kind(policy).fit(logs, seed=seed, verbose=0, **options)
+    return policy
+
+
+def best_quarter(logs: trp.Episodes) -> trp.Episodes:
+    return logs[np.argsort(logs.returns)[-len(logs) // 4 :]]
+
+
+def chosen(plant: str, seed: int) -> dict:
+    """IQL with `EvaluateOnLogs`, BC on the best quarter, and the estimates of policies from bad to good."""
+    logs, history = plants.PLANTS[plant][1](seed), []
+    env = trp.LearnedEnv(logs, seed=seed)
+
+    def remember(policy: trp.Policy) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            found = trp.estimate_return(policy, env)
+        interval = {"low": max(found.low, -1e9), "high": min(found.high, 1e9)}
+        history.append({"true": true_return(policy, plant, seed), "estimate": found.mean_return, **interval})
+
+    class Snapshots(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
+            if epoch in (0, 1, 2, 4, 8):
+                remember(self.model.policy)
+
+    policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
+    chooser = trp.EvaluateOnLogs(env)
+    trp.IQL(policy).fit(logs, callbacks=[chooser, Snapshots()], seed=seed, verbose=0)
+    remember(policy)
+    results = {"return": history[-1]["true"]}
+    quarters = np.array_split(np.argsort(logs.returns), 4)
+    for quarter in (quarters[0], quarters[3]):
+        remember(trained(trp.BC, logs[quarter], seed))
+    controllers = [float(logs.returns[skill::4].mean()) for skill in range(4)]
+    return results | {"best_quarter": history[-1]["true"], "logged": max(controllers), "policies": history}
+
+
+def other(learner: str, plant: str, seed: int) -> dict:
+    """Another learner's defaults, halfway and at the end."""
+    logs, returns = plants.PLANTS[plant][1](seed), []
+
+    class Halfway(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch: int, logs: dict | None = None) -> None:
+            if epoch + 1 in (self.params["epochs"] // 2, self.params["epochs"]):
+                returns.append(true_return(self.model.policy, plant, seed))
+
+    trained(trp.presets.LEARNERS[learner], logs, seed, callbacks=[Halfway()])
+    return {"halfway": returns[0], "return": returns[1]}
+
+
+def stacked(observations: np.ndarray) -> np.ndarray:
+    """Each of an episode's observations `[T, F]` with those before it, `[T, FRAMES * F]`."""
+    rows = np.arange(len(observations))[:, None] - np.arange(FRAMES)[::-1]
+    return observations[rows.clip(0)].reshape(len(observations), -1)
+
+
+def d3rlpy(plant: str, seed: int) -> dict:
+    """Its IQL has only continuous actions, so a choice of two is the sign of one."""
+    make, log = plants.PLANTS[plant]
+    space, episodes = make().action_space, log(seed).to_list()
+    is_choice = isinstance(space, gym.spaces.Discrete)
+    low, high = (0, 1) if is_choice else (space.low, space.high)
+
+    def joined(name: str) -> np.ndarray:
+        return np.concatenate([episode[name] for episode in episodes])
+
+    arrays = {
+        "observations": np.concatenate([stacked(e["observations"])[: len(e["rewards"])] for e in episodes]),
+        "actions": np.float32(2 * (joined("actions") - low) / (high - low) - 1).reshape(-1, 1),
+        "rewards": joined("rewards"),
+        "terminals": joined("terminated"),
+        "timeouts": joined("truncated") & ~joined("terminated"),
+    }
+    envs = [gym.wrappers.FrameStackObservation(make(), FRAMES) for _ in range(EPISODES)]
+    seen = {env: env.reset(seed=FRESH + EPISODES * seed + number)[0] for number, env in enumerate(envs)}
+    total = 0.0
+    with tempfile.TemporaryDirectory() as folder, harness.waiting("peers/d3rlpy_iql.py", "d3rlpy") as peer:
+        np.savez(f"{folder}/log.npz", **arrays)
+        result = peer(f"fit {folder}/log.npz {seed}")
+        while seen:
+            words = json.dumps([frames.ravel().tolist() for frames in seen.values()], separators=",:")
+            for env, action in zip(list(seen), np.float32(peer(f"act {words}")["actions"])):
+                action = int(action[0] > 0) if is_choice else low + (action + 1) / 2 * (high - low)
+                seen[env], reward, terminated, truncated, _ = env.step(action)
+                total += float(reward)
+                if terminated or truncated:
+                    del seen[env]
+    return result | {"return": total / EPISODES}
+
+
+def obstacle(seed: int) -> dict:
+    """BC on demonstrations that pass on either side, with a mixture and with one normal distribution."""
+    logs, results = plants.logged(plants.Obstacle, plants.swerve, 200, seed), {}
+    for name, head in (("return", trp.heads.Mixture()), ("normal", None)):
+        policy = trp.LSTMPolicy.from_episodes(logs, action_head=head, seed=seed)
+        trp.BC(policy).fit(logs, seed=seed, verbose=0)
+        results[name] = trp.evaluate(policy, plants.Obstacle, 500, seed=FRESH, verbose=0).mean_return
+    return results
+
+
+if __name__ == "__main__":
+    runs = (chosen, other, d3rlpy, obstacle)
+    harness.serve({run.__name__: lambda *words, run=run: run(*words[:-1], int(words[-1])) for run in runs})
