@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -23,6 +24,7 @@ examples:
   tfrnnpolicy inspect logs.npz --sequence-length 50
   tfrnnpolicy export runs/pole served --format onnx"""
 _OPTIONS = "Each may be repeated. VALUE is read as JSON, or else as text."
+_LOAD = "Episodes.load, such as max_bytes=20000000000"
 _ENV = "a Gymnasium id, or module:id to import the module that registers it"
 _NO_TENSORFLOW = "The command needs TensorFlow. Run `pip install .` in the tfrnnpolicy checkout."
 
@@ -124,13 +126,14 @@ def _train(command: argparse.ArgumentParser) -> None:
     add("--tensorboard", action="store_true", help="also log to the run folder's tensorboard/")
     add("--quiet", action="store_true", help="show no progress")
     _env_flags(command)
+    _log_flags(command)
     _options(
         command,
         policy="the policy, such as units=128",
         learner="the learner, such as learning_rate=3e-4",
         fit="fit, such as validation_split=0.1",
         env="gymnasium.make",
-        load="Episodes.load, such as time_limit=500",
+        load=_LOAD,
     )
 
 
@@ -162,14 +165,16 @@ def _estimate(command: argparse.ArgumentParser) -> None:
     add("--horizon", type=int, metavar="N", help="steps in an episode at most (default: as in the log)")
     add("--seed", type=int, default=0, metavar="N", help="seeds the models and their episodes (default: 0)")
     add("--sample", action="store_true", help="sample actions instead of taking the likeliest")
-    _options(command, load="Episodes.load, such as time_limit=500")
+    _log_flags(command)
+    _options(command, load=_LOAD)
 
 
 def _inspect(command: argparse.ArgumentParser) -> None:
     command.usage = "%(prog)s PATH [options]"
     command.add_argument("path", metavar="PATH", help="a log, a run folder, a .keras file or an export")
     _sizes(command)
-    _options(command, load="Episodes.load, such as time_limit=500")
+    _log_flags(command)
+    _options(command, load=_LOAD)
 
 
 def _export(command: argparse.ArgumentParser) -> None:
@@ -201,6 +206,88 @@ def _env_flags(command: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="report the mean of this key of info at the end of episodes; may be repeated",
     )
+
+
+def _log_flags(command: argparse.ArgumentParser) -> None:
+    group = command.add_argument_group("reading a log")
+    add = functools.partial(group.add_argument, action=_LoadArgument, default=argparse.SUPPRESS)
+    add(
+        "--column",
+        dest="columns",
+        type=_assignment,
+        metavar="ROLE=NAME",
+        help="a role's column, such as action=Valve; repeat a role for a vector, write observation/KEY for a "
+        "part of a dict, and give no NAME if the log lacks the role",
+    )
+    add(
+        "--choices",
+        type=_assignment,
+        metavar="PART=A,B",
+        help="the logged values that stand for 0, 1, ..., such as action=-10,10; may be repeated",
+    )
+    add(
+        "--reward",
+        metavar="MODULE:FUNCTION",
+        help="computes the rewards from (step, following); the module may lie in the working folder",
+    )
+    add("--missing", choices=["error", "previous", "drop"], help="what an empty cell gets (default: error)")
+    add("--max-gap", type=float, metavar="SECONDS", help="cut episodes where more time than this passes")
+    add(
+        "--time-format",
+        metavar="FORMAT",
+        help="of times that are not ISO 8601, such as '%%d/%%m/%%Y %%H:%%M'",
+    )
+    add("--time-limit", type=int, metavar="N", help="the env's limit in steps; a time series is cut at it")
+    add("--header", type=_names, metavar="A,B", help="the columns' names, for a text table that has none")
+
+
+class _LoadArgument(argparse.Action):
+    """Adds a flag's value to the arguments of `Episodes.load`, as `--load-option` does."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, _: str | None = None
+    ) -> None:
+        earlier = dict(namespace.load_options).get(self.dest)
+        earlier = earlier if isinstance(earlier, dict) else {}
+        if self.dest == "choices":
+            value = {**earlier, value[0]: [_number_or_text(choice) for choice in _names(value[1])]}
+        elif self.dest == "columns":
+            try:
+                value = _with_column(earlier, value[0].split("/"), value[1] or None)
+            except ValueError:
+                raise argparse.ArgumentError(self, f"{value[0]} contradicts an earlier --column") from None
+        namespace.load_options = [*namespace.load_options, (self.dest, value)]
+
+
+def _with_column(columns: dict[str, Any], path: list[str], name: str | None) -> dict[str, Any]:
+    """`columns=` with one more name, at a path such as `["observation", "pos"]`."""
+    key, *inner = path
+    found = columns.get(key)
+    if key not in columns:
+        return {**columns, key: _with_column({}, inner, name) if inner else name}
+    if inner and isinstance(found, dict):
+        return {**columns, key: _with_column(found, inner, name)}
+    if name and not inner and isinstance(found, str | list):
+        return {**columns, key: [found, name] if isinstance(found, str) else [*found, name]}
+    raise ValueError(key)
+
+
+def _assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"expected a name, = and a value, got {text!r}")
+    return name, value
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
+
+
+def _number_or_text(text: str) -> int | float | str:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
 
 
 def _wrapper(text: str) -> tuple[str, dict[str, Any]]:

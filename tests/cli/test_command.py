@@ -167,6 +167,22 @@ def test_export_and_inspect(trained):
     assert f"{policy['trainable_weights']:,} weights" in command("inspect run")[1]
 
 
+def test_flags_say_how_to_read_a_log(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = ["10:00;20.5;1;off;-10", "10:05;;2;heat;10", "10:10;22.5;3;off;10", "10:30;24.5;4;off;10"]
+    Path("plant.txt").write_text("\n".join(f"13.01.2025 {row}" for row in rows))
+    Path("plant_costs.py").write_text("def reward(step, following): return following['Room'] - step['Out']")
+    line = "inspect plant.txt --header time,Room,Out,Mode,Push --time-format '%d.%m.%Y %H:%M' --max-gap 1800"
+    line += " --column observation/heat=Room --column observation/heat=Out --column observation/mode=Mode"
+    line += " --column action=Push --choices action=-10,0,10 --reward plant_costs:reward --time-limit 2"
+    assert "In this command, write --missing" in command(line)[2]
+    facts = result(f"{line} --missing previous")
+    assert (facts["episodes"], facts["mean_return"]) == (2, (19.5 + 20.5 + 21.5) / 2)
+    assert facts["action_space"] == "Discrete(3)" and "(2,), float32), 'mode'" in facts["observation_space"]
+    assert "--column reward=NAME" in command(f"{line} --reward Out")[2]
+    assert command(f"{line} --column observation=Out")[0] == 2
+
+
 def test_inspect_gives_a_log_with_its_plan():
     found = result("inspect log.npz --sequence-length 4 --batch-size 3")
     assert (found["episodes"], found["plan"]["sequences"], found["plan"]["steps_per_epoch"]) == (4, 8, 3)

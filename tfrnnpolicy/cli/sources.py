@@ -16,6 +16,7 @@ import gymnasium as gym
 import keras
 
 from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.data.readers.source import RewardFunction
 from tfrnnpolicy.envs.opening import make_env
 from tfrnnpolicy.export import description, formats
 from tfrnnpolicy.policy.policy import Policy
@@ -23,6 +24,17 @@ from tfrnnpolicy.policy.policy import Policy
 # In a run folder.
 POLICY_FILE = "policy.keras"
 SETTINGS_FILE = "settings.json"
+
+# How the command spells the arguments of `Episodes.load` that its errors advise.
+_LOAD_FLAGS = {
+    "columns": "--column ROLE=NAME",
+    "choices": "--choices PART=A,B",
+    "reward": "--reward MODULE:FUNCTION",
+    "missing": "--missing POLICY",
+    "time_format": "--time-format FORMAT",
+    "time_limit": "--time-limit N",
+    "header": "--header A,B",
+}
 
 # A wrapper's name, and its keyword arguments.
 Wrapper = tuple[str, Mapping[str, Any]]
@@ -33,8 +45,8 @@ def env_maker(
 ) -> Callable[..., gym.Env[Any, Any]]:
     """A function that makes the env. Its module, or a wrapper's, may lie in the working folder."""
     names = [name, *(wrapper for wrapper, _ in wrappers)]
-    if any(":" in one for one in names) and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    if any(":" in one for one in names):
+        _import_from_working_folder()
     layers = [(_wrapper_class(wrapper), arguments) for wrapper, arguments in wrappers]
 
     def make(**more: Any) -> gym.Env[Any, Any]:
@@ -44,6 +56,11 @@ def env_maker(
         return env
 
     return make
+
+
+def _import_from_working_folder() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def check_not_inside(run: Path, names: Sequence[str]) -> None:
@@ -75,7 +92,26 @@ def is_log(source: str) -> bool:
 
 def load_episodes(path: str, options: Mapping[str, Any]) -> Episodes:
     check_options("--load-option", options, [Episodes.load], ["path", "observation_space", "action_space"])
-    return Episodes.load(path, **options)
+    if isinstance(options.get("reward"), str):
+        options = {**options, "reward": _reward_function(options["reward"])}
+    try:
+        return Episodes.load(path, **options)
+    except ValueError as error:
+        if flags := [flag for name, flag in _LOAD_FLAGS.items() if f"`{name}=" in str(error)]:
+            error.args = (f"{error} In this command, write {' or '.join(flags)}.",)
+        raise
+
+
+def _reward_function(name: str) -> RewardFunction:
+    module, _, attribute = name.rpartition(":")
+    _import_from_working_folder()
+    found = getattr(importlib.import_module(module), attribute, None) if module else None
+    if not callable(found):
+        raise ValueError(
+            f"--reward: expected module:function, such as plant:reward for a function in plant.py, got "
+            f"{name!r}. To name a column, write --column reward=NAME."
+        )
+    return found
 
 
 def is_policy(path: Path) -> bool:

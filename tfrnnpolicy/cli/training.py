@@ -109,7 +109,8 @@ def _refuse_unused(arguments: Namespace, from_log: bool) -> None:
         "--wrapper": arguments.wrappers,
         "--info-key": arguments.info_keys,
     }
-    for_logs = {"--load-option": arguments.load_options, "--evaluate-on-logs": arguments.evaluate_on_logs}
+    for_logs = {f"The log option `{name}`": True for name, _ in arguments.load_options}
+    for_logs["--evaluate-on-logs"] = arguments.evaluate_on_logs
     for flag, given in (for_envs if from_log else for_logs).items():
         if given:
             raise ValueError(f"{flag} does not apply to {'a log' if from_log else 'an env'}. Leave it out.")
