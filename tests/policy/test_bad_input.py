@@ -35,8 +35,8 @@ class GrowingCore(trp.cores.StepCore):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"observation_space": spaces.Graph(BOX, None)}, "Graph, which is not supported"),
-        ({"observation_space": spaces.OneOf([BOX, TWO])}, "OneOf, which is not supported"),
+        ({"action_space": spaces.Graph(BOX, None)}, "Graph, which cannot be an action"),
+        ({"action_space": spaces.OneOf([BOX, TWO])}, "OneOf, which cannot be an action"),
         ({"observation_space": spaces.Dict(x=BOX, mission=spaces.Text(3))}, r"ignore_keys=\['mission'\]"),
         ({"observation_space": nested(17)}, "more than 16 levels"),
         ({"observation_space": (4,)}, "expected a Gymnasium"),

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import CORES, assert_close, perturbed
 
+import tfrnnpolicy as trp
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.spec import Graph, observation_spec, walk
 
 SHAPES = st.lists(st.integers(1, 3), max_size=3).map(tuple)
 BOUNDS = st.sampled_from([(-1, 1), (0.1, 0.7), (-np.inf, np.inf), (2, np.inf), (-np.inf, -3)])
@@ -39,6 +41,16 @@ def containers(parts):
     return groups(parts) | st.builds(spaces.Sequence, parts, stack=st.booleans())
 
 
+class SmallGraph(spaces.Graph):
+    def sample(self, mask=None, probability=None):
+        return super().sample(num_nodes=int(self.np_random.integers(1, 4)))
+
+
+def graphs_and_alternatives(parts):
+    alternatives = st.lists(parts, min_size=1, max_size=3).map(spaces.OneOf)
+    return st.builds(SmallGraph, parts, st.none() | parts) | alternatives
+
+
 def batched(space, samples):
     """As a vector env gives them."""
     return concatenate(space, samples, create_empty_array(space, len(samples)))
@@ -51,7 +63,29 @@ def batched(space, samples):
     st.sampled_from(list(CORES)),
 )
 def test_invariants(observation_space, action_space, core):
-    policy = perturbed(CORES[core](observation_space, action_space, previous_action=True), 0.1)
+    check_invariants(observation_space, action_space, core)
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@given(
+    graphs_and_alternatives(st.recursive(OBSERVATION_LEAVES, containers, max_leaves=2)).flatmap(
+        lambda inner: st.just(inner) | containers(st.just(inner)) | graphs_and_alternatives(st.just(inner))
+    ),
+    groups(ACTION_LEAVES),
+    st.sampled_from(list(CORES)),
+    st.data(),
+)
+def test_invariants_with_graphs_alternatives_and_conditions(observation_space, action_space, core, data):
+    keys = list(action_space) if isinstance(action_space, spaces.Dict) else range(len(action_space))
+    head = trp.heads.Conditional(data.draw(st.permutations(keys)))
+    options = {}
+    if any(isinstance(node, Graph) for node in walk(observation_spec(observation_space))):
+        options = {"message_rounds": 1, "item_attention": data.draw(st.integers(0, 1))}
+    check_invariants(observation_space, action_space, core, action_head=head, **options)
+
+
+def check_invariants(observation_space, action_space, core, **options):
+    policy = perturbed(CORES[core](observation_space, action_space, previous_action=True, **options), 0.1)
     interface = policy.network.interface
     observation_space.seed(0)
     action_space.seed(0)

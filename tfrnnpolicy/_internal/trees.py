@@ -140,6 +140,8 @@ def even_widths(tree: Tree, rank: int) -> Tree:
             wider = max(width(part), largest // item_cost(part))
             values = map_tree(lambda x: grow(x, (*x.shape[:rank], wider, *x.shape[rank + 1 :])), part.values)
             return Padded(even_widths(values, rank + 1), part.lengths)
+        if _is_graph(part):
+            return part
         if isinstance(part, dict):
             return {key: widened(child) for key, child in part.items()}
         return tuple(map(widened, part)) if isinstance(part, tuple) else part
@@ -148,8 +150,15 @@ def even_widths(tree: Tree, rank: int) -> Tree:
     return widened(tree)
 
 
+def _is_graph(tree: Tree) -> bool:
+    # A node costs far more than an edge, and their numbers grow together anyway.
+    return isinstance(tree, dict) and "edge_links" in tree
+
+
 def _outer_lists(tree: Tree) -> list[Padded]:
     if isinstance(tree, Padded):
         return [tree]
+    if _is_graph(tree):
+        return []
     parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else ()
     return [found for part in parts for found in _outer_lists(part)]

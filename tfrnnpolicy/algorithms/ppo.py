@@ -151,7 +151,8 @@ class PPO(OnPolicyLearner):
         }
 
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
-        distribution, entropy = outputs.distribution, outputs.distribution.entropy()
+        distribution = outputs.distribution.given(batch["actions"])
+        entropy = distribution.entropy()
         # With `overlap` an older policy acted. The ratio is then clipped around the one that these updates
         # began with, and weighted by how much likelier that makes the action (Hilton et al. 2022).
         proximal = batch.get("proximal_log_prob", batch["log_prob"])

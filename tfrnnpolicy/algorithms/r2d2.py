@@ -90,7 +90,8 @@ class R2D2(OffPolicyLearner):
             if not isinstance(part, Categorical):
                 raise ValueError(
                     "R2D2 needs discrete actions under a head that gives a Categorical, and "
-                    f"{policy.action_space} gets a {type(part).__name__}. Use SAC or PPO."
+                    f"{policy.action_space} gets a {type(part).__name__} from the head "
+                    f"`{type(policy.network.action_head).__name__}`. Use PPO, or SAC for continuous actions."
                 )
         self.n_step = n_step
         self.lookahead = self.n_step

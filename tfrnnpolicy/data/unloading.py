@@ -32,7 +32,7 @@ def episode(store: Store, index: int) -> dict[str, Any]:
     rows = slice(store.starts[index], store.starts[index] + store.lengths[index])
     arrays = trees.map_tree(view, lists.padded(trees.take(store.steps, rows)))
     if store.mask_shapes:
-        arrays["action_mask"] = mask_tables.by_part(
+        arrays["action_mask"] = mask_tables.as_tables(
             action_spec(store.action_space, store.mask_shapes), arrays["action_mask"]
         )
     if store.has_final[index]:
@@ -48,7 +48,7 @@ def table(store: Store) -> pa.Table:
     """
     library, steps, offsets = arrow.library("`to_table`"), store.in_order(), offsets_of(store.lengths)
     if store.mask_shapes:
-        steps["action_mask"] = mask_tables.by_part(
+        steps["action_mask"] = mask_tables.as_tables(
             action_spec(store.action_space, store.mask_shapes), steps["action_mask"]
         )
     columns: dict[str, np.ndarray | pa.Array] = {

@@ -71,6 +71,13 @@ class ActionDistribution(tfd.AutoCompositeTensorDistribution):  # type: ignore[n
         sample = self.from_noise(noise)
         return sample, self.score(sample)
 
+    def given(self, action: Any) -> ActionDistribution:
+        """The distribution of each part after the earlier parts of `action`, `[*batch, ...]`.
+
+        It gives `action` the same `log_prob`. Only a `Chain` has earlier parts, so any other is unchanged.
+        """
+        return self
+
     def kl_to(self, other: Self) -> Tensor:
         """`kl_divergence` to a distribution that is known to have the same class and shape. Optional."""
         raise self._missing("kl_to(other)")

@@ -2,117 +2,149 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal import framework
 from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.distributions.base import ActionDistribution
 from tfrnnpolicy.distributions.categorical import Categorical
 from tfrnnpolicy.distributions.joint import Joint
 
-# The distribution of one part, by its key and the values `[..., *batch, ...]` of all the earlier ones.
-Part = Callable[[Any, dict[Any, Tensor]], ActionDistribution]
-_MOST_PATHS = 64
+# Up to this many combinations of the earlier parts are all tried. Of more, a few are drawn.
+_MOST_COMBINATIONS, _DRAWS = 64, 16
+
+# The value or the distribution of each part, by its key.
+Values = dict[Hashable, Tensor]
+Parts = dict[Hashable, ActionDistribution]
+
+
+class Rule(Protocol):
+    """How a chain's parts follow from its tensors. It holds no tensor itself."""
+
+    @property
+    def order(self) -> Sequence[Hashable]:
+        """The parts' keys, in the order in which they are chosen."""
+
+    def __call__(self, key: Hashable, inputs: Tree, earlier: Values) -> ActionDistribution:
+        """One part's distribution after the values `[..., *batch, *event]` of all the earlier ones."""
+
+    def pack(self, parts: Mapping[Hashable, Any]) -> Tree:
+        """The dict or tuple of an action, from its parts."""
 
 
 class Chain(ActionDistribution):
     """`log_prob` is the exact sum over the parts, and `mode` takes the likeliest value of each in turn.
 
-    `entropy` and KL are sums over the parts too. A part's term is averaged exactly over the earlier choices
-    if those are Discrete and have at most 64 combinations, and is otherwise taken after their `mode`.
+    `entropy` and KL average the sum of the parts' own over the earlier choices. They are exact if all parts
+    but the last are Discrete, with at most 64 combinations, and are otherwise a mean over 16 fixed draws.
 
     Args:
-        part: Gives each part's distribution.
-        order: The keys, in the order in which they are chosen.
-        pack: Makes an action from a dict of its parts.
+        rule: Gives each part's distribution.
+        inputs: A nest of all the tensors that `rule` needs, so that the chain can leave a `tf.function`.
     """
 
-    def __init__(
-        self, part: Part, order: Sequence[Any], pack: Callable[[dict[Any, Any]], Any], name: str = "Chain"
-    ):
-        self._part, self._order, self._pack = part, tuple(order), pack
-        greedy: dict[Any, Tensor] = {}
-        parts = {}
-        for key in order:
-            parts[key] = part(key, dict(greedy))
-            greedy[key] = parts[key].mode()
-        # Closures, so that TensorFlow does not wrap the dicts.
-        self._greedy, self._greedy_parts = lambda: greedy, lambda: parts
-        self._like = Joint(pack(parts))
-        super().__init__(self._like.dtype, {"name": name}, smooth=False, name=name)
+    def __init__(self, rule: Rule, inputs: Tree, name: str = "Chain"):
+        parameters = dict(locals())
+        self._rule = rule
+        self._inputs = framework.untracked(self, inputs)
+        parts, _ = self._walk(lambda _, part: part.mode())
+        self._greedy = Joint(rule.pack(parts))
+        super().__init__(self._greedy.dtype, parameters, smooth=False, name=name)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
+        return {}
 
     def layout(self) -> tuple[list[Any], list[Any]]:
-        return self._like.layout()
+        return self._greedy.layout()
 
     def noise_size(self) -> int:
-        return self._like.noise_size()
+        return self._greedy.noise_size()
 
-    def checked(self, value: Any) -> Any:
-        return self._like.checked(value)
+    def checked(self, value: Tree) -> Tree:
+        return self._greedy.checked(value)
 
-    def score(self, value: Any) -> Tensor:
-        return sum(
-            self._part(key, {one: value[one] for one in self._order[:place]}).score(value[key])
-            for place, key in enumerate(self._order)
-        )
+    def given(self, action: Tree) -> Joint:
+        return Joint(self._rule.pack(self._parts_along(self.checked(action))))
 
-    def from_noise(self, noise: Tensor) -> Any:
-        chosen: dict[Any, Tensor] = {}
-        sizes = [part.noise_size() for part in self._greedy_parts().values()]
-        for key, share in zip(self._order, tf.split(noise, sizes, -1)):
-            chosen[key] = self._part(key, dict(chosen)).from_noise(share)
-        return self._pack(chosen)
+    def score(self, value: Tree) -> Tensor:
+        return sum(part.score(value[key]) for key, part in self._parts_along(value).items())
+
+    def from_noise(self, noise: Tensor) -> Tree:
+        sizes = [self._greedy.parts[key].noise_size() for key in self._rule.order]
+        shares = dict(zip(self._rule.order, tf.split(noise, sizes, -1)))
+        _, values = self._walk(lambda key, part: part.from_noise(shares[key]))
+        return self._rule.pack(values)
 
     def kl_to(self, other: Chain) -> Tensor:
-        return self._expected(lambda key, earlier, ours: ours.kl_to(other.given(key, earlier)))
-
-    def given(self, key: Any, earlier: dict[Any, Tensor]) -> ActionDistribution:
-        """The distribution of one part, after these values `[*batch, ...]` of all the earlier ones."""
-        return self._part(key, earlier)
+        if tuple(other._rule.order) != tuple(self._rule.order):
+            raise ValueError("KL needs two chains whose parts are chosen in the same order.")
+        paths, weights = self._paths()
+        theirs = other._parts_along(paths)
+        terms = sum(ours.kl_to(theirs[key]) for key, ours in self._parts_along(paths).items())
+        # After a forbidden choice the term may be infinite.
+        return tf.reduce_sum(weights * tf.where(weights > 0, terms, 0.0), 0)
 
     def _event_shape(self) -> Any:
-        return self._like.event_shape
+        return self._greedy.event_shape
 
     def _event_shape_tensor(self) -> Any:
-        return self._like.event_shape_tensor()
+        return self._greedy.event_shape_tensor()
 
-    def _mode(self) -> Any:
-        return self._pack(self._greedy())
+    def _mode(self) -> Tree:
+        return self._greedy.mode()
 
     def _entropy(self) -> Tensor:
-        return self._expected(lambda key, earlier, ours: ours.entropy())
+        paths, weights = self._paths()
+        return tf.reduce_sum(weights * sum(part.entropy() for part in self._parts_along(paths).values()), 0)
 
-    def _expected(self, term: Callable[[Any, dict[Any, Tensor], ActionDistribution], Tensor]) -> Tensor:
-        batch, parts = self.layout()[0], self._greedy_parts()
-        total, weights = 0.0, tf.ones([1, *batch])
-        for place, key in enumerate(self._order):
-            before = [parts[one] for one in self._order[:place]]
-            if not _can_enumerate(before):
-                total += term(key, {one: self._greedy()[one] for one in self._order[:place]}, parts[key])
-                continue
-            paths = np.array(
-                list(itertools.product(*(range(one.logits.shape[-1]) for one in before))), np.int32
-            )
-            earlier = {
-                name: tf.broadcast_to(column.reshape(-1, *[1] * len(batch)) + one.start, [len(paths), *batch])
-                for name, one, column in zip(self._order, before, paths.T)
-            }
-            ours = self._part(key, earlier)
-            total += tf.reduce_sum(weights * tf.where(weights > 0, term(key, earlier, ours), 0.0), 0)
-            if _can_enumerate([*before, parts[key]]):
-                joint = weights[..., None] * ours.probs_parameter()
-                weights = tensors.merge_axes(
-                    tf.transpose(joint, [0, len(batch) + 1, *range(1, len(batch) + 1)])
-                )
-        return total
+    def _walk(self, choose: Callable[[Hashable, ActionDistribution], Tensor]) -> tuple[Parts, Values]:
+        parts: Parts = {}
+        values: Values = {}
+        for key in self._rule.order:
+            parts[key] = self._rule(key, self._inputs, dict(values))
+            values[key] = choose(key, parts[key])
+        return parts, values
+
+    def _parts_along(self, action: Tree) -> Parts:
+        """The action's last part is not read, and may be absent."""
+        order = self._rule.order
+        return {
+            key: self._rule(key, self._inputs, {earlier: action[earlier] for earlier in order[:place]})
+            for place, key in enumerate(order)
+        }
+
+    def _paths(self) -> tuple[Tree, Tensor]:
+        """Values `[P, *batch, ...]` of all parts but the last, and weights `[P, *batch]` that sum to 1."""
+        batch = self.layout()[0]
+        ones = [1] * len(batch)
+        earlier = {key: self._greedy.parts[key] for key in self._rule.order[:-1]}
+        sizes = [
+            part.logits.shape[-1] if isinstance(part, Categorical) and not part.event_ndims else math.inf
+            for part in earlier.values()
+        ]
+        count = math.prod(sizes)
+        if count > _MOST_COMBINATIONS:
+            noise = _even_noise(self.noise_size()).reshape(_DRAWS, *ones, -1)
+            draws = self.from_noise(tf.broadcast_to(noise, [_DRAWS, *batch, self.noise_size()]))
+            return draws, tf.fill([_DRAWS, *batch], 1 / _DRAWS)
+        combinations = np.indices(sizes, np.int32).reshape(len(sizes), count, *ones)
+        paths = {
+            key: tf.broadcast_to(numbers + part.start, [count, *batch])
+            for (key, part), numbers in zip(earlier.items(), combinations)
+        }
+        parts = self._parts_along(paths)
+        log_weights = sum((parts[key].score(paths[key]) for key in paths), tf.zeros([count, *batch]))
+        return paths, tf.exp(log_weights)
 
 
-def _can_enumerate(parts: Sequence[ActionDistribution]) -> bool:
-    is_discrete = all(isinstance(part, Categorical) and not part.event_ndims for part in parts)
-    return is_discrete and math.prod(part.logits.shape[-1] for part in parts) <= _MOST_PATHS
+def _even_noise(size: int) -> np.ndarray:
+    """A Latin hypercube, `[draws, size]`: each column covers (0, 1) evenly, in an order of its own."""
+    levels = (np.arange(_DRAWS, dtype=np.float32) + 0.5) / _DRAWS
+    return np.random.default_rng(0).permuted(np.tile(levels[:, None], size), axis=0)

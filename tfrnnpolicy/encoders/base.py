@@ -9,6 +9,8 @@ import keras
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 
+MESSAGE_ROUNDS = 3
+
 
 @dataclasses.dataclass(frozen=True)
 class Style:
@@ -19,7 +21,7 @@ class Style:
     set_pooling: str
     convolve_frames: bool
     item_attention: int = 0
-    message_rounds: int = 3
+    message_rounds: int = MESSAGE_ROUNDS
 
     def dense(self, units: int | None = None) -> keras.layers.Dense:
         """A hidden layer."""

@@ -28,6 +28,8 @@ def encoder_for(spec: Spec, style: Style, custom: Custom) -> Encoder:
         encoder = UserEncoder(custom[spec.name], spec.name)
     elif isinstance(spec, Items | Graph):
         encoder = SetEncoder(spec, style, custom)
+    elif isinstance(spec, OneOf):
+        encoder = OneOfEncoder(spec, style, custom)
     elif isinstance(spec, Group):
         encoder = GroupEncoder(spec, style, custom)
     elif spec.discrete:
@@ -41,26 +43,27 @@ def encoder_for(spec: Spec, style: Style, custom: Custom) -> Encoder:
 
 
 class GroupEncoder(Encoder):
-    """The features of each part, side by side in the order of their keys.
-
-    Of a OneOf, all but one are zeros.
-    """
+    """The features of each part, side by side in the order of their keys."""
 
     def __init__(self, group: Group, style: Style, custom: Custom):
         super().__init__()
         self.part_keys = sorted(key for key, child in group.children.items() if leaves(child))
-        self.is_one_of = isinstance(group, OneOf)
         self.parts = [encoder_for(group.children[key], style, custom) for key in self.part_keys]
+
+    def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
+        features = [part.encode(raw[key], scaled[key], real) for key, part in zip(self.part_keys, self.parts)]
+        return tf.concat(features, -1)
+
+
+class OneOfEncoder(GroupEncoder):
+    """The index, and the features of the alternative that it names. Those of the others are zeros."""
 
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
         features = []
         for key, part in zip(self.part_keys, self.parts):
-            if self.is_one_of and key != "index":
-                counts = raw["index"] == int(key)
-                found = part.encode(raw[key], scaled[key], None if real is None else real & counts)
-                features.append(tensors.where(counts, found, 0))
-            else:
-                features.append(part.encode(raw[key], scaled[key], real))
+            held = tf.ones_like(raw["index"], tf.bool) if key == "index" else raw["index"] == int(key)
+            found = part.encode(raw[key], scaled[key], None if real is None else real & held)
+            features.append(tensors.where(held, found, 0))
         return tf.concat(features, -1)
 
 
@@ -69,7 +72,7 @@ class ItemEncoder(keras.layers.Layer):
 
     def __init__(self, items: Items, style: Style, custom: Custom, *, attends: bool = True):
         super().__init__()
-        self.element = encoder_for(items.element, style, {k: v for k, v in custom.items() if k != items.name})
+        self.element = encoder_for(items.element, style, custom)
         self.hidden = style.dense()
         self.attention = [SelfAttention(style) for _ in range(style.item_attention if attends else 0)]
         self.built = True
@@ -113,7 +116,10 @@ class NodeEncoder(keras.layers.Layer):
 
 def items_encoder_for(spec: Items | Graph, style: Style, custom: Custom) -> ItemEncoder | NodeEncoder:
     """What encodes each thing that can be pooled or pointed at."""
-    return NodeEncoder(spec, style, custom) if isinstance(spec, Graph) else ItemEncoder(spec, style, custom)
+    if isinstance(spec, Graph):
+        return NodeEncoder(spec, style, custom)
+    # A list's items have the list's name, but a layer under that name is for the list as a whole.
+    return ItemEncoder(spec, style, {name: layer for name, layer in custom.items() if name != spec.name})
 
 
 class SetEncoder(Encoder):
@@ -126,9 +132,8 @@ class SetEncoder(Encoder):
 
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
         features, present = self.items.encode(raw, scaled, real)
-        count = tf.expand_dims(
-            tf.cast((raw["nodes"] if isinstance(raw, dict) else raw).lengths, tf.float32), -1
-        )
+        listed = raw["nodes"] if isinstance(raw, dict) else raw
+        count = tf.expand_dims(tf.cast(listed.lengths, tf.float32), -1)
         mean = tf.reduce_sum(tensors.where(present, features, 0), 1) / tf.maximum(count, 1)
         if self.attention is None:
             salient = tf.reduce_max(tensors.where(present, features, -1e30), 1)

@@ -15,7 +15,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.envs.batch import Timestep
 from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch, check_step_result, reset_result
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
 # A dict of batched entries, or after `DictInfoToList` a dict for each env.
@@ -100,14 +100,23 @@ class VectorBatch(GymnasiumBatch):
     def _start(self, seed: int | None) -> tuple[Any, Any]:
         batch, found = self._reset_all(seed)
         inner = self.env.unwrapped
-        if self.can_idle and isinstance(inner, AsyncVectorEnv) and not inner.shared_memory:
+        # Until a policy says how masks that are tables are read, no action is known to be legal.
+        has_tables = isinstance(found, list) and mask_tables.shapes_in(self._action, found[0])
+        can_act = not has_tables or mask_tables.shapes_of(self._action)
+        if self.can_idle and isinstance(inner, AsyncVectorEnv) and not inner.shared_memory and can_act:
             # Its workers do not forget a pending autoreset on `reset`; one step clears it.
-            allowed = np.ones((self.num_envs, sum(masks.choices(self._action))), bool)
-            if self.mask_source is not None:
-                allowed = masks.dense_mask(self._action, found, 1, any_width=True)
-            self._step(masks.first_allowed(self._action, allowed))
+            self._step(self._legal_actions(found))
             batch, found = self._reset_all(seed)
         return batch, found
+
+    def _legal_actions(self, found: Any) -> Tree:
+        if self.mask_source is None:
+            return masks.first_allowed(
+                self._action, np.ones((self.num_envs, sum(masks.choices(self._action))))
+            )
+        allowed = masks.dense_mask(self._action, found, 1, any_width=True)
+        conditions = self._interface and self._interface.conditions
+        return conditions.first_allowed(allowed) if conditions else masks.first_allowed(self._action, allowed)
 
     def _reset_all(self, seed: int | None) -> tuple[Any, Any]:
         batch, info = reset_result(self.env.reset(seed=seed))

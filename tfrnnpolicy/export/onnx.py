@@ -31,7 +31,11 @@ def write(graph: GraphDef, signatures: Sequence[Signature], file: Path) -> None:
                 input_names=list(inputs),
                 output_names=list(outputs),
                 opset=_OPSET,
-                custom_op_handlers={"SelectV2": (_select, ["Where"]), "Erfc": (_erfc, ["Sub"])},
+                custom_op_handlers={
+                    "SelectV2": (_select, ["Where"]),
+                    "Erfc": (_erfc, ["Sub"]),
+                    "UnsortedSegmentSum": (_segment_sum, ["ScatterND"]),
+                },
                 tensors_to_rename={tensor: port.name for tensor, port in (inputs | outputs).items()},
             )
         # To catch errors it would copy the graph before every pass, which takes most of an export's time.
@@ -67,6 +71,24 @@ def _erfc(graph: Any, node: Any, name: str, arguments: Any) -> Any:
     one = graph.make_const(f"{name}/one", np.ones((), "float32"))
     node.type = "Sub"
     graph.replace_inputs(node, [one.output[0], graph.make_node("Erf", [node.input[0]]).output[0]])
+    return node
+
+
+def _segment_sum(graph: Any, node: Any, name: str, arguments: Any) -> Any:
+    """One scatter that adds. The converter would pad every segment to the longest."""
+
+    def made(op: str, *inputs: str, **attributes: Any) -> str:
+        return graph.make_node(op, list(inputs), attr=attributes).output[0]
+
+    onnx = _require("onnx")
+    values, segments, count = node.input
+    minus_one = graph.make_const(f"{name}/minus_one", np.array([-1], "int64")).output[0]
+    rows = made("Reshape", made("Cast", count, to=onnx.TensorProto.INT64), minus_one)
+    shape = made("Concat", rows, made("Shape", values, start=1), axis=0)
+    indices = made("Unsqueeze", made("Cast", segments, to=onnx.TensorProto.INT64), minus_one)
+    node.type = "ScatterND"
+    node.set_attr("reduction", "add")
+    graph.replace_inputs(node, [made("ConstantOfShape", shape), indices, values])
     return node
 
 

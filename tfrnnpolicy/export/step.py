@@ -8,19 +8,20 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.encoders.arrays import one_hot
 from tfrnnpolicy.export.signature import Signature, signature
 from tfrnnpolicy.network import acting, network
 from tfrnnpolicy.network.network import Choose, Network
-from tfrnnpolicy.spaces import dense, mask_tables, masks
+from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces.conditions import Conditions
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import Graph, Group, Items, Spec
+from tfrnnpolicy.spaces.spec import Graph, Group, Items, OneOf, Spec
 
 
 def runs_critic(net: Network) -> bool:
@@ -62,8 +63,6 @@ def served_step(net: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
     # Finite input can still overflow on its way through.
     floats = [part for part in trees.flatten((action, scores, following)) if part.dtype.is_floating]
     valid &= _finite(tf.concat([tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in floats], 1))
-    if interface.mask_by:
-        valid &= _is_allowed(interface, inputs, action)
     keep = functools.partial(tensors.where, valid)
     return {
         "action": trees.map_tree(keep, action, dense.default_sample(interface.action)),
@@ -87,8 +86,8 @@ def _input_checks(interface: Interface, inputs: Mapping[str, Any]) -> list[Tenso
         if mask is not None:
             allowed = _with_a_slot(tf.cast(mask, tf.float32), 1) > 0
             found.append(tf.reduce_any(allowed & _inside(lengths, tensors.shape(allowed)[1]), 1))
-    elif interface.mask_by:
-        pass  # what is allowed depends on what is chosen, so `_is_allowed` looks afterwards
+    elif interface.conditions is not None:
+        found += _condition_checks(interface, interface.conditions, inputs)
     elif mask is not None:
         sizes = masks.choices(interface.action)
         runs = np.repeat(np.eye(len(sizes), dtype="float32"), sizes, 0)
@@ -99,10 +98,12 @@ def _input_checks(interface: Interface, inputs: Mapping[str, Any]) -> list[Tenso
 def _member_checks(spec: Spec, value: Tree, rank: int) -> list[Tensor]:
     """Booleans over the `rank` leading axes of a dense value, all true where it is a member of its space."""
     if isinstance(spec, Group):
-        parts = [_member_checks(child, value[key], rank) for key, child in spec.children.items()]
-        if isinstance(spec, Graph):
-            parts.append(_link_checks(value, rank))
-        return [check for part in parts for check in part]
+        found = _link_checks(value, rank) if isinstance(spec, Graph) else []
+        for key, child in spec.children.items():
+            checks = _member_checks(child, value[key], rank)
+            is_alternative = isinstance(spec, OneOf) and key != "index"
+            found += [good | (value["index"] != int(key)) for good in checks] if is_alternative else checks
+        return found
     if isinstance(spec, Items):
         width = tensors.shape(trees.flatten(value.values)[0])[rank]
         items = trees.map_tree(lambda array: _with_a_slot(array, rank), value.values)
@@ -122,23 +123,17 @@ def _link_checks(graph: Tree, rank: int) -> list[Tensor]:
     return [*found, graph["edges"].lengths == counts] if "edges" in graph else found
 
 
-def _is_allowed(interface: Interface, inputs: Mapping[str, Any], action: Tree) -> Tensor:
-    """`[B]`. Where a part has nothing to choose from, its first choice stands in, which this finds out."""
-    parts = mask_tables.parts(interface.action)
-    chosen = {str(key): x for key, x in (action.items() if isinstance(action, dict) else enumerate(action))}
-    found = [
-        chosen[part] < interface.pointed(inputs["observations"], key).lengths
-        for part, key in interface.pointers.items()
-    ]
-    for key, table in (
-        mask_tables.by_part(interface.action, inputs["action_mask"]).items() if interface.masked else ()
-    ):
-        cell = tf.ones_like(inputs["state"][:, :1])
-        for name in (*interface.mask_by[str(key)], str(key)):
-            picked = one_hot(parts[name], chosen[name])  # type: ignore[arg-type]
-            cell = tf.reshape(cell[:, :, None] * picked[:, None], [-1, cell.shape[1] * picked.shape[1]])
-        found.append(tf.reduce_sum(cell * (1 - tf.cast(table, tf.float32)), 1) < 0.5)
-    return _all([tf.ones_like(inputs["is_first"]), *found])
+def _condition_checks(
+    interface: Interface, conditions: Conditions, inputs: Mapping[str, Any]
+) -> list[Tensor]:
+    observations = inputs["observations"]
+    lengths = {part: interface.pointed(observations, key).lengths for part, key in interface.pointers.items()}
+    if interface.masked:
+        mask = tf.cast(inputs["action_mask"], tf.float32)
+    else:
+        mask = tf.ones([tensors.shape(inputs["is_first"])[0], interface.mask_size])
+    found = [_every(stuck < 1, 1) for stuck in conditions.dead_ends(mask, lengths, keras.ops).values()]
+    return found + [counts <= conditions.widths[part] for part, counts in lengths.items()]
 
 
 def _with_a_slot(values: Tensor, axis: int) -> Tensor:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal import framework, tensors
 from tfrnnpolicy._internal.tensors import Tensor
-from tfrnnpolicy.distributions import ActionDistribution, Categorical, Chain
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.distributions import ActionDistribution, Chain
+from tfrnnpolicy.encoders.action_scale import ActionScale
 from tfrnnpolicy.heads.base import Features, Head, HeadSpec, small_output, through
 from tfrnnpolicy.heads.independent import categorical, normal, width
 from tfrnnpolicy.spaces import mask_tables
@@ -24,7 +27,7 @@ class Conditional(Head):
     Args:
         order: All the action's keys, in the order in which they are chosen.
         pointers: For each Discrete part that picks an item, the key of its list or graph in the observation.
-            Later parts then see that item, and not only its number.
+            Later parts then see that item, and not its number.
         mask_by: For a part whose mask is a table, the earlier parts that index its first axes. It is needed
             only where their sizes do not tell.
     """
@@ -37,143 +40,201 @@ class Conditional(Head):
         **kwargs: Any,
     ):
         super().__init__(**kwargs)
-        config = {
-            "order": list(map(str, order)),
-            "pointers": {str(part): key for part, key in (pointers or {}).items()},
-            "mask_by": {str(part): list(map(str, earlier)) for part, earlier in (mask_by or {}).items()},
-        }
-        self._config: Any = lambda: config  # a closure, so that Keras does not track and rewrap them
+        for name, given in (("pointers", pointers), ("mask_by", mask_by)):
+            if not isinstance(given, Mapping | None):
+                raise TypeError(f"`{name}`: expected a dict by the action's keys, got {given!r:.80}.")
+        self.order = framework.untracked(self, _keys(order))
+        self.pointers = framework.untracked(self, {str(part): key for part, key in (pointers or {}).items()})
+        self.mask_by = framework.untracked(
+            self, {str(part): _keys(earlier) for part, earlier in (mask_by or {}).items()}
+        )
 
-    @property
-    def pointers(self) -> dict[str, str]:
-        return dict(self._config()["pointers"])
-
-    def settle(self, action: Spec, mask_shapes: MaskShapes | None) -> dict[str, list[str]]:
-        """Checks the head against an action, and returns which parts index each mask.
-
-        None: there are no masks.
-        """
-        config, parts = self._config(), mask_tables.parts(action)
-        if sorted(config["order"]) != sorted(parts) or not all(
-            isinstance(part, Leaf) for part in parts.values()
-        ):
+    def indexing(self, action: Spec, mask_shapes: MaskShapes) -> dict[str, list[str]]:
+        """Checks the head against an action, and gives the earlier parts that index each part's mask."""
+        parts = mask_tables.parts(action)
+        if not parts or sorted(self.order) != sorted(parts):
             raise ValueError(
-                f"`Conditional` got the order {config['order']}: expected each key of a Dict or Tuple of "
-                f"arrays once, and the action is {describe(action)}."
+                f"`Conditional` got the order {self.order}: expected each key of a Dict or Tuple of arrays "
+                f"once, and the action is {describe(action)}."
             )
         for key in self.pointers:
-            part = parts.get(key)
-            if not (isinstance(part, Leaf) and part.discrete and not part.shape and part.low == 0):
+            if key not in parts or not parts[key].is_one_choice or parts[key].low != 0:
                 raise ValueError(
-                    f"`pointers` names {key!r}: expected a Discrete part of the action that starts at 0."
+                    f"`pointers` names {key!r}: expected a Discrete part that starts at 0, and the action is "
+                    f"{describe(action)}."
                 )
-        config["mask_by"] = mask_tables.indexing(
-            action, config["order"], config["mask_by"], mask_shapes or {}
-        )
-        return {key: list(earlier) for key, earlier in config["mask_by"].items()}
+        return mask_tables.indexing(action, self.order, self.mask_by, mask_shapes)
 
     def create(self, spec: HeadSpec) -> None:
         assert isinstance(spec.action, Group)
+        leaves = mask_tables.parts(spec.action)
+        mask_by = self.indexing(spec.action, mask_tables.shapes_of(spec.action))
         self.action = spec.action
         self.hidden = spec.hidden_layers()
-        parts = mask_tables.parts(spec.action)
-        self.steps = [_Step(parts[key], spec, points=key in self.pointers) for key in self._config()["order"]]
+        self.part_layers = []
+        heard = 0
+        for name in self.order:
+            part = _Part(leaves[name], name in self.pointers, tuple(leaves[one] for one in mask_by[name]))
+            self.part_layers.append(_PartLayers(part, spec, heard))
+            heard += spec.style.units if part.points else width(part.leaf)
+        self.activation = keras.activations.get(spec.style.activation)
 
     def distribution(self, features: Features, action_mask: Tensor) -> Chain:
-        config, keys = self._config(), {str(key): key for key in self.action.children}
-        order = [keys[name] for name in config["order"]]
-        steps = dict(zip(order, self.steps))
-        context = tensors.split_axis(through(self.hidden, features.flat), features.leading)
-        tables = {} if action_mask is None else mask_tables.by_part(self.action, action_mask)
-        lists = {
-            keys[name]: [tensors.split_axis(part, features.leading) for part in features.lists[key]]
-            for name, key in self.pointers.items()
-        }
-
-        def part(key: Any, earlier: dict[Any, Tensor]) -> ActionDistribution:
-            told = [steps[one].told(value, features, lists.get(one)) for one, value in earlier.items()]
-            # Earlier values may have leading axes of their own, as samples do.
-            spread = context + tf.zeros_like(told[-1][..., :1]) if told else context
-            allowed = tables.get(key)
-            for one in map(keys.__getitem__, config["mask_by"][str(key)] if allowed is not None else ()):
-                allowed = _row(allowed, earlier[one] - steps[one].leaf.low, width(steps[one].leaf))
-            return steps[key].distribution(tf.concat([spread, *told], -1), allowed, features, lists.get(key))
-
-        return Chain(
-            part, order, lambda parts: self.action.pack({key: parts[key] for key in self.action.children})
-        )
+        context = through(self.hidden, features.flat)
+        masks = {} if action_mask is None else mask_tables.by_part(self.action, action_mask)
+        inputs = {}
+        for name, layers in zip(self.order, self.part_layers):
+            key = layers.part.key
+            listed = features.lists[self.pointers[name]] if layers.part.points else None
+            inputs[key] = layers.inputs(context, features.leading, listed)
+            if key in masks:
+                inputs[key]["mask"] = tf.cast(masks[key], tf.float32)
+        parts = tuple(layers.part for layers in self.part_layers)
+        return Chain(_Rule(self.action, parts, self.activation, features.action_scale), inputs)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self._config()}
+        own = {"order": self.order, "pointers": self.pointers, "mask_by": self.mask_by}
+        return {**super().get_config(), **own}
 
 
-class _Step(keras.layers.Layer):
-    """The layers of one part."""
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """One array of the action: whether it points into a list, and the parts that index its mask."""
 
-    def __init__(self, leaf: Spec, spec: HeadSpec, *, points: bool):
+    leaf: Leaf
+    points: bool
+    mask_by: tuple[Leaf, ...]
+
+    @property
+    def key(self) -> Hashable:
+        return self.leaf.path[-1]
+
+
+class _PartLayers(keras.layers.Layer):
+    """The weights of one part, which hears `heard` features of the earlier choices."""
+
+    def __init__(self, part: _Part, spec: HeadSpec, heard: int):
         super().__init__()
-        assert isinstance(leaf, Leaf)
-        self.leaf = leaf
-        self.hidden = spec.style.dense()
-        self.query = (
-            keras.layers.Dense(2 * spec.style.units, kernel_initializer="orthogonal") if points else None
+        units, leaf = spec.style.units, part.leaf
+        self.part = part
+        self.from_context = keras.layers.Dense(
+            units, kernel_initializer=keras.initializers.Orthogonal(2**0.5)
         )
-        self.key = keras.layers.Dense(spec.style.units, kernel_initializer="orthogonal") if points else None
-        self.output_layer = small_output(1 if points else width(leaf))
+        # A choice is a single 1 among zeros, so it needs large weights to be heard beside the context.
+        start = "orthogonal" if heard >= units else keras.initializers.RandomNormal(stddev=0.5)
+        self.from_earlier = self.add_weight(shape=(heard, units), initializer=start) if heard else None
+        self.output_layer = small_output(1 if part.points else width(leaf), use_bias=not part.points)
+        self.output_layer.build((None, units))
+        if part.points:
+            self.to_query = self.add_weight(shape=(units, 2 * units), initializer="orthogonal")
+            self.to_key = keras.layers.Dense(units, kernel_initializer="orthogonal")
         self.deviation = None if leaf.discrete else self.add_weight(shape=leaf.shape, initializer="zeros")
         self.built = True
 
-    def told(self, value: Tensor, features: Features, listed: Sequence[Tensor] | None) -> Tensor:
-        """What later parts hear of this one's value, `[..., B, T, F]`."""
-        leading = tensors.shape(value)[: len(value.shape) - len(self.leaf.shape)]
-        if listed is None:
-            flat = features.action_scale.features(self.leaf, tf.reshape(value, [-1, *self.leaf.shape]))
-            return tensors.split_axis(flat, leading)
-        items = listed[0]
-        picked = tf.expand_dims(value, -1) == tf.range(tensors.shape(items)[-2], dtype=value.dtype)
-        return tf.reduce_sum(tf.cast(picked, tf.float32)[..., None] * items, -2)
+    def inputs(
+        self, context: Tensor, leading: Sequence[Any], listed: tuple[Tensor, Tensor] | None
+    ) -> dict[str, Tensor]:
+        """All that does not depend on the earlier choices, `[B, T, ...]`, and the weights for what does.
 
-    def distribution(
-        self, seen: Tensor, allowed: Tensor, features: Features, listed: Sequence[Tensor] | None
-    ) -> ActionDistribution:
-        leading, hidden = tensors.shape(seen)[:-1], _applied(self.hidden, seen)
-        if listed is None:
-            outputs = _applied(self.output_layer, hidden)
-        else:
+        The weights are read now, so that a distribution stays as it is when the policy learns.
+        """
+        per_step = {"context": self.from_context(context)}
+        weights = {
+            "from_earlier": self.from_earlier,
+            "kernel": self.output_layer.kernel,
+            "bias": self.output_layer.bias,
+            "deviation": self.deviation,
+        }
+        if listed is not None:
             items, present = listed
-            shift, gain = tf.split(tf.expand_dims(_applied(self.query, hidden), -2), 2, -1)
-            scores = _applied(self.output_layer, tf.nn.relu(_applied(self.key, items) * (1 + gain) + shift))[
-                ..., 0
+            per_step["items"] = items
+            per_step["keys"] = _on_last_axis(self.to_key, items)
+            per_step["present"] = tf.cast(present, tf.float32)
+            weights["to_query"] = self.to_query
+        read = {name: tf.convert_to_tensor(weight) for name, weight in weights.items() if weight is not None}
+        return read | {name: tensors.split_axis(values, leading) for name, values in per_step.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rule:
+    """The `Chain`'s rule. Earlier values may have axes before `[B, T]`, as samples do."""
+
+    action: Group
+    parts: tuple[_Part, ...]
+    activation: Callable[[Tensor], Tensor]
+    action_scale: ActionScale
+
+    @property
+    def order(self) -> list[Hashable]:
+        return [part.key for part in self.parts]
+
+    def pack(self, parts: Mapping[Hashable, Any]) -> Tree:
+        return self.action.pack({key: parts[key] for key in self.action.children})
+
+    def __call__(self, key: Hashable, inputs: Tree, earlier: dict[Hashable, Tensor]) -> ActionDistribution:
+        part, own = self.parts[self.order.index(key)], inputs[key]
+        leaf, hidden = part.leaf, own["context"]
+        if earlier:
+            heard = [
+                self._heard(one, inputs[one.key], earlier[one.key]) for one in self.parts[: len(earlier)]
             ]
-            count = width(self.leaf)
-            outputs = tensors.reshape(tensors.resize(scores, -1, count), [*leading, count])
-            inside = tf.range(count) < tf.reduce_sum(tf.cast(present, tf.int32), -1, keepdims=True)
-            allowed = inside if allowed is None else allowed & inside
-        if not self.leaf.discrete:
-            return normal(
-                self.leaf,
-                tf.reshape(outputs, [*leading, *self.leaf.shape]),
-                self.deviation,
-                features.action_scale,
-            )
+            hidden += _times(tf.concat(heard, -1), own["from_earlier"])
+        hidden = self.activation(hidden)
+        leading = tensors.shape(hidden)[:-1]
+        outputs = _item_scores(own, hidden) if part.points else _times(hidden, own["kernel"]) + own["bias"]
+        if not leaf.discrete:
+            loc = tf.reshape(outputs, [*leading, *leaf.shape])
+            return normal(leaf, loc, own["deviation"], self.action_scale)
+
+        allowed = own.get("mask")
+        for index in part.mask_by if allowed is not None else ():
+            *shape, size = tensors.shape(allowed)
+            rows = tf.reshape(allowed, [*shape, width(index), size // width(index)])
+            allowed = _row(rows, tf.cast(earlier[index.path[-1]], tf.int32) - index.low)
+        if part.points:
+            outputs, present = (_fitted(values, width(leaf)) for values in (outputs, own["present"]))
+            allowed = present if allowed is None else allowed * present
         if allowed is not None:
-            allowed = tf.cast(allowed, tf.float32) + tf.zeros_like(outputs) > 0
-        return (
-            categorical(self.leaf, outputs, allowed, leading)
-            if self.leaf.shape
-            else Categorical(outputs, allowed, self.leaf.low)
-        )
+            allowed = allowed + tf.zeros_like(outputs) > 0
+        return categorical(leaf, outputs, allowed, leading)
+
+    def _heard(self, part: _Part, own: dict[str, Tensor], value: Tensor) -> Tensor:
+        """What later parts hear of one part's value, `[..., B, T, F]`."""
+        leaf = part.leaf
+        value = tf.cast(value, tf.int32 if leaf.discrete else tf.float32)
+        if part.points:
+            return _row(own["items"], value)
+        leading = tensors.shape(value)[: len(value.shape) - len(leaf.shape)]
+        flat = self.action_scale.features(leaf, tf.reshape(value, [-1, *leaf.shape]))
+        return tensors.split_axis(flat, leading)
 
 
-def _applied(layer: keras.layers.Dense, values: Tensor) -> Tensor:
-    """On any leading axes. A dense layer exports to fewer ops on a matrix."""
+def _keys(given: Sequence[str | int] | str) -> list[str]:
+    return [given] if isinstance(given, str) else [str(key) for key in given]
+
+
+def _item_scores(own: dict[str, Tensor], hidden: Tensor) -> Tensor:
+    """As `Pointer` finds them, `[..., width]`."""
+    shift, gain = tf.split(tf.expand_dims(_times(hidden, own["to_query"]), -2), 2, -1)
+    return tf.squeeze(_times(tf.nn.relu(own["keys"] * (1 + gain) + shift), own["kernel"]), -1)
+
+
+def _on_last_axis(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """A function of matrices, on any leading axes. It exports to fewer ops so."""
     *leading, size = tensors.shape(values)
-    return tf.reshape(layer(tf.reshape(values, [-1, size])), [*leading, layer.units])
+    return tensors.split_axis(function(tf.reshape(values, [-1, size])), leading)
 
 
-def _row(table: Tensor, index: Tensor, rows: int) -> Tensor:
-    """Row `index`, `[..., B, T]`, of a flat table `[..., B, T, rows * width]`."""
-    *leading, size = tensors.shape(table)
-    shaped = tf.reshape(tf.cast(table, tf.float32), [*leading, rows, size // rows])
-    picked = tf.cast(tf.expand_dims(index, -1) == tf.range(rows, dtype=index.dtype), tf.float32)
-    return tf.reduce_sum(shaped * picked[..., None], -2) > 0
+def _times(values: Tensor, kernel: Tensor) -> Tensor:
+    return _on_last_axis(lambda matrix: matrix @ kernel, values)
+
+
+def _row(rows: Tensor, index: Tensor) -> Tensor:
+    """Of `[..., n, F]`, the row at `index`, `[...]`; zeros where there is none."""
+    picked = tf.expand_dims(index, -1) == tf.range(tensors.shape(rows)[-2])
+    return tf.reduce_sum(tf.expand_dims(tf.cast(picked, tf.float32), -1) * rows, -2)
+
+
+def _fitted(per_slot: Tensor, choices: int) -> Tensor:
+    """From the slots of a list to the choices of the action that points into it."""
+    return tensors.reshape(tensors.resize(per_slot, -1, choices), [*tensors.shape(per_slot)[:-1], choices])

@@ -16,6 +16,7 @@ from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.padding import padding_step
 from tfrnnpolicy.spaces.spec import Group, Items, Spec, leaves
 
 
@@ -35,7 +36,7 @@ class Gate(keras.layers.Masking):
         )
         self.interface = interface
         self.has_given_padding = padding_observation is not None
-        padding = interface.padding(padding_observation)
+        padding = padding_step(interface, padding_observation)
         # A closure, so that Keras does not track and rewrap the nest of constants.
         self.padding = lambda: padding
 
@@ -115,7 +116,10 @@ def _fill(spec: Spec, value: Tree, real: Tensor, padding: Tree, slots: tuple[Ten
 
     if isinstance(spec, Group):
         return spec.pack(
-            {key: _fill(child, value[key], real, padding[key], slots) for key, child in spec.children.items()}
+            {
+                key: _fill(child, value[key], spec.real_in(key, value, real), padding[key], slots)
+                for key, child in spec.children.items()
+            }
         )
     if not isinstance(spec, Items):
         dtype = "int32" if spec.discrete else "float32"

@@ -143,6 +143,8 @@ def to_mask(action: Spec, value: Any, rank: int, *, any_width: bool) -> Any:
         return masks.dense_mask(action, trees.map_tree(np.asarray, value), rank, any_width=any_width)
     if isinstance(action, Group) and isinstance(value, Mapping | tuple):
         pairs = [(child, value[key]) for key, child in action.children.items() if masks.choices(child)]
+        for child, part in pairs:
+            masks.check_table(child, part, rank)
         return tf.concat([to_mask(child, part, rank, any_width=False) for child, part in pairs], -1)
     parts = [tf.cast(part, tf.float32) > 0 for part in trees.flatten(value)]
     flat = tf.concat(
@@ -262,7 +264,7 @@ def _require_lengths(spec: Spec, value: Tree, real: Tensor) -> None:
     """`dense.check_lengths` inside a graph."""
     if isinstance(spec, Group):
         for key, child in spec.children.items():
-            _require_lengths(child, value[key], real)
+            _require_lengths(child, value[key], spec.real_in(key, value, real))
     elif isinstance(spec, Items):
         lengths = tf.where(real, value.lengths, 0)
         width = tensors.shape(trees.flatten(value.values)[0])[len(real.shape)]

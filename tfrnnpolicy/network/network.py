@@ -14,7 +14,7 @@ from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.encoders.normalizer import Normalizer
-from tfrnnpolicy.heads import Head, Independent, Pointer
+from tfrnnpolicy.heads import Conditional, Head, Independent, Pointer
 from tfrnnpolicy.heads.base import created
 from tfrnnpolicy.heads.contract import check_distribution
 from tfrnnpolicy.heads.value import ValueHead
@@ -237,7 +237,7 @@ class Network(keras.layers.Layer):
 
     def _run_once(self) -> ActionDistribution:
         """Builds every layer, and tries out a user's head."""
-        if type(self.action_head) in (Independent, Pointer):
+        if type(self.action_head) in (Conditional, Independent, Pointer):
             return self.example_distribution()
         batch = self.gate.padding_batch(2, 3)
         if self.interface.masked and not self.interface.lists_pointed_at:

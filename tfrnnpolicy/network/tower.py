@@ -20,7 +20,7 @@ from tfrnnpolicy.heads import Features, HeadSpec
 from tfrnnpolicy.network import copies
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import REWARD, Interface
-from tfrnnpolicy.spaces.spec import Group, Items, Spec, leaves, walk
+from tfrnnpolicy.spaces.spec import Graph, Group, Items, Spec, leaves, walk
 
 # A user's layer for the whole observation, a dict of them by key, or None.
 Encoders: TypeAlias = keras.layers.Layer | Mapping[str, keras.layers.Layer] | None
@@ -77,7 +77,7 @@ class Tower(keras.layers.Layer):
             self.item_encoder = items_encoder_for(interface.holder(spec), style, custom)
         self.list_encoders = [
             items_encoder_for(interface.holder(spec, key), style, custom)
-            for key in (interface.lists_pointed_at if name == "actor" and interface.pointers else [])
+            for key in (interface.lists_pointed_at if points and interface.pointers else [])
         ]
         self.hidden = [style.dense(units) for units in architecture.encoder_units]
         parts = [] if core is None else tf.nest.flatten(core.initial_state(2))
@@ -260,7 +260,8 @@ def _by_node(encoder: Encoders, spec: Spec) -> dict[str, keras.layers.Layer]:
     if encoder is None:
         return {}
     given = encoder if isinstance(encoder, Mapping) else {"": encoder}
-    known = [node.name.partition("/")[2] for node in walk(spec)]
+    links = [node.children["edge_links"].name for node in walk(spec) if isinstance(node, Graph)]
+    known = [node.name.partition("/")[2] for node in walk(spec) if node.name not in links]
     for key, layer in given.items():
         if str(key) not in known:
             raise ValueError(f"`encoder` names {key!r}: expected one of the observation's keys, {known[1:]}.")

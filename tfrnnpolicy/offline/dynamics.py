@@ -47,6 +47,11 @@ class Transitions:
                     "entries, and no lists. Judge the policy in an env, or by `val_action_error` and "
                     "`val_action_accuracy`."
                 )
+        if store.mask_shapes:
+            raise ValueError(
+                f"No env can be learned from masks that are tables, as those of {list(store.mask_shapes)} "
+                "are. Judge the policy in an env, or by `val_action_accuracy`."
+            )
         steps = store.in_order()
         self.steps, self.views = steps, self.view(steps)
         self.starts = offsets_of(store.lengths)[:-1]

@@ -10,11 +10,12 @@ import keras
 import numpy as np
 
 from tfrnnpolicy._internal import checks
+from tfrnnpolicy.encoders.base import MESSAGE_ROUNDS
 from tfrnnpolicy.encoders.images import LEAST_FRAME_SIDE, picture_axes
 from tfrnnpolicy.heads import Conditional, Head, Independent, Pointer
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.serialize import sample_to_json, space_from_json, space_to_json
-from tfrnnpolicy.spaces.spec import MaskShapes, action_spec, leaves
+from tfrnnpolicy.spaces.spec import Graph, Items, MaskShapes, action_spec, leaves, walk
 
 _LAYERS = ("core", "encoder", "action_head")
 
@@ -40,10 +41,18 @@ def head(action_head: Head | None, pointer: str | None) -> Head:
     return action_head
 
 
-def conditions(head: Head, action_space: gym.Space[Any], mask_shapes: MaskShapes | None) -> dict[str, Any]:
+def conditions(
+    head: Head, action_space: gym.Space[Any], mask_shapes: MaskShapes | None, *, masked: bool
+) -> dict[str, Any]:
     """What an `Interface` must know of an action whose parts are chosen in turn."""
+    if not masked and (mask_shapes or (isinstance(head, Conditional) and head.mask_by)):
+        raise ValueError(
+            f"`{'mask_shapes' if mask_shapes else 'mask_by'}` describes action masks, and the policy takes "
+            "none. Pass `masked_actions=True`, or leave it out."
+        )
     if isinstance(head, Conditional):
-        return {"mask_by": head.settle(action_spec(action_space), mask_shapes), "pointers": head.pointers}
+        mask_by = head.indexing(action_spec(action_space), mask_shapes or {})
+        return {"mask_by": mask_by, "pointers": dict(head.pointers)}
     if mask_shapes:
         raise ValueError(
             f"The masks of {list(mask_shapes)} are tables by other choices, which only a conditional head "
@@ -60,6 +69,11 @@ def doubts(net: Network, convolve_frames: bool | None, *, asked_no_mask: bool) -
             f"one, so illegal actions may be chosen. Pass `mask_key={key!r}` to obey it, or "
             "`masked_actions=False` if it is none."
         )
+    style, nodes = net.architecture.style, list(walk(net.interface.observation))
+    if style.item_attention and not any(isinstance(node, Items) for node in nodes):
+        yield "`item_attention` has no effect: the observation holds no Sequence and no Graph."
+    if style.message_rounds != MESSAGE_ROUNDS and not any(isinstance(node, Graph) for node in nodes):
+        yield "`message_rounds` has no effect: the observation holds no Graph."
     frames = [
         leaf
         for leaf in leaves(net.interface.observation)

@@ -19,7 +19,7 @@ from tfrnnpolicy._internal.seeds import seeded
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.cell import as_core
 from tfrnnpolicy.data.episodes import Episodes, store_of
-from tfrnnpolicy.encoders.base import Style
+from tfrnnpolicy.encoders.base import MESSAGE_ROUNDS, Style
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.export.exporter import export_network
 from tfrnnpolicy.heads import Head
@@ -103,7 +103,7 @@ class Policy(Supervised):
         shared_memory: bool | None = None,
         set_pooling: str = "max",
         item_attention: int = 0,
-        message_rounds: int = 3,
+        message_rounds: int = MESSAGE_ROUNDS,
         convolve_frames: bool | None = None,
         normalize_observations: bool = True,
         padding_observation: Any = None,
@@ -148,9 +148,7 @@ class Policy(Supervised):
             critic_keys=critic_keys,
             mask_key=mask_key,
             names=dict(names or {}),
-            **policy_options.conditions(
-                given.action_head, action_space, mask_shapes if masked_actions else None
-            ),
+            **policy_options.conditions(given.action_head, action_space, mask_shapes, masked=masked_actions),
         )
         units = checks.whole("units", units, "features")
         checks.one_of("set_pooling", set_pooling, ["max", "attention"])
@@ -181,8 +179,8 @@ class Policy(Supervised):
     def from_env(cls, env: EnvLike, **options: Any) -> Self:
         """A policy for an env's spaces. The env is reset once, to find out whether it gives action masks."""
         with opened(env) as envs:
-            if envs.gives_masks() and not holds_mask(envs.observation_space):
-                options.setdefault("masked_actions", True)
+            gives_masks = envs.gives_masks() and not holds_mask(envs.observation_space)
+            if gives_masks and options.setdefault("masked_actions", True):
                 options.setdefault("mask_shapes", envs.mask_shapes)
         if envs.critic_keys:
             options.setdefault("critic_keys", envs.critic_keys)
@@ -192,8 +190,7 @@ class Policy(Supervised):
     def from_episodes(cls, episodes: Episodes, **options: Any) -> Self:
         """A policy for the spaces and names of `Episodes`, masked if they hold action masks."""
         options.setdefault("names", episodes.names)
-        if episodes.masked:
-            options.setdefault("masked_actions", True)
+        if episodes.masked and options.setdefault("masked_actions", True):
             options.setdefault("mask_shapes", store_of(episodes).mask_shapes)
         return cls(episodes.observation_space, episodes.action_space, **options)
 
@@ -221,10 +218,11 @@ class Policy(Supervised):
     @property
     def padding_observation(self) -> Any:
         """What encoders see on padded steps, as a member of the space without its ignored keys."""
-        padding = trees.stack([self.network.gate.padding()])
-        (observation,) = dense.to_samples(self.network.interface.observation, padding["observations"])
-        if self.network.interface.mask_in_observation:
-            observation[self.network.interface.mask_key] = padding["action_mask"][0].astype(np.int8)
+        interface, padding = self.network.interface, trees.stack([self.network.gate.padding()])
+        (observation,) = dense.to_samples(interface.observation, padding["observations"])
+        if interface.mask_in_observation:
+            allowed = padding["action_mask"][0].astype(np.int8)
+            observation[interface.mask_key] = interface.mask_as_observed(allowed)
         return observation
 
     def initial_state(self, batch_size: Any) -> Tensor:

@@ -16,7 +16,7 @@ from tfrnnpolicy._internal.storable import Storable
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import SEEN, Arrays
-from tfrnnpolicy.distributions import ActionDistribution, Categorical, Joint
+from tfrnnpolicy.distributions import ActionDistribution, Categorical, Chain, Joint
 from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.batches import checked_batch
@@ -35,6 +35,8 @@ def prediction(distribution: ActionDistribution, *, logits: bool = False) -> Tre
     A discrete part gives each choice's probability, `[..., n]`, or with `logits` its logarithm. A continuous
     part gives its greedy action.
     """
+    if isinstance(distribution, Chain):
+        distribution = distribution.given(distribution.mode())
     if isinstance(distribution, Joint):
         return tf.nest.map_structure(lambda part: prediction(part, logits=logits), distribution.parts)
     if not isinstance(distribution, Categorical):
@@ -157,8 +159,8 @@ class Supervised(Storable):
             return mean + sum(self.losses)
         configs = [loss.get_config() for loss in keras.tree.flatten(self.loss) if hasattr(loss, "get_config")]
         wants_logits = any(config.get("from_logits") for config in configs)
-        predicted = prediction(y_pred.distribution, logits=wants_logits)
-        per_step = (target(y_pred.distribution, actions), predicted, weights)
+        distribution = y_pred.distribution.given(actions)
+        per_step = (target(distribution, actions), prediction(distribution, logits=wants_logits), weights)
         return super().compute_loss(x, *_only(counted, per_step), training)
 
     @plain
@@ -167,7 +169,8 @@ class Supervised(Storable):
         if not isinstance(y_pred, Unrolled):
             return super().compute_metrics(x, y, y_pred, sample_weight)
         actions, counted, weights = self._targets(x, y, y_pred, sample_weight)
-        per_step = (target(y_pred.distribution, actions), prediction(y_pred.distribution), weights)
+        distribution = y_pred.distribution.given(actions)
+        per_step = (target(distribution, actions), prediction(distribution), weights)
         return super().compute_metrics(x, *_only(counted, per_step))
 
     @plain

@@ -179,7 +179,7 @@ def record(
     if interface.mask_in_observation and interface.mask_key != MASK_KEY:
         # To a log, that key is an observation like any other.
         for part in (steps, finals):
-            part["observations"][interface.mask_key] = part["action_mask"]
+            part["observations"][interface.mask_key] = interface.mask_as_observed(part["action_mask"])
     log = Log(
         **{name: steps[name] for name in ("observations", "actions", "rewards", "terminated", "truncated")},
         action_mask=steps.get("action_mask"),

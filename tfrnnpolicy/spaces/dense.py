@@ -15,10 +15,8 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.spaces import graphs
-from tfrnnpolicy.spaces.spec import MAX_ITEMS, Graph, Group, Items, Leaf, OneOf, Spec, describe, walk
+from tfrnnpolicy.spaces.spec import MAX_ITEMS, NOT_WHOLE, Graph, Group, Items, Leaf, OneOf, Spec, describe
 
-# Stands for a discrete entry that was not a whole number: harmless on padding, refused on a real step.
-NOT_WHOLE = np.iinfo(np.int32).min
 # The least number of values from which to judge whether float32 can hold their variation.
 PRECISION_SAMPLE = 32
 
@@ -92,9 +90,16 @@ def to_samples(spec: Spec, tree: Tree) -> list[Any]:
         columns = [to_samples(child, tree[key]) for key, child in spec.children.items()]
         return [_member_of(spec, dict(zip(spec.children, row))) for row in zip(*columns)]
     lists = [trees.take(tree.values, (row, slice(length))) for row, length in enumerate(tree.lengths)]
-    if spec.stacked and not any(isinstance(node, Graph | OneOf | Items) for node in walk(spec.element)):
-        return [to_space_dtypes(spec.element, items) for items in lists]
+    if spec.stacked:
+        return [_stacked(spec.element, items) for items in lists]
     return [tuple(to_samples(spec.element, items)) for items in lists]
+
+
+def _stacked(spec: Spec, items: Tree) -> Any:
+    """Dense items `[N, ...]` as Gymnasium stacks them: arrays by key, and a tuple of what is no array."""
+    if type(spec) is Group:
+        return spec.pack({key: _stacked(part, items[key]) for key, part in spec.children.items()})
+    return np.asarray(items, spec.space.dtype) if isinstance(spec, Leaf) else tuple(to_samples(spec, items))
 
 
 def map_leaves(function: Callable[..., Any], spec: Spec, tree: Tree) -> Tree:
@@ -106,20 +111,28 @@ def map_leaves(function: Callable[..., Any], spec: Spec, tree: Tree) -> Tree:
     return function(spec, tree)
 
 
-def real_leaves(spec: Spec, tree: Tree, real: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray, np.ndarray]]:
-    """Yields each leaf, its array and which of its leading positions are real: `real`, and within a list."""
+def real_nodes(spec: Spec, tree: Tree, real: np.ndarray) -> Iterator[tuple[Spec, Tree, np.ndarray]]:
+    """Yields each node, parents first, with its value and which of its leading positions are real.
+
+    Those are within `real`, within a list's length, and of the alternative that a OneOf holds.
+    """
+    yield spec, tree, real
     if isinstance(spec, Items) and isinstance(tree, Packed):
         chosen = tree[real]
-        yield from real_leaves(spec.element, chosen.real_items(), np.ones(chosen.lengths.sum(), bool))
+        yield from real_nodes(spec.element, chosen.real_items(), np.ones(chosen.lengths.sum(), bool))
     elif isinstance(spec, Items):
         slots = np.arange(trees.flatten(tree.values)[0].shape[real.ndim])
-        yield from real_leaves(spec.element, tree.values, real[..., None] & (slots < tree.lengths[..., None]))
+        yield from real_nodes(spec.element, tree.values, real[..., None] & (slots < tree.lengths[..., None]))
     elif isinstance(spec, Group):
         for key, child in spec.children.items():
-            counts = not isinstance(spec, OneOf) or key == "index" or tree["index"] == int(key)
-            yield from real_leaves(child, tree[key], real if counts is True else real & counts)
-    else:
-        yield spec, tree, real
+            yield from real_nodes(child, tree[key], spec.real_in(key, tree, real))
+
+
+def real_leaves(spec: Spec, tree: Tree, real: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray, np.ndarray]]:
+    """The arrays among `real_nodes`."""
+    for node, value, counted in real_nodes(spec, tree, real):
+        if isinstance(node, Leaf):
+            yield node, value, counted
 
 
 def to_space_dtypes(spec: Spec, tree: Tree) -> Tree:
@@ -157,7 +170,11 @@ def check_values(
         where: Turns the leading indices of a bad step into words, such as "env 3, step 17".
         bounds: Whether Box entries must lie within their bounds too, as actions must.
     """
-    for leaf, array, counted in real_leaves(spec, tree, real):
+    for leaf, array, counted in real_nodes(spec, tree, real):
+        if not isinstance(leaf, Leaf):
+            if isinstance(leaf, Graph):
+                graphs.check_links(leaf, array, counted, lambda *index: where(*index[: real.ndim]))
+            continue
         good = np.asarray((array >= leaf.low) & (array <= leaf.high) if leaf.discrete else np.isfinite(array))
         if bounds:
             good = np.asarray(good & (array >= leaf.low) & (array <= leaf.high))
@@ -173,23 +190,23 @@ def check_values(
                 f"`{leaf.name}` holds {found} at {where(*index[: real.ndim])}: expected {expected}. "
                 "Correct the value or the space."
             )
-    if not isinstance(spec, Leaf):
-        graphs.check_links(spec, tree, real, where)
 
 
 def member(spec: Group, value: Any, key: Any) -> Any:
     """`value[key]`, with an error that names the part that is missing."""
     if isinstance(spec, Graph) and isinstance(value, spaces.GraphInstance):
+        if "edges" not in spec.children and value.edges is not None and len(value.edges):
+            raise ValueError(
+                f"`{spec.name}` has `edges`, and its space has no `edge_space`. Give it one, or pass "
+                "`edges=None` for links without features."
+            )
         found = getattr(value, key)
         return () if found is None else found
     if isinstance(spec, OneOf) and isinstance(value, tuple | list) and len(value) == 2:
-        return (
-            value[0]
-            if key == "index"
-            else value[1]
-            if int(key) == value[0]
-            else default_member(spec.children[key])
-        )
+        index, held = value
+        if key == "index":
+            return index
+        return held if np.array_equal(index, int(key)) else default_member(spec.children[key])
     if spec.is_dict:
         if isinstance(value, Mapping) and key in value:
             return value[key]
@@ -269,12 +286,14 @@ def _warn_if_rounded(leaf: Leaf, array: np.ndarray, cast: np.ndarray) -> None:
 
 def _member_of(spec: Group, parts: dict[Any, Any]) -> Any:
     if isinstance(spec, Graph):
+        if not len(parts["edge_links"]):
+            return spaces.GraphInstance(parts["nodes"], None, None)
         return spaces.GraphInstance(parts["nodes"], parts.get("edges"), parts["edge_links"])
     return (parts["index"], parts[str(parts["index"])]) if isinstance(spec, OneOf) else spec.pack(parts)
 
 
 def _rows(spec: Spec, value: Any) -> Sequence[Any]:
-    if isinstance(value, Mapping | str) or not hasattr(value, "__len__"):
+    if isinstance(value, Mapping | str | spaces.GraphInstance) or not hasattr(value, "__len__"):
         raise ValueError(
             f"`{spec.name}`: expected a list or array with one {describe(spec)} in each row, "
             f"got {value!r:.80}."
@@ -312,7 +331,7 @@ def check_lengths(spec: Spec, tree: Tree, real: np.ndarray, where: Callable[...,
     """Refuses a `Padded` whose lengths exceed its width on a real step: nothing is cut off silently."""
     if isinstance(spec, Group):
         for key, child in spec.children.items():
-            check_lengths(child, tree[key], real, where)
+            check_lengths(child, tree[key], spec.real_in(key, tree, real), where)
     elif isinstance(spec, Items):
         width, rank = trees.flatten(tree.values)[0].shape[real.ndim], real.ndim
         bad = real & ((tree.lengths < 0) | (tree.lengths > width))

@@ -2,49 +2,37 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import numpy as np
 
 from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.spaces.spec import Graph, Group, Items, Spec, walk
+from tfrnnpolicy.spaces.spec import NOT_WHOLE, Graph
 
 
-@functools.lru_cache(maxsize=256)
-def _holds_graph(spec: Spec) -> bool:
-    return any(isinstance(node, Graph) for node in walk(spec))
+def check_links(spec: Graph, graphs: Tree, real: np.ndarray, where: Callable[..., str]) -> None:
+    """For dense or packed graphs, where `real` is true. `where` turns leading indices into words."""
 
+    def place(row: int) -> str:
+        return where(*np.argwhere(real)[row].tolist())
 
-def check_links(spec: Spec, tree: Tree, real: np.ndarray, where: Callable[..., str]) -> None:
-    """For each graph in a dense or packed value, where `real` is true. `where` names leading indices."""
-    if _holds_graph(spec):
-        places = np.argwhere(real)
-        _check(spec, lists.packed(trees.take(tree, real)), lambda row: where(*map(int, places[row])))
-
-
-def _check(spec: Spec, steps: Tree, where: Callable[[int], str]) -> None:
-    def place_of(lengths: np.ndarray, item: int) -> str:
-        return where(int(np.cumsum(lengths).searchsorted(item, "right")))
-
-    if isinstance(spec, Items) and _holds_graph(spec):
-        _check(spec.element, steps.real_items(), functools.partial(place_of, steps.lengths))
-    for key, child in spec.children.items() if isinstance(spec, Group) else ():
-        _check(child, steps[key], where)
-    if not isinstance(spec, Graph):
-        return
-    counts, links = steps["edge_links"].lengths, steps["edge_links"].real_items()
-    nodes = np.repeat(steps["nodes"].lengths, counts)
-    if (outside := (links >= nodes[:, None]).any(1)).any():
-        edge = int(outside.argmax())
+    packed = lists.packed(trees.take(graphs["edge_links"], real))
+    counts, links = packed.lengths, packed.real_items()
+    nodes = np.repeat(graphs["nodes"].lengths[real], counts)
+    # What is no whole number gets an error of its own.
+    outside = ((links < 0) & (links != NOT_WHOLE)) | (links >= nodes[:, None])
+    if outside.any():
+        edge = int(outside.any(1).argmax())
+        row = int(np.cumsum(counts).searchsorted(edge, "right"))
         raise ValueError(
-            f"`{spec.name}` has the edge {links[edge].tolist()} at {place_of(counts, edge)}, to a node that "
-            f"does not exist: expected numbers below its {nodes[edge]} nodes, counted from 0."
+            f"`{spec.name}` has the edge {links[edge].tolist()} at {place(row)}, to a node that does not "
+            f"exist: expected the numbers of its {nodes[edge]} nodes, counted from 0. Correct `edge_links`."
         )
-    if "edges" in steps and (unequal := steps["edges"].lengths != counts).any():
+    features = graphs["edges"].lengths[real] if "edges" in graphs else counts
+    if (unequal := features != counts).any():
         row = int(unequal.argmax())
         raise ValueError(
-            f"`{spec.name}` has {steps['edges'].lengths[row]} `edges` and {counts[row]} `edge_links` at "
-            f"{where(row)}: expected the features of each link."
+            f"`{spec.name}` has {features[row]} `edges` and {counts[row]} `edge_links` at {place(row)}: "
+            "expected the features of each link. For links without any, give the space `edge_space=None`."
         )

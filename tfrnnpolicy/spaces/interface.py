@@ -13,12 +13,13 @@ from gymnasium import spaces
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Padded, Tree
-from tfrnnpolicy.spaces import dense, mask_tables, masks
+from tfrnnpolicy.spaces import dense, keys, mask_tables, masks
 from tfrnnpolicy.spaces import spec as specs
+from tfrnnpolicy.spaces.conditions import Conditions
 from tfrnnpolicy.spaces.mask_tables import MaskBy
 from tfrnnpolicy.spaces.names import Names, checked_names
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
-from tfrnnpolicy.spaces.spec import MASK_KEY, Graph, Group, Items, Leaf, MaskShapes, Spec
+from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, MaskShapes, Spec
 
 REWARD = Leaf(
     "previous_reward",
@@ -58,9 +59,9 @@ class Interface:
     pointers: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, keys in (("ignore_keys", self.ignore_keys), ("critic_keys", self.critic_keys)):
-            for key in keys:
-                _check_key(name, self.observation_space, key)
+        for name, given in (("ignore_keys", self.ignore_keys), ("critic_keys", self.critic_keys)):
+            for key in given:
+                keys.check_hidden(name, self.observation_space, key)
         holds_mask = specs.holds_mask(self.observation_space, self.mask_key)
         if self.mask_key != MASK_KEY and not holds_mask:
             raise ValueError(
@@ -87,11 +88,9 @@ class Interface:
         hidden = tuple(f"observation/{key}/" for key in self.ignore_keys)
         seen = {name: part for name, part in self.names.items() if not f"{name}/".startswith(hidden)}
         object.__setattr__(self, "names", checked_names(seen, self.observation, self.action))
-        for key in self.lists_pointed_at:
-            self._check_list(key)
-        if self.pointer is not None:
-            self._check_pointer()
-        elif self.mask_in_observation:
+        if self.lists_pointed_at:
+            self._check_pointers()
+        if self.pointer is None and self.mask_in_observation:
             shape = self.observation_space[self.mask_key].shape  # type: ignore[index]
             if shape is not None and len(shape) == 1:
                 masks.check_width(self.action, shape, 0)
@@ -112,7 +111,17 @@ class Interface:
 
     @functools.cached_property
     def mask_shapes(self) -> MaskShapes:
-        return mask_tables.shapes_of(specs.action_spec(self.action_space), self.mask_by)
+        return mask_tables.shapes_by(specs.action_spec(self.action_space), self.mask_by)
+
+    @functools.cached_property
+    def conditions(self) -> Conditions | None:
+        """What reads the masks, if the action's parts are chosen in turn and some choice may be illegal."""
+        is_limited = self.masked or self.pointers
+        return Conditions(self.action, self.mask_by) if self.mask_by and is_limited else None
+
+    @functools.cached_property
+    def _list_paths(self) -> dict[str, tuple[Any, ...]]:
+        return keys.lists_in(self.observation)
 
     @property
     def lists_pointed_at(self) -> list[str]:
@@ -156,21 +165,24 @@ class Interface:
         """The interface for acting alone, where critic-only keys need not be given."""
         return dataclasses.replace(self, ignore_keys=(*self.ignore_keys, *self.critic_keys), critic_keys=())
 
-    def pointed(self, tree: Any, key: str | None = None) -> Any:
-        """The list that a pointer picks from, in a dense observation or its spec; of a graph, its nodes."""
-        found = self.holder(tree, key)
-        is_graph = isinstance(self.holder(self.observation, key), Graph)
-        return (found.children if isinstance(found, Group) else found)["nodes"] if is_graph else found
+    def pointed(self, observations: Tree, key: str | None = None) -> Padded:
+        """The list that a pointer picks from, in dense observations; of a graph, its nodes."""
+        found = self.holder(observations, key)
+        return found["nodes"] if isinstance(found, dict) else found
 
-    def holder(self, tree: Any, key: str | None = None) -> Any:
-        """That list, or its whole graph. `key` is by default the one `pointer`."""
-        spec: Any = self.observation
-        for step in filter(None, ((self.pointer if key is None else key) or "").split("/")):
-            if isinstance(spec, Graph) and step == "nodes":
-                break
-            name = step if step in spec.children else int(step)
-            spec, tree = spec.children[name], (tree.children if isinstance(tree, Group) else tree)[name]
+    def holder(self, tree: Tree, key: str | None = None) -> Tree:
+        """That list or its whole graph, in dense observations or their spec. `key` defaults to `pointer`."""
+        for step in self._list_paths[(self.pointer or "") if key is None else key]:
+            tree = (tree.children if isinstance(tree, Group) else tree)[step]
         return tree
+
+    def mask_as_observed(self, mask: np.ndarray) -> Tree:
+        """Flat masks `[..., M]` in the structure that the observation's space gives them."""
+        space = self.observation_space[self.mask_key]  # type: ignore[index]
+        if not (isinstance(self.action, Group) and isinstance(space, spaces.Dict | spaces.Tuple)):
+            return mask
+        tables = mask_tables.as_tables(self.action, mask)
+        return tables if isinstance(space, spaces.Dict) else tuple(tables.values())
 
     def select(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The entries of `inputs` that this policy uses. One that is missing or None is an error."""
@@ -238,9 +250,8 @@ class Interface:
     def check_choices(self, inputs: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]) -> None:
         """Refuses a real decision with no legal action."""
         mask = inputs.get("action_mask")
-        if self.mask_by:
-            choices, place = self._choices(inputs, real, where)
-            choices.check_choices(place)
+        if self.conditions is not None:
+            self.conditions.check_choices(*self._conditioned(inputs, real, where))
             return
         if self.pointer is not None:
             lengths = self.pointed(inputs["observations"]).lengths
@@ -256,9 +267,9 @@ class Interface:
 
     def check_allowed(self, steps: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]) -> None:
         """Refuses real `actions`, members of their space, that their masks or their lists rule out."""
-        if self.mask_by:
-            choices, place = self._choices(steps, real, where)
-            choices.check_allowed(trees.take(steps["actions"], real), place)
+        if self.conditions is not None:
+            actions = trees.take(steps["actions"], real)
+            self.conditions.check_allowed(actions, *self._conditioned(steps, real, where))
         elif self.masked:
             masks.check_allowed(self.action, steps["actions"], steps["action_mask"], real, where)
 
@@ -292,21 +303,6 @@ class Interface:
                 "`from_episodes`, or give it the same spaces."
             )
 
-    def padding(self, observation: Any = None) -> dict[str, Tree]:
-        """The dense inputs, without leading axes, that stand in for a padded step."""
-        values = {"observations": dense.default_sample(self.observation), "is_first": np.zeros((), bool)}
-        values |= {
-            "previous_action": dense.default_sample(self.action),
-            "previous_reward": np.zeros((), "float32"),
-        }
-        values["action_mask"] = np.ones(self.mask_size, bool)
-        if observation is not None:
-            try:
-                values |= self._given_padding(observation)
-            except (ValueError, TypeError) as error:
-                raise ValueError(f"`padding_observation` must be one member of the space. {error}") from None
-        return self.select(values)
-
     def to_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         if self.mask_key == MASK_KEY:
@@ -320,47 +316,31 @@ class Interface:
         fields |= {name: space_from_json(data[name]) for name in ("observation_space", "action_space")}
         return cls(**fields)  # type: ignore[arg-type]
 
-    def _given_padding(self, observation: Any) -> dict[str, Tree]:
-        values = {"observations": dense.from_samples(self.observation, [observation])}
-        real, where = np.ones(1, bool), lambda _: "the padding step"
-        dense.check_values(self.observation, values["observations"], real, where, bounds=True)
-        if self.mask_in_observation:
-            values["action_mask"] = masks.dense_mask(self.action, [observation.get(self.mask_key)], 1)
-            masks.check_choices(self.action, values["action_mask"], real, where)
-        values = trees.map_tree(lambda array: array[0, ...], values)
-        return {**values, "observations": _without_blanks(self.observation, values["observations"])}
-
-    def _choices(
+    def _conditioned(
         self, steps: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]
-    ) -> tuple[mask_tables.Choices, Callable[[int], str]]:
-        """Of the real steps, with a function that names each."""
+    ) -> tuple[np.ndarray, dict[str, np.ndarray], Callable[[int], str]]:
+        """What `Conditions` needs of the real steps: their masks, their lists' lengths, and their names."""
         mask = steps["action_mask"][real] if self.masked else np.ones((real.sum(), self.mask_size), bool)
         lengths = {
             part: self.pointed(steps["observations"], key).lengths[real]
             for part, key in self.pointers.items()
         }
-        choices = mask_tables.Choices(self.action, self.mask_by, mask, lengths)
-        return choices, lambda row: where(*np.argwhere(real)[row].tolist())
+        return mask, lengths, lambda row: where(*np.argwhere(real)[row].tolist())
 
-    def _check_list(self, key: str) -> None:
-        try:
-            target = self.pointed(self.actor_observation, key)
-        except (KeyError, ValueError, AttributeError):
-            target = None
-        if not isinstance(target, Items):
-            lists = [
-                n.name.partition("/")[2] for n in specs.walk(self.actor_observation) if isinstance(n, Items)
-            ]
-            raise ValueError(
-                f"`pointer`: expected the key of a Sequence or a Graph, one of {lists}, got {key!r}."
-            )
-
-    def _check_pointer(self) -> None:
-        if not isinstance(self.action_space, spaces.Discrete) or self.action_space.start != 0:
+    def _check_pointers(self) -> None:
+        lists = list(keys.lists_in(self.actor_observation))
+        for key in self.lists_pointed_at:
+            if key not in lists:
+                raise ValueError(
+                    f"`{'pointers' if self.pointers else 'pointer'}`: expected the key of a Sequence or a "
+                    f"Graph, one of {lists}, got {key!r}."
+                )
+        is_index = isinstance(self.action_space, spaces.Discrete) and self.action_space.start == 0
+        if self.pointer is not None and not is_index:
             raise ValueError(f"`pointer` needs a Discrete action that starts at 0, got {self.action_space}.")
         if self.previous_action:
             raise ValueError(
-                "`previous_action` cannot be used with `pointer`: an index into an earlier list means "
+                "`previous_action` cannot be used with a pointer: an index into an earlier list means "
                 "nothing. Put what matters about the chosen item into the observation."
             )
 
@@ -372,45 +352,8 @@ def pluck(value: Any, key: str, rank: int) -> Any:
     return [pluck(row, key, rank - 1) for row in value] if rank and isinstance(value, list | tuple) else None
 
 
-def _without_blanks(spec: Spec, member: Tree) -> Tree:
-    """A dense member whose unused list slots repeat the last item, since encoders see those slots too."""
-    if isinstance(spec, Group):
-        return spec.pack({key: _without_blanks(child, member[key]) for key, child in spec.children.items()})
-    if isinstance(spec, Leaf):
-        return member
-
-    def join(*arrays: np.ndarray) -> np.ndarray:
-        widest = np.max([array.shape for array in arrays], 0)
-        return np.stack(
-            [np.pad(a, [(0, n) for n in widest - a.shape], "edge") if a.ndim else a for a in arrays]
-        )
-
-    items = [_without_blanks(spec.element, trees.take(member.values, i)) for i in range(member.lengths)]
-    return Padded(trees.map_tree(join, *(items or [dense.default_sample(spec.element)])), member.lengths)
-
-
 def _discrete_names(action: Spec) -> list[str]:
     return [leaf.name for leaf in specs.leaves(action) if leaf.discrete]
-
-
-def _check_key(option: str, space: Any, path: str) -> None:
-    for key in path.split("/"):
-        while isinstance(space, spaces.Sequence):
-            space = space.feature_space
-        parent = space
-        if isinstance(space, spaces.Tuple) and key.isdigit() and int(key) < len(space):
-            space = space[int(key)]
-        elif isinstance(space, spaces.Dict) and key in space.spaces:
-            space = space[key]
-        else:
-            known = list(space.spaces) if isinstance(space, spaces.Dict) else f"none, as it is {space}"
-            raise ValueError(
-                f"`{option}` names {path!r}, which the observation lacks. Its keys there are {known}."
-            )
-    if isinstance(parent, spaces.Tuple):
-        raise ValueError(
-            f"`{option}` names {path!r}, a part of a Tuple: expected a key of a Dict. Use a Dict."
-        )
 
 
 def _check_leading_axes(inputs: Mapping[str, Any], rank: int) -> None:

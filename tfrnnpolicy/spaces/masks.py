@@ -26,7 +26,8 @@ def choices(action: Spec) -> tuple[int, ...]:
 
 def first_allowed(action: Spec, mask: np.ndarray) -> Tree:
     """A legal dense action `[N, ...]` for each row of `mask`, `[N, M]`."""
-    runs = iter(np.split(mask, np.cumsum(choices(action))[:-1], -1))
+    sizes = [n for leaf in leaves(action) if leaf.discrete for n in leaf.choices]
+    runs = iter(np.split(mask, np.cumsum(sizes, dtype=int)[:-1], -1))
 
     def pick(leaf: Leaf, default: np.ndarray) -> np.ndarray:
         if not leaf.discrete:
@@ -45,6 +46,20 @@ def check_width(action: Spec, shape: Sequence[int | None], rank: int, *, any_wid
             f"`action_mask` has shape {list(shape)}: expected {rank} leading axes and then {sum(sizes)} "
             f"entries. For {describe(action)} the layout is one run for each discrete part, side by side: "
             f"{' + '.join(map(str, sizes))}, with 1 where an action is allowed."
+        )
+
+
+def check_table(part: Spec, mask: Any, rank: int) -> None:
+    """Refuses a table in the mask of a part that has none, and anything but its table for one that has."""
+    if not (isinstance(part, Leaf) and part.is_one_choice):
+        return
+    shape, expected = list(np.shape(mask))[rank:], [*part.mask_axes, int(part.choices[0])]
+    if part.mask_axes and shape != expected:
+        raise ValueError(f"The mask of `{part.name}` has shape {shape}: expected the table {expected}.")
+    if len(shape) > len(expected):
+        raise ValueError(
+            f"The mask of `{part.name}` has shape {shape}: expected {expected}. For a table by earlier "
+            "choices, build the policy with `action_head=trp.heads.Conditional([...])` and `from_env`."
         )
 
 
@@ -92,17 +107,15 @@ def _flat(action: Spec, value: Any, rank: int) -> np.ndarray:
             raise ValueError(
                 f"`action_mask`: expected a mask for each of {keys} in `{action.name}`."
             ) from None
+        for key, part in zip(keys, parts):
+            check_table(action.children[key], part, rank)
         flat = [_flat(action.children[key], part, rank) for key, part in zip(keys, parts)]
         for key, part in zip(keys, flat):
             check_width(action.children[key], part.shape, rank)
         return np.concatenate(flat, -1)
     if isinstance(action, Leaf) and action.mask_axes:
-        table, shape = np.asarray(value), (*action.mask_axes, int(action.choices[0]))
-        if table.shape[rank:] != shape:
-            raise ValueError(
-                f"The mask of `{action.name}` has shape {table.shape[rank:]}: expected the table {shape}."
-            )
-        return table.reshape(*table.shape[:rank], -1)
+        table = np.asarray(value)
+        return table.reshape(*table.shape[:rank], math.prod(table.shape[rank:]))
     if nested and isinstance(action, Leaf) and action.shape:
         return np.concatenate([_flat(action, part, rank) for part in value], -1)
     array = np.asarray(value)

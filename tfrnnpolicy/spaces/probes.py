@@ -16,6 +16,8 @@ def random_inputs(
 ) -> dict[str, Tree]:
     """Dense inputs `[rows, ...]`, with lists of up to `width` items."""
     least = int(bool(interface.lists_pointed_at))
+    if interface.conditions is not None:
+        width = min([width, *(interface.conditions.widths[part] for part in interface.pointers)])
     inputs = {
         "observations": _draw(interface.observation, random, (rows,), width, least),
         "is_first": np.arange(rows) == random.integers(rows),

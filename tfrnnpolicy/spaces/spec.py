@@ -1,4 +1,4 @@
-"""Specs: a Gymnasium space reduced to three kinds of node, which all other code walks."""
+"""Specs: a Gymnasium space reduced to arrays, lists and groups of those, which all other code walks."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ MAX_DEPTH = 16
 MAX_ITEMS = 100_000
 # The most values that an entry of an integer Box action may take; each gets a logit.
 MAX_WHOLE_ACTIONS = 4096
+# Stands for a discrete entry that was not a whole number: harmless on padding, refused on a real step.
+NOT_WHOLE = np.iinfo(np.int32).min
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +36,10 @@ class Leaf:
     def bounded(self) -> np.ndarray:
         """Which entries lie between two bounds. Bounds near float32's limit are a way to write "none"."""
         return (self.low > -1e30) & (self.high < 1e30) & (self.low < self.high)
+
+    @property
+    def is_one_choice(self) -> bool:
+        return self.discrete and not self.shape
 
     @property
     def size(self) -> int:
@@ -66,6 +72,10 @@ class Group:
         """The dict or tuple that holds one value for each child."""
         return values if self.is_dict else tuple(values.values())
 
+    def real_in(self, key: Any, value: Any, real: Any) -> Any:
+        """Where one part of a dense value counts, if the value does where `real` is true."""
+        return real
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph(Group):
@@ -76,9 +86,8 @@ class Graph(Group):
 class OneOf(Group):
     """A dict of an `index`, and of every alternative under its number. Only the one at `index` counts."""
 
-    @property
-    def alternatives(self) -> list[str]:
-        return [key for key in self.children if key != "index"]
+    def real_in(self, key: Any, value: Any, real: Any) -> Any:
+        return real if key == "index" else real & (value["index"] == int(key))
 
 
 Spec = Leaf | Items | Group
@@ -233,12 +242,17 @@ def describe(spec: Spec) -> str:
     """A short form for messages and summaries."""
     if isinstance(spec, Items):
         return f"Sequence({describe(spec.element)})"
+    if isinstance(spec, Graph):
+        lists = {key: part for key, part in spec.children.items() if isinstance(part, Items)}
+        kinds = [f"{key}: {describe(part.element)}" for key, part in lists.items() if key != "edge_links"]
+        return f"Graph({', '.join(kinds)})"
+    if isinstance(spec, OneOf):
+        return f"OneOf({', '.join(describe(part) for key, part in spec.children.items() if key != 'index')})"
     if isinstance(spec, Group):
         parts = [
             (f"{key}: " if spec.is_dict else "") + describe(child) for key, child in spec.children.items()
         ]
-        kind = type(spec).__name__ if type(spec) is not Group else "Dict" if spec.is_dict else "Tuple"
-        return f"{kind}({', '.join(parts)})"
+        return f"{'Dict' if spec.is_dict else 'Tuple'}({', '.join(parts)})"
     return str(spec.space) if spec.discrete else f"Box{list(spec.shape)}"
 
 

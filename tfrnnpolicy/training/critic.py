@@ -56,9 +56,10 @@ class Critic(keras.layers.Layer):
         self._network = lambda: net  # a closure, so that Keras does not count the policy's weights as ours
         spec = self._spec()
         pointer = net.interface.pointer
-        if net.interface.pointers:
+        if net.interface.mask_by:
             raise ValueError(
-                "A critic cannot value a `Conditional` action that points into lists. Use PPO, BC or MARWIL."
+                "SAC and IQL cannot train a `Conditional` head: their critic values each discrete part of an "
+                "action by itself. Use PPO, BC or MARWIL."
             )
         with seeded(zlib.crc32(b"".join(w.numpy().tobytes() for w in net.action_head.weights), number)):
             self.tower = net.new_tower("tower", points=True, sees_actions=sees_actions and pointer is None)

@@ -9,7 +9,6 @@ import numpy as np
 
 from tfrnnpolicy.cores import Transformer
 from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.spaces import masks
 from tfrnnpolicy.spaces.spec import leaves
 
 History = Mapping[str, Sequence[float]]
@@ -59,7 +58,7 @@ def _entropy_collapsed(history: History, policy: Policy) -> Iterator[str]:
     if continuous:
         floor = float(policy.network.log_action_size()) - _COLLAPSED_NATS * continuous
     else:
-        floor = _COLLAPSED_SHARE * sum(map(math.log, masks.choices(action)))
+        floor = _COLLAPSED_SHARE * sum(math.log(n) for leaf in leaves(action) for n in leaf.choices)
     # Late in a run, certainty is what success looks like.
     if (entropy[len(entropy) // 4 :] < floor).all():
         yield (

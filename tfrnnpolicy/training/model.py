@@ -319,7 +319,8 @@ class LearnerModel(Storable):
         def steps(tree: Any) -> Any:
             return tf.nest.map_structure(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), tree)
 
-        actions, predicted = target(outputs.distribution, batch["actions"]), prediction(outputs.distribution)
+        distribution = outputs.distribution.given(batch["actions"])
+        actions, predicted = target(distribution, batch["actions"]), prediction(distribution)
         self.compute_metrics(
             None, steps(actions), steps(predicted), steps(tf.cast(batch["loss_mask"], tf.float32))
         )
