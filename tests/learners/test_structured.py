@@ -7,14 +7,13 @@ import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
+from learners.kit import learner_for
 from support import CORES, assert_close, perturbed
 
 import tfrnnpolicy as trp
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.spaces.probes import random_inputs
-
-from .kit import learner_for
 
 BOX = spaces.Box(-1, 1, (2,))
 SHAPES = {"verb": (2,), "unit": (2, 3), "target": (3, 4)}
