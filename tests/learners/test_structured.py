@@ -11,7 +11,8 @@ from learners.kit import learner_for
 from support import CORES, assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import framework, trees
+from tfrnnpolicy.data.readers.memory import FINAL
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.spaces.probes import random_inputs
 
@@ -84,7 +85,7 @@ def recorded(policy, env=Game, episodes=4):
 
 
 def log_probs(policy, episodes):
-    episode = trees.map_tree(lambda array: array[None], episodes[0] | {"final_observation": None})
+    episode = trees.map_tree(lambda array: array[None], episodes.to_list()[0] | {FINAL: None})
     outputs = policy.unroll(episode["observations"], action_mask=episode["action_mask"])
     return outputs.distribution.log_prob(episode["actions"])
 
@@ -92,7 +93,7 @@ def log_probs(policy, episodes):
 @pytest.fixture(autouse=True)
 def without_xla(monkeypatch):
     """Compiling would take far longer than these few steps."""
-    monkeypatch.setattr(trp._internal.framework, "keras_allows_xla", lambda _: False)
+    monkeypatch.setattr(framework, "keras_allows_xla", lambda _: False)
 
 
 @pytest.fixture(scope="module")
@@ -119,12 +120,12 @@ def test_episodes_and_the_policy_come_back_from_their_files(policy, tmp_path):
     spaces_of = {"observation_space": episodes.observation_space, "action_space": episodes.action_space}
     copies = [
         trp.Episodes.load(tmp_path / "games.npz"),
-        trp.Episodes.from_list([episodes[number] for number in range(len(episodes))], **spaces_of),
+        trp.Episodes.from_list(episodes.to_list(), **spaces_of),
         trp.Episodes.load(episodes.to_table(), **spaces_of),
     ]
     for copy in copies:
         assert copy.observation_space == Game().observation_space
-        assert copy[0]["action_mask"]["target"].shape[1:] == (3, 4)
+        assert copy.to_list()[0]["action_mask"]["target"].shape[1:] == (3, 4)
         assert_close(log_probs(policy, copy), expected)
     assert trp.Policy.from_episodes(copies[0], **options(units=4)).network.interface.mask_size == 20
     policy.save(tmp_path / "policy.keras")
@@ -174,7 +175,7 @@ def test_tables_are_found_wherever_an_env_puts_them(place):
     envs = gym.vector.SyncVectorEnv([make] * 2)
     policy = trp.Policy.from_env(envs, **options(units=4, message_rounds=0, **named))
     episodes = trp.record(policy, envs, 3, seed=0, greedy=False)
-    assert episodes[0]["action_mask"]["unit"].shape[1:] == (2, 3)
+    assert episodes.to_list()[0]["action_mask"]["unit"].shape[1:] == (2, 3)
     policy.adapt(episodes)
     assert policy.padding_observation in policy.observation_space
 
@@ -194,7 +195,7 @@ def test_an_asynchronous_env_is_sent_only_legal_actions():
 )
 def test_an_export_plays_like_the_policy_and_flags_bad_rows(policy, format, tmp_path):
     path = policy.export(tmp_path / "export", format)
-    ours, theirs = (trp.record(one, Game, 3, seed=0, num_envs=3) for one in (policy, path))
+    ours, theirs = (trp.record(one, Game, 3, seed=0, num_envs=3).to_list() for one in (policy, path))
     for number in range(3):
         assert_close(theirs[number]["actions"], ours[number]["actions"], 1e-4)
 
@@ -243,7 +244,7 @@ def test_the_other_learners_point_at_nodes(name):
         [log | {"terminated": np.arange(6) == 5}], observation_space=space, action_space=spaces.Discrete(10)
     )
     policy = trp.Policy.from_episodes(episodes, pointer="map", units=4, message_rounds=1, seed=0)
-    rounds = policy.network.actor.item_encoder.rounds[0]
+    rounds = policy.network.actor.list_encoders[0].rounds[0]
     before = rounds.update.kernel.numpy()
     learner = getattr(trp, name)(policy)
     learner.compile(learner.optimizer, run_eagerly=True)

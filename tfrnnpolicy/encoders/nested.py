@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -19,6 +20,13 @@ from tfrnnpolicy.spaces.spec import Graph, Group, Items, OneOf, Spec, leaves
 
 # Users' layers, by the name of the node that each encodes.
 Custom = Mapping[str, keras.layers.Layer]
+
+
+class EncodedItems(NamedTuple):
+    """The items of N lists, or the nodes of N graphs."""
+
+    features: Tensor  # [N, width, units]
+    present: Tensor  # [N, width], which slots hold an item
 
 
 def encoder_for(spec: Spec, style: Style, custom: Custom) -> Encoder:
@@ -77,8 +85,7 @@ class ItemEncoder(keras.layers.Layer):
         self.attention = [SelfAttention(style) for _ in range(style.item_attention if attends else 0)]
         self.built = True
 
-    def encode(self, raw: Padded, scaled: Padded, real: Tensor) -> tuple[Tensor, Tensor]:
-        """Features `[N, width, units]`, and which slots hold an item, `[N, width]`."""
+    def encode(self, raw: Padded, scaled: Padded, real: Tensor) -> EncodedItems:
         leading = tensors.shape(trees.flatten(raw.values)[0])[:2]
         present = tf.range(leading[1]) < tf.expand_dims(raw.lengths, -1)
         real_items = None if real is None else tf.reshape(present & tf.expand_dims(real, -1), [-1])
@@ -87,7 +94,7 @@ class ItemEncoder(keras.layers.Layer):
         features = tensors.split_axis(self.hidden(features), leading)
         for layer in self.attention:
             features = layer.attend(features, present)
-        return features, present
+        return EncodedItems(features, present)
 
 
 class NodeEncoder(keras.layers.Layer):
@@ -103,15 +110,14 @@ class NodeEncoder(keras.layers.Layer):
         ]
         self.built = True
 
-    def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> tuple[Tensor, Tensor]:
-        """As `ItemEncoder.encode`, for the nodes."""
+    def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> EncodedItems:
         features, present = self.nodes.encode(raw["nodes"], scaled["nodes"], real)
         edges = None if self.edges is None else self.edges.encode(raw["edges"], scaled["edges"], real)[0]
         links = Links(raw["edge_links"], tensors.shape(present), edges)
         nodes = tensors.merge_axes(features)
         for layer in self.rounds:
             nodes = layer.pass_on(nodes, links)
-        return tensors.split_axis(nodes, tensors.shape(present)), present
+        return EncodedItems(tensors.split_axis(nodes, tensors.shape(present)), present)
 
 
 def items_encoder_for(spec: Items | Graph, style: Style, custom: Custom) -> ItemEncoder | NodeEncoder:
@@ -127,11 +133,15 @@ class SetEncoder(Encoder):
 
     def __init__(self, items: Items | Graph, style: Style, custom: Custom):
         super().__init__()
+        self.key = items.name
         self.items = items_encoder_for(items, style, custom)
         self.attention = keras.layers.Dense(style.units) if style.set_pooling == "attention" else None
 
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
-        features, present = self.items.encode(raw, scaled, real)
+        """`scaled` may be what `self.items` has already made of them."""
+        features, present = (
+            scaled if isinstance(scaled, EncodedItems) else self.items.encode(raw, scaled, real)
+        )
         listed = raw["nodes"] if isinstance(raw, dict) else raw
         count = tf.expand_dims(tf.cast(listed.lengths, tf.float32), -1)
         mean = tf.reduce_sum(tensors.where(present, features, 0), 1) / tf.maximum(count, 1)

@@ -35,7 +35,8 @@ class SelfAttention(keras.layers.Layer):
             for part in tf.split(self.project(normalize(flat)), 3, -1)
         )
         scores = tf.matmul(queries, keys, transpose_b=True) * size**-0.5
-        attended = tf.nn.softmax(scores + tf.where(present, 0.0, -1e30)[:, None, None]) @ contents
+        unheard = tf.reshape(tf.where(present, 0.0, -1e30), [count, 1, 1, width])
+        attended = tf.nn.softmax(scores + unheard) @ contents
         flat += self.mix(tf.reshape(tf.transpose(attended, [0, 2, 1, 3]), [-1, units]))
         return tensors.split_axis(self.feed_forward(flat), [count, width])
 
@@ -55,9 +56,8 @@ class Links:
         self.nodes = count * width
         self.real = tf.reshape(tf.range(edges) < tf.expand_dims(links.lengths, -1), [-1])
         # Kept in range, since a served row may be invalid and must not reach into its neighbour.
-        ends = tf.minimum(tf.maximum(links.values, 0), width - 1) + tf.reshape(
-            tf.range(count) * width, [-1, 1, 1]
-        )
+        within = tf.minimum(tf.maximum(links.values, 0), width - 1)
+        ends = within + tf.reshape(tf.range(count) * width, [-1, 1, 1])
         self.sources, self.targets = (tf.reshape(ends[:, :, side], [-1]) for side in range(2))
         self.features = None if features is None else tensors.merge_axes(tensors.resize(features, 1, edges))
 

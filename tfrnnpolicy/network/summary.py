@@ -32,7 +32,7 @@ def summarize(net: Network, title: str) -> str:
         parts[f"{tower.name} {type(core).__name__ if core else 'memory'}"] = [core]
     parts |= {"action head": [net.action_head], "value head": [net.value_head], "total": [net]}
     for name, layers in parts.items():
-        weights = [weight for layer in filter(None, layers) for weight in layer.trainable_weights]
+        weights = {id(w): w for layer in filter(None, layers) for w in layer.trainable_weights}.values()
         rows.append((name, f"{sum(weight.numpy().size for weight in weights):,} weights"))
     width = max(len(name) for name, _ in rows)
     return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows)])

@@ -13,7 +13,7 @@ from tfrnnpolicy._internal import framework, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.encoders.base import Style
-from tfrnnpolicy.encoders.nested import encoder_for, items_encoder_for
+from tfrnnpolicy.encoders.nested import EncodedItems, SetEncoder, encoder_for, items_encoder_for
 from tfrnnpolicy.encoders.normalizer import Normalizer
 from tfrnnpolicy.encoders.user import Encoded, UserEncoder
 from tfrnnpolicy.heads import Features, HeadSpec
@@ -73,12 +73,19 @@ class Tower(keras.layers.Layer):
         custom = self.named_encoders(encoder)
         self.encoder = encoder_for(spec, style, custom) if leaves(spec) or self.whole else None
         self.item_encoder = None
-        if points and interface.pointer is not None:
-            self.item_encoder = items_encoder_for(interface.holder(spec), style, custom)
-        self.list_encoders = [
-            items_encoder_for(interface.holder(spec, key), style, custom)
-            for key in (interface.lists_pointed_at if points and interface.pointers else [])
-        ]
+        self.list_encoders = []
+        pointed = [interface.holder(spec, key) for key in interface.lists_pointed_at] if points else []
+        if pointed and interface.pointer is not None and isinstance(pointed[0], Items):
+            # Stored policies give such a pointer an encoder apart from the one that pools the list.
+            self.item_encoder = items_encoder_for(pointed[0], style, custom)
+        else:
+            inside = framework.sublayers(self.encoder) if pointed else []
+            # In reverse, so that of a list of lists the outer one stays.
+            pooled = {one.key: one.items for one in reversed(inside) if isinstance(one, SetEncoder)}
+            self.list_encoders = [
+                pooled[part.name] if part.name in pooled else items_encoder_for(part, style, custom)
+                for part in pointed
+            ]
         self.hidden = [style.dense(units) for units in architecture.encoder_units]
         parts = [] if core is None else tf.nest.flatten(core.initial_state(2))
         if not all(tf.is_tensor(part) and part.shape[:1] == [2] for part in parts):
@@ -145,6 +152,14 @@ class Tower(keras.layers.Layer):
         real = None if acting else tf.reshape(batch["mask"], [-1])
         raw = self._observations(batch)
         scaled = normalizer.scale(self.spec, raw)
+        encoders = self.list_encoders if self.item_encoder is None else [self.item_encoder]
+        lists: dict[Any, EncodedItems] = {
+            key: encoder.encode(interface.holder(raw, key), interface.holder(scaled, key), real)
+            for key, encoder in zip(interface.lists_pointed_at, encoders)
+        }
+        for key in lists if self.list_encoders else ():
+            # What is pointed at is also what is pooled, so it is encoded only once.
+            scaled = _replaced(scaled, interface.list_paths[key], lists[key])
         observed = self._observation_features(batch, raw, scaled, real)
         values = tf.concat([*observed, *self._history_features(batch, normalizer)], -1)
         for layer in self.hidden:
@@ -160,12 +175,7 @@ class Tower(keras.layers.Layer):
                     f"of the state it was given, {_shapes(before)}."
                 )
             values = tf.concat([outputs, values], -1) if self.architecture.shortcut else outputs
-        encoders = self.list_encoders if self.item_encoder is None else [self.item_encoder]
-        lists = {
-            key: encoder.encode(interface.holder(raw, key), interface.holder(scaled, key), real)
-            for key, encoder in zip(interface.lists_pointed_at, encoders)
-        }
-        items, present = (None, None) if self.item_encoder is None else next(iter(lists.values()))
+        items, present = lists.get(interface.pointer, (None, None))
         return Features(values, leading, normalizer.action_scale, items, present, lists), columns
 
     def _observations(self, batch: Mapping[str, Tree]) -> Tree:

@@ -120,7 +120,7 @@ class Interface:
         return Conditions(self.action, self.mask_by) if self.mask_by and is_limited else None
 
     @functools.cached_property
-    def _list_paths(self) -> dict[str, tuple[Any, ...]]:
+    def list_paths(self) -> dict[str, tuple[Any, ...]]:
         return keys.lists_in(self.observation)
 
     @property
@@ -172,7 +172,7 @@ class Interface:
 
     def holder(self, tree: Tree, key: str | None = None) -> Tree:
         """That list or its whole graph, in dense observations or their spec. `key` defaults to `pointer`."""
-        for step in self._list_paths[(self.pointer or "") if key is None else key]:
+        for step in self.list_paths[(self.pointer or "") if key is None else key]:
             tree = (tree.children if isinstance(tree, Group) else tree)[step]
         return tree
 
