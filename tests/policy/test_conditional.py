@@ -40,11 +40,11 @@ def situation():
     """One row of two steps. Forbidden choices leave later parts nothing, and one list is short."""
     rng = np.random.default_rng(0)
     steps = [{"units": rng.normal(size=(n, 2)), "foes": rng.normal(size=(m, 2))} for n, m in ((3, 4), (2, 3))]
-    mask = {name: rng.random((1, 2, *shape)) < 0.8 for name, shape in {"verb": [2], **SHAPES}.items()}
-    for table in mask.values():
-        table[..., 0] = True
-    mask["verb"][:] = [[True, True], [False, True]]
-    mask["unit"][0, 1, 0] = False
+    mask = {
+        "verb": np.array([[[1, 1], [0, 1]]], bool),
+        "unit": np.array([[[[1, 0, 1], [0, 1, 1]], [[0, 0, 0], [1, 1, 1]]]], bool),
+        "target": np.arange(48).reshape(1, 2, 2, 3, 4) % 5 != 1,
+    }
     mask["target"] &= mask["unit"][..., None]
     return [steps], mask
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import GraphInstance
 
-from tfrnnpolicy.data.log import Column, join_columns, naming
+from tfrnnpolicy.data.log import Column, join_columns, naming, take_rows
 from tfrnnpolicy.data.readers import arrow, layouts
 from tfrnnpolicy.data.readers.roles import is_usual
 from tfrnnpolicy.data.readers.source import Request
@@ -108,6 +109,13 @@ def _array(value: Any) -> Column:
 
 
 def _as_row(member: Any, like: Column) -> Column:
+    if isinstance(like, Mapping) and isinstance(member, GraphInstance):
+        member = {key: () if part is None else part for key, part in member._asdict().items()}
+    elif isinstance(like, Mapping) and isinstance(member, tuple):
+        # A OneOf. Any value will do for the alternatives that it does not hold.
+        index, held = member
+        own = {"index": np.array([index]), str(index): _as_row(held, like[str(index)])}
+        return take_rows(like, np.array([0])) | own
     if isinstance(like, Mapping):
         return {key: _as_row(member[key], part) for key, part in like.items()}
     if type(like) is tuple:
