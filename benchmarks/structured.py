@@ -4,21 +4,21 @@ python benchmarks/structured.py [learning] [edges]
 """
 
 import functools
-import gc
 import runpy
-import statistics
 import sys
 import time
 
 import gymnasium as gym
 import harness
 import numpy as np
-import tensorflow as tf
+import scaling
 
 import tfrnnpolicy as trp
 
 SEEDS = (0, 1, 2)
 EPISODES = 500
+# Nodes and edges. Widths are rounded up to powers of two, so the last is the worst case: 16 times the slots.
+SIZES = ((100, 400), (100, 4000), (100, 500), (100, 5000))
 ORDERS, ROUTE = (
     runpy.run_path(str(harness.HERE.parent / "examples" / f"{n}.py")) for n in ("orders", "route")
 )
@@ -67,52 +67,25 @@ def learning() -> dict:
     return {name: [learn(name, seed) for seed in SEEDS] for name in RUNS}
 
 
-def graphs(nodes: int, edges: int, shape: tuple[int, int] = (2, 4)) -> dict:
-    """A batch of random graphs, in arrays that are exactly as wide as they need to be."""
-    rng = np.random.default_rng(0)
-    arrays = {
-        "nodes": rng.normal(size=(*shape, nodes, 4)).astype("float32"),
-        "edges": rng.normal(size=(*shape, edges, 4)).astype("float32"),
-        "edge_links": rng.integers(nodes, size=(*shape, edges, 2), dtype="int32"),
-    }
-    return {key: trp.Padded(tf.constant(x), tf.fill(shape, x.shape[2])) for key, x in arrays.items()}
-
-
 def edges() -> dict:
-    """CPU time and TensorFlow's peak memory for the outputs and gradients of a default graph policy."""
+    """An update of a default policy that points at nodes, on 2 sequences of 4 random graphs."""
+    rng, steps = np.random.default_rng(0), (2, 4)
     features = gym.spaces.Box(-9, 9, (4,))
-    policy = trp.GRUPolicy(gym.spaces.Graph(features, features), gym.spaces.Discrete(2), pointer="", seed=0)
 
-    @tf.function(autograph=False, reduce_retracing=True)
-    def gradients(observations: dict) -> list:
-        with tf.GradientTape() as tape:
-            outputs = policy.unroll(observations)
-            loss = tf.reduce_sum(outputs.value + outputs.distribution.entropy())
-        return tape.gradient(loss, policy.trainable_variables)
-
-    sizes = {"base": (200, 1000), "more_edges": (200, 10_000), "more_of_both": (2000, 10_000)}
-    batches = {name: graphs(*size) for name, size in sizes.items()}
-    seconds: dict[str, list] = {name: [] for name in sizes}
-    peaks = {}
-    for _ in range(6):  # in turns, since a shared machine's speed drifts
-        for name, batch in batches.items():
-            gc.collect()
-            tf.config.experimental.reset_memory_stats("CPU:0")
-            held, start = tf.config.experimental.get_memory_info("CPU:0")["current"], time.process_time()
-            gradients(batch)
-            seconds[name].append(time.process_time() - start)
-            peaks[name] = tf.config.experimental.get_memory_info("CPU:0")["peak"] - held
-    result = {
-        name: {
-            "nodes": n,
-            "edges": m,
-            "ms": 1e3 * statistics.median(seconds[name][1:]),
-            "mb": peaks[name] / 1e6,
+    def case(nodes: int, edges: int) -> tuple[trp.Policy, dict]:
+        arrays = {
+            "nodes": rng.normal(size=(*steps, nodes, 4)),
+            "edges": rng.normal(size=(*steps, edges, 4)),
+            "edge_links": rng.integers(nodes, size=(*steps, edges, 2)),
         }
-        for name, (n, m) in sizes.items()
-    }
+        graphs = {key: trp.Padded(values, np.full(steps, values.shape[2])) for key, values in arrays.items()}
+        policy = trp.GRUPolicy(gym.spaces.Graph(features, features), gym.spaces.Discrete(nodes), pointer="")
+        return policy, {"observations": graphs, "actions": np.ones(steps, int)}
+
+    costs = scaling.update_costs([case(*size) for size in SIZES])
+    result = [{"nodes": nodes, "edges": edges, **cost} for (nodes, edges), cost in zip(SIZES, costs)]
     print(harness.rounded(result))
-    return result
+    return {"updates": result}
 
 
 if __name__ == "__main__":

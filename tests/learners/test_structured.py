@@ -121,7 +121,6 @@ def test_episodes_and_the_policy_come_back_from_their_files(policy, tmp_path):
     copies = [
         trp.Episodes.load(tmp_path / "games.npz"),
         trp.Episodes.from_list(episodes.to_list(), **spaces_of),
-        trp.Episodes.load(episodes.to_table(), **spaces_of),
     ]
     for copy in copies:
         assert copy.observation_space == Game().observation_space

@@ -70,7 +70,7 @@ def stack(trees: Sequence[Tree], axis: int = 0) -> Tree:
     def join(*arrays: np.ndarray) -> np.ndarray:
         shapes = {array.shape for array in arrays}
         if len(shapes) > 1:
-            arrays = tuple(grow(array, np.max(list(shapes), axis=0)) for array in arrays)
+            arrays = tuple(grow(array, np.max(list(shapes), axis=0).tolist()) for array in arrays)
         joined = np.array(arrays)
         return np.ascontiguousarray(np.moveaxis(joined, 0, axis)) if axis else joined
 

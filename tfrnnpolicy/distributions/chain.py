@@ -126,15 +126,16 @@ class Chain(ActionDistribution):
         ones = [1] * len(batch)
         earlier = {key: self._greedy.parts[key] for key in self._rule.order[:-1]}
         sizes = [
-            part.logits.shape[-1] if isinstance(part, Categorical) and not part.event_ndims else math.inf
+            part.logits.shape[-1]
             for part in earlier.values()
+            if isinstance(part, Categorical) and not part.event_ndims
         ]
         count = math.prod(sizes)
-        if count > _MOST_COMBINATIONS:
+        if len(sizes) < len(earlier) or count > _MOST_COMBINATIONS:
             noise = _even_noise(self.noise_size()).reshape(_DRAWS, *ones, -1)
             draws = self.from_noise(tf.broadcast_to(noise, [_DRAWS, *batch, self.noise_size()]))
             return draws, tf.fill([_DRAWS, *batch], 1 / _DRAWS)
-        combinations = np.indices(sizes, np.int32).reshape(len(sizes), count, *ones)
+        combinations = np.indices(sizes).astype(np.int32).reshape(len(sizes), count, *ones)
         paths = {
             key: tf.broadcast_to(numbers + part.start, [count, *batch])
             for (key, part), numbers in zip(earlier.items(), combinations)

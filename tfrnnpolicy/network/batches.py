@@ -61,7 +61,9 @@ def _other_fields(given: Mapping[str, Any], batch: Arrays) -> Arrays:
     return dict(sorted(found.items()))
 
 
-def check_actions(interface: Interface, steps: Arrays, real: np.ndarray, where: Callable[..., str]) -> None:
+def check_actions(
+    interface: Interface, steps: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]
+) -> None:
     """Refuses an action outside the policy's space, or a pointer outside its list, where `real` is true."""
     actions = steps["actions"]
     if interface.pointer is None:

@@ -11,10 +11,7 @@ Choice = str | int | float
 
 
 class PartNames(TypedDict, total=False):
-    """Of one array of a space: a name for each of its `entries`, and what its `choices` 0, 1, ...
-
-    stand for.
-    """
+    """Of one array of a space: a name for each of its `entries`, and what its `choices` stand for."""
 
     entries: list[str]
     choices: list[Choice]
@@ -38,12 +35,12 @@ def checked_names(names: Mapping[str, PartNames] | None, *specs: Spec) -> Names:
         counts = {"entries": leaf.size, "choices": int(leaf.choices[0]) if leaf.discrete else 0}
         checked[name] = {}
         for kind in ("entries", "choices"):
-            listed = list(given.get(kind, ()))
+            listed = list(given.get(kind, ()))  # type: ignore[call-overload]
             if len(listed) > counts[kind] or (kind == "entries" and len(listed) not in (0, leaf.size)):
                 raise ValueError(
                     f"`{name}` is {leaf.space}, which has {counts[kind]} {kind}, and {len(listed)} are "
                     f"named: {listed!s:.200}. Correct the space or the names."
                 )
             if listed:
-                checked[name][kind] = listed  # type: ignore[typeddict-item]
+                checked[name][kind] = listed
     return checked

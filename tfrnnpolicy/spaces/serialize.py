@@ -56,7 +56,7 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space[Any]:
             return spaces.Sequence(space_from_json(data["space"]), stack=data["stack"])
         case "Graph":
             edges = data["edges"] and space_from_json(data["edges"])
-            return spaces.Graph(space_from_json(data["nodes"]), edges)  # type: ignore[arg-type]
+            return spaces.Graph(space_from_json(data["nodes"]), edges)
         case "OneOf":
             return spaces.OneOf([space_from_json(part) for part in data["spaces"]])
         case "MultiBinary":
