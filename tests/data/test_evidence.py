@@ -46,6 +46,39 @@ def test_a_set_point_is_a_quantity(load, values):
     assert isinstance(episodes.observation_space["setpoint"], spaces.Box)
 
 
+def test_listed_words_stay_words_and_lookalikes_are_pointed_out(load):
+    content = "obs,action,reward,done\n0.5,{},1,no\n1.5,{},1,yes\n".format
+    for words in (["yes", "no"], ["stop", "1"]):
+        assert field(load(content(*words), choices={"action": words}), "actions") == [[0, 1]]
+    assert load(content("caf\u00e9", "cafe\u0301")).names["action"]["choices"] == ["caf\u00e9"]
+    assert "differ only in case" in load(content("Left", "left")).summary()
+
+
+def test_values_may_be_printed_by_numpy_or_torch(load):
+    episodes = load(
+        "obs,action,reward,done\n\"tensor([0.5, 1.], device='cuda:0')\",np.int64(1),tensor(-2.5),np.True_"
+    )
+    assert (field(episodes, "observations"), field(episodes, "rewards")) == ([[0.5, 1]], [[-2.5]])
+    assert episodes.terminated.all()
+
+
+def test_json_objects_can_be_opened_and_hide_no_text_among_numbers(load):
+    def lines(*positions):
+        steps = [
+            {"arm": {"x": x, "grip": "open"}, "action": "1", "reward": "2.5", "done": 1} for x in positions
+        ]
+        return "\n".join(map(json.dumps, steps))
+
+    episodes = load(lines(0.5, 1.5), columns={"observation": ["arm.x"]})
+    assert (field(episodes, "observations"), episodes.returns.tolist()) == ([[0.5], [1.5]], [2.5, 2.5])
+    episodes = load(
+        lines(0.5), columns={"observation": "arm"}, choices={"observation/grip": ["shut", "open"]}
+    )
+    assert episodes.to_list()[0]["observations"]["grip"].tolist() == [1]
+    with pytest.raises(ValueError, match="line 1, which holds 'n/a'"):
+        load(lines("n/a", 1.5), columns={"observation": "arm"})
+
+
 def test_large_whole_actions_are_quantities():
     actions = np.random.default_rng(0).integers(10**6, size=64)
     assert isinstance(
@@ -72,6 +105,7 @@ HEADER, ROWS = "episode,obs,action,reward,done\n", "0,0.5,0,1,0\n0,1.5,1,2,1\n"
         (HEADER + ROWS + "#1,9.5,0,-100,1\n", {}),
         (HEADER + ROWS.replace("0,0.5", "#7,0.5").replace("0,1.5", "#7,1.5"), {}),
         (HEADER + "-,m/s,,EUR,\n" + ROWS, {}),
+        (HEADER + "#1,9.5,0,-100,1\n-,m/s,,EUR,\n" + ROWS, {}),
         (HEADER + ROWS + "Total,,,3,\n", {}),
         (ROWS, {"header": HEADER.strip().split(",")}),
         (
@@ -135,6 +169,11 @@ def test_an_unused_flag_is_pointed_out_and_the_advice_works():
     assert Episodes.load(columns, columns={"episode_end": "game_over"}).lengths.tolist() == [2, 2]
 
 
+def test_a_flag_inside_a_listed_episode_is_pointed_out():
+    assert "inside an episode at 1 step" in Episodes.from_list([steps(4, done=[0, 1, 0, 1])]).summary()
+    assert "inside" not in Episodes.from_list([steps(4, done=[0, 0, 1, 1])]).summary()
+
+
 def test_shuffled_transitions_are_refused():
     with pytest.raises(ValueError, match="look shuffled"):
         Episodes.load(steps(5, next_obs=[9, 8, 7, 6, 5]))
@@ -144,6 +183,13 @@ def test_a_json_line_may_be_one_step(load):
     lines = [{"obs": [i, 0.5], "action": [0.3, -0.3], "reward": 1, "done": i == 2} for i in range(3)]
     episodes = load("\n".join(map(json.dumps, lines)))
     assert episodes.lengths.tolist() == [3] and episodes.action_space.shape == (2,)
+
+
+def test_a_first_line_with_one_reward_does_not_decide_what_lines_are(load):
+    one = {"obs": [0.5, 1.5], "action": [1], "reward": [1], "done": [True]}
+    two = {"obs": [2.5, 3.5, 4.5], "action": [0, 1], "reward": [2, 4], "done": [False, True]}
+    assert field(load(f"{json.dumps(one)}\n{json.dumps(two)}"), "observations") == [[0.5], [2.5, 3.5]]
+    assert field(load(f"{json.dumps(one)}\n{json.dumps(one)}"), "observations") == [[0.5, 1.5]] * 2
 
 
 def test_masks_that_were_only_advice_can_be_left_out():
@@ -169,7 +215,7 @@ PLANT = {
 }
 
 
-@pytest.mark.parametrize("form", ["frame", "index", "newest first", "days first"])
+@pytest.mark.parametrize("form", ["frame", "index", "newest first", "days first", "day apart", "text"])
 def test_a_time_series_is_sorted_filled_and_cut(load, form):
     frame = plant()
     if form == "newest first":
@@ -180,6 +226,14 @@ def test_a_time_series_is_sorted_filled_and_cut(load, form):
         with pytest.raises(ValueError, match="time_format="):
             load(text, **PLANT)
         episodes = load(text, time_format="%d.%m.%Y %H:%M", **PLANT)
+    elif form == "day apart":
+        times = frame.pop("Timestamp").dt
+        text = frame.assign(Date=times.date, Time=times.time)[::-1].to_csv()
+        with pytest.raises(ValueError, match=r"\['Date', 'Time'\]"):
+            load(text, **PLANT)
+        episodes = load(text, **{**PLANT, "columns": {**PLANT["columns"], "time": ["Date", "Time"]}})
+    elif form == "text":
+        episodes = Episodes.load(frame.astype(object).fillna("No Data")[::-1], **PLANT)
     else:
         episodes = Episodes.load(
             frame.set_index("Timestamp").rename_axis(None) if form == "index" else frame, **PLANT
@@ -197,6 +251,23 @@ def test_a_time_series_is_split_by_time_and_cut_at_a_time_limit():
     assert field(whole, "truncated") == [[False] * 6 + [True]]
     days = Episodes.load(plant(), time_limit=3, **PLANT)
     assert days.lengths.tolist() == [3, 1, 2] and days._store.has_final.all()
+
+
+def test_a_folder_of_months_is_in_order_of_time(tmp_path):
+    plant()[:5].to_csv(tmp_path / "jan.csv")
+    plant()[5:].to_parquet(tmp_path / "feb.parquet")
+    assert field(Episodes.load(tmp_path, **PLANT).split(0.2)[1], "actions") == [[6.5]]
+
+
+def test_a_reward_function_takes_two_arguments():
+    with pytest.raises(TypeError, match="`reward`: expected a function of two"):
+        Episodes.load(plant(), **{**PLANT, "reward": lambda step: step["Valve"]})
+
+
+def test_entries_keep_their_names_under_a_key_that_they_contain():
+    columns = {"observation": {"temp": ["room_temp", "outside_temp"]}}
+    episodes = Episodes.load(steps(1, room_temp=[1.5], outside_temp=[2.5], done=[1]), columns=columns)
+    assert episodes.names == {"observation/temp": {"entries": ["room_temp", "outside_temp"]}}
 
 
 def test_two_rows_of_one_time_must_agree():

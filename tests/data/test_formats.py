@@ -207,7 +207,7 @@ def test_rllib_parquet_has_a_packed_array_in_each_cell(path):
 
 
 @pytest.mark.parametrize(
-    "text", ['[\n{"obs": [1], "actions": [0]}\n]', '{\n "gamma": 0.9\n}', '{"gamma": 0.9}']
+    "text", ['[\n{"gamma": 0.9},\n{"gamma": 1}\n]', '{\n "gamma": 0.9\n}', '{"gamma": 0.9}']
 )
 def test_other_json_is_told_apart(path, text):
     path.write_text(text)

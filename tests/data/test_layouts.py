@@ -83,6 +83,28 @@ def json_steps(episodes, rng, folder):
     return write_lines(folder / "log.jsonl", rows_of(episodes, rng))
 
 
+def json_array(episodes, rng, folder):
+    (folder / "log.json").write_text(json.dumps(rows_of(episodes, rng), indent=rng.choice([None, 1])))
+    return folder / "log.json"
+
+
+def json_episodes(episodes, rng, folder):
+    lines = [{name: np.asarray(values).tolist() for name, values in one.items()} for one in episodes]
+    return write_lines(folder / "log.jsonl", lines)
+
+
+def frame_list(episodes, rng, folder):
+    return Episodes.from_list(pd.DataFrame(rows_of([one], rng)) for one in episodes)
+
+
+def envs_side_by_side(episodes, rng, folder):
+    """Two envs play half the episodes each, and log in turns, with or without step numbers."""
+    names = f"env {rng.choice(['step', '-'])} obs action reward terminated truncated next_obs"
+    rows = [{**row, "env": int(2 * row["env"] >= len(episodes))} for row in rows_of(episodes, names=names)]
+    frame = pd.DataFrame(rows)
+    return frame.iloc[frame.groupby("env").cumcount().argsort(kind="stable")]
+
+
 def csv_folder(episodes, rng, folder):
     for number, one in enumerate(episodes):
         frame = pd.DataFrame(rows_of([one], rng))
@@ -160,14 +182,38 @@ def robomimic(episodes, rng, folder):
     return write_hdf5(folder / "log.h5", arrays, rng)
 
 
-def torchrl(episodes, rng, folder):
+def torchrl_arrays(episodes):
     names = (
         "collector/traj_ids - observation action next/reward next/terminated next/truncated next/observation"
     )
     arrays = columns_of(rows_of(episodes, names=names))
     arrays["next/done"] = arrays["next/terminated"] | arrays["next/truncated"]
     arrays |= {name: np.zeros_like(arrays["next/done"]) for name in ("done", "terminated", "truncated")}
-    described = {}
+    return arrays
+
+
+def torchrl(episodes, rng, folder):
+    return write_tensordict(folder, torchrl_arrays(episodes), {})
+
+
+def torchrl_buffer(episodes, rng, folder):
+    """A ring that is either not yet full, or has wrapped around."""
+    arrays = torchrl_arrays(episodes)
+    count = len(arrays["done"])
+    spare, cursor = (3, count) if rng.random() < 0.5 else (0, int(rng.integers(count)))
+    for name, array in arrays.items():
+        arrays[name] = np.concatenate([np.roll(array, cursor, 0), np.zeros_like(array[[0] * spare])])
+    for name, facts in (
+        ("storage/storage_metadata", {"len": count}),
+        ("writer/metadata", {"cursor": cursor}),
+    ):
+        (folder / name).parent.mkdir()
+        (folder / f"{name}.json").write_text(json.dumps(facts))
+    return write_tensordict(folder / "storage", arrays, {"shape": [count + spare]}).parent
+
+
+def write_tensordict(folder, arrays, facts):
+    described = {folder: facts}
     for name, array in arrays.items():
         path = folder / f"{name}.memmap"
         path.parent.mkdir(exist_ok=True)
@@ -242,6 +288,7 @@ def rllib_repeating(episodes, rng, folder):
 WITHOUT_FINALS = [d3rlpy_1, d3rlpy_2, lerobot]
 LAYOUTS = [pandas_frame, polars_frame, own_table, own_list, json_steps, csv_folder, padded_arrays, rlds]
 LAYOUTS += [*WITHOUT_FINALS, robomimic, torchrl, imitation_folder, rllib_cut, rllib_repeating]
+LAYOUTS += [torchrl_buffer, json_array, json_episodes, frame_list, envs_side_by_side]
 
 
 @pytest.mark.parametrize("write", LAYOUTS)
@@ -267,6 +314,37 @@ def test_lerobot_keeps_its_names_and_names_its_cameras(tmp_path):
     episodes = Episodes.load(lerobot(make([3], rng), rng, tmp_path))
     assert episodes.names == {"observation/state": {"entries": ["x", "y"]}}
     assert "Left out the cameras observation.images.top." in episodes.notes
+
+
+def test_the_members_of_a_d3rlpy_tuple_stay_apart():
+    frames = np.arange(8, dtype=np.uint8).reshape(2, 2, 2)
+    arrays = {"observations_0_1": frames, "observations_0_0": np.eye(2), "actions_0": [0, 1]}
+    (episode,) = Episodes.load({**arrays, "rewards_0": [1, 2], "terminated_0": True}).to_list()
+    np.testing.assert_equal(episode["observations"], (np.eye(2), frames))
+
+
+def test_a_torchrl_rollout_of_several_envs_needs_no_ids():
+    seen, done = np.arange(8.0).reshape(2, 4, 1), np.array([[0, 0, 0], [1, 0, 0]], bool)[..., None]
+    later = {"observation": seen[:, 1:], "reward": seen[:, :3], "done": done}
+    episodes = Episodes.load({"observation": seen[:, :3], "action": seen[:, :3] + 0.5, "next": later})
+    assert (episodes.returns.tolist(), episodes.terminated.tolist()) == ([3, 4, 11], [False, True, False])
+
+
+def test_a_list_keeps_the_final_observations_that_it_has_and_is_no_list_of_steps():
+    first, second = make([2, 3], np.random.default_rng(0))
+    episodes = Episodes.from_list([{**first, "obs": first["obs"][:-1]}, second]).to_list()
+    np.testing.assert_equal([one.get("final_observation") for one in episodes], [None, second["obs"][-1]])
+    with pytest.raises(ValueError, match="single value for 'reward'.*DataFrame"):
+        Episodes.from_list([{"obs": [0.5, 1.5], "action": [0.3, -0.3], "reward": 1}] * 3)
+
+
+def test_a_table_with_names_of_its_own_loads_back(tmp_path):
+    table = {"step": [7.5, 8.5], "x": [0.5, 1.5], "Mode": ["on", "off"], "u": [2.5, 3.5], "reward": [1, 2]}
+    columns = {"observation": {"v": ["x", "step"], "mode": "Mode"}, "action": "u", "episode": None}
+    episodes = Episodes.load(table, columns=columns)
+    pq.write_table(episodes.to_table(), tmp_path / "log")
+    np.testing.assert_equal(Episodes.load(tmp_path / "log").to_list(), episodes.to_list())
+    assert episodes.to_table()["step"].to_pylist() == [0, 1]
 
 
 def test_one_hot_actions_are_choices_where_the_layout_or_the_space_says_so():

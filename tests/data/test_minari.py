@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import gymnasium as gym
@@ -66,6 +67,14 @@ def test_a_dataset_that_minari_wrote(tmp_path, monkeypatch, data_format):
     with pytest.raises(ValueError, match="max_bytes"):
         Episodes.load(tmp_path / "mixed-v0", max_bytes=20_000)
     data = tmp_path / "mixed-v0" / "data"
+    metadata = json.loads((data / "metadata.json").read_text())
+    (data / "metadata.json").write_text(json.dumps({"env_spec": "{}", "data_format": data_format}))
+    with pytest.raises(ValueError, match="states no spaces.*`observation_space=`"):
+        Episodes.load(data)
+    stated = Episodes.load(data, observation_space=Mixed.observation_space, action_space=Mixed.action_space)
+    np.testing.assert_equal(stated.to_list(), episodes.to_list())
+
+    (data / "metadata.json").write_text(json.dumps(metadata))
     if data_format == "hdf5":
         with open(data / "main_data.hdf5", "r+b") as stream:
             stream.truncate(5000)
@@ -73,3 +82,22 @@ def test_a_dataset_that_minari_wrote(tmp_path, monkeypatch, data_format):
         shutil.rmtree(data / "1")
     with pytest.raises(ValueError, match="mixed-v0.*cut off or damaged"):
         Episodes.load(tmp_path / "mixed-v0")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_masks_that_were_advice_in_a_dataset_without_spaces(tmp_path, monkeypatch, data_format):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = minari.DataCollector(gym.make("Taxi-v4", 6), record_infos=True, data_format=data_format)
+    seen = [env.reset(seed=0)[0], *(env.step(action)[0] for action in range(6))]
+    env.create_dataset("taxi-v0")
+    path = tmp_path / "taxi-v0" / "data" / "metadata.json"
+    metadata = json.loads(path.read_text())
+    path.write_text(json.dumps({key: value for key, value in metadata.items() if "space" not in key}))
+
+    with pytest.raises(ValueError, match="columns={'action_mask': None}"):
+        Episodes.load(path.parent)
+    episodes = Episodes.load(path.parent, columns={"action_mask": None})
+    (episode,) = episodes.to_list()
+    assert [*episode["observations"], episode["final_observation"]] == seen
+    assert "states no spaces" in episodes.summary() and not episodes.terminated.any()

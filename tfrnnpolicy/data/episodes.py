@@ -6,46 +6,32 @@ import copy
 import dataclasses
 import datetime
 import functools
-import logging
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from tfrnnpolicy._internal import checks, files, lists
+from tfrnnpolicy._internal import lists
 from tfrnnpolicy._internal.files import PathLike
-from tfrnnpolicy.data import readers, unloading
+from tfrnnpolicy.data import loading, splitting, unloading
 from tfrnnpolicy.data.assemble import Settings, assemble
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.dataset import make_dataset
-from tfrnnpolicy.data.log import Column, Log, counted, marked, naming
-from tfrnnpolicy.data.naming import aligned, shared_names
+from tfrnnpolicy.data.loading import DataFrame, Loadable
+from tfrnnpolicy.data.log import Column, Log, counted
+from tfrnnpolicy.data.naming import joined_by_name
 from tfrnnpolicy.data.padded import unpadded
 from tfrnnpolicy.data.plan import Plan, make_plan
 from tfrnnpolicy.data.readers import memory, saved
 from tfrnnpolicy.data.readers.roles import check_columns
 from tfrnnpolicy.data.readers.source import DEFAULT_MAX_BYTES, Request, RewardFunction, in_seconds
-from tfrnnpolicy.data.readers.steps import read_table
-from tfrnnpolicy.data.readers.tables import Table
-from tfrnnpolicy.data.store import Store, join
+from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.data.summary import summarize
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.spaces.names import Choice, Names, PartNames, checked_names
 from tfrnnpolicy.spaces.spec import action_spec, observation_spec
-
-_logger = logging.getLogger("tfrnnpolicy")
-
-
-class DataFrame(Protocol):
-    """A pandas, Polars or Arrow table."""
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
-
-
-Loadable = PathLike | DataFrame | Mapping[str, Column] | Iterable[Mapping[str, Column]] | Table
 
 
 class Episodes:
@@ -103,7 +89,7 @@ class Episodes:
                 truncated, and one that marks no time limits is cut at it.
             action_scale: How continuous actions were logged: "env", as executed; "unit", from -1 to 1, before
                 they were scaled to `action_space`; "unclipped", before they were clipped to it.
-            max_bytes: A log that would unpack to more than this is refused.
+            max_bytes: A file or dataset that would unpack to more than this is refused.
 
         Raises:
             ValueError: For a damaged or inconsistent log, naming the file, episode and row.
@@ -112,25 +98,13 @@ class Episodes:
         drops_masks = columns.get("action_mask", "") is None
         settings = Settings(observation_space, action_space, time_limit, action_scale, choices, drops_masks)
         request = Request(
-            columns, settings.time_limit, max_bytes, reward, missing, in_seconds(max_gap), time_format, header
+            columns, settings, max_bytes, reward, missing, in_seconds(max_gap), time_format, header
         )
-        if isinstance(path, str | os.PathLike):
-            source, logs = str(path), readers.read(files.local_path(path), request)
-        elif header is not None:
-            raise ValueError("`header` applies only to text tables. Leave it out.")
-        else:
-            table = path if isinstance(path, Table) else memory.table_of(path, request)
-            source, logs = "", [read_table(table, request)]
-        store, notes = assemble(logs, settings, source)
-        episodes = cls(store, request.notes + notes)
-        if episodes.notes:
-            listed = "".join(f"\n  - {note}" for note in episodes.notes)
-            _logger.warning("Loaded %s:%s", source or "the log", listed)
-        return episodes
+        return cls(*loading.load(path, request))
 
     @classmethod
-    def from_list(cls, episodes: Iterable[Mapping[str, Column]], **options: Any) -> Episodes:
-        """Makes episodes from a dict of arrays `[T, ...]` for each, under the usual column names.
+    def from_list(cls, episodes: Iterable[Mapping[str, Column] | DataFrame], **options: Any) -> Episodes:
+        """Makes episodes from a dict of arrays `[T, ...]` or a data frame for each, under the usual names.
 
         Observations may have one more row, which is the final one, and a flag may be a single value.
         `options` are those of `load`.
@@ -201,12 +175,7 @@ class Episodes:
         parts = list(parts)
         if not parts or not all(isinstance(part, Episodes) for part in parts):
             raise ValueError(f"`parts`: expected a list of one or more Episodes, got {parts!r:.80}.")
-        stores, sources = [store_of(part) for part in parts], [f"part {i}" for i in range(len(parts))]
-        names = shared_names(stores)
-        for index, source in enumerate(sources):
-            with naming(source):
-                stores[index] = aligned(stores[index], names, "in an earlier part")
-        store = join(stores, sources, names)
+        store = joined_by_name([store_of(part) for part in parts])
         return cls(store, dict.fromkeys(note for part in parts for note in part.notes))
 
     @property
@@ -279,23 +248,8 @@ class Episodes:
             by: "episode" draws whole episodes, and keeps their order. "time" holds out the last steps, and is
                 the default for a time series or a single episode.
         """
-        fraction = checks.within("validation_fraction", validation_fraction, 0, 1)
-        by = checks.one_of(
-            "by", by or ("time" if self._store.is_timed or len(self) < 2 else "episode"), ["episode", "time"]
-        )
-        total, unit = (self.num_steps, "step") if by == "time" else (len(self), "episode")
-        if fraction in (0, 1) or total < 2:
-            raise ValueError(
-                f"Cannot hold out {fraction:g} of {counted(total, unit)}: a split by {by} needs at least two "
-                f"{unit}s, and a fraction above 0 and below 1."
-            )
-        count = min(max(round(fraction * total), 1), total - 1)
-        if by == "episode":
-            held_out = marked(total, np.random.default_rng(seed).permutation(total)[:count])
-            return self[~held_out], self[held_out]
-        pieces = type(self)(self._store.cut(np.array([total - count])), self.notes)
-        held_out = np.cumsum(pieces.lengths) > total - count
-        return pieces[~held_out], pieces[held_out]
+        training, validation = splitting.split(self._store, validation_fraction, seed, by)
+        return type(self)(training, self.notes), type(self)(validation, self.notes)
 
     def with_names(self, names: Mapping[str, PartNames]) -> Episodes:
         """The same numbers under other `names`, such as a policy's. `{}` leaves them without."""
@@ -311,7 +265,7 @@ class Episodes:
         return [unloading.episode(self._store, index) for index in range(len(self))]
 
     def to_table(self) -> DataFrame:
-        """A `pyarrow.Table` with a step in each row, whose `to_pandas()` gives a data frame."""
+        """A `pyarrow.Table` with a step in each row, which `load` reads back. It has `to_pandas()`."""
         return unloading.table(self._store)
 
     def plan(

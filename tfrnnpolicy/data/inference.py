@@ -158,6 +158,8 @@ def _by_part(column: Column) -> Column:
         array = np.asarray(column)
     except ValueError:
         return column
+    if array.dtype.kind == "U" and not all(isinstance(x, str) for x in np.asarray(column, object).flat):
+        return np.full(array.shape, np.nan)  # numbers, among which the conversion will find the text
     if array.dtype != object or array.ndim == 1:
         return array
     return column if any(isinstance(item, Mapping) for item in array.flat) else np.full(array.shape, np.nan)

@@ -40,6 +40,7 @@ class Log:
         mask_shapes: Of the tables in a flat `action_mask`.
         has_ids: Whether `ends` are sure, so that other evidence cannot cut an episode.
         is_timed: Whether the steps are one process in order of time, and its episodes only pieces of that.
+        start_time: When such a process began, by which the files of a folder are put in order.
         from_table: Whether the options of `Episodes.load` for tables apply.
         zero_based: Whether discrete actions count from 0, as they do everywhere but in MATLAB.
         source: The file's name, for messages.
@@ -66,6 +67,7 @@ class Log:
     mask_shapes: MaskShapes = dataclasses.field(default_factory=dict)
     has_ids: bool = False
     is_timed: bool = False
+    start_time: float = 0.0
     from_table: bool = False
     zero_based: bool = True
     source: str = ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from gymnasium import spaces
 
 from tfrnnpolicy.data.inference import MAX_CATEGORIES
 from tfrnnpolicy.data.log import Column, Log, naming
-from tfrnnpolicy.data.store import Store
+from tfrnnpolicy.data.store import Store, join
 from tfrnnpolicy.spaces.names import Choice, Names
 
 # The fields of a log that hold members of a space, and which space.
@@ -53,6 +54,7 @@ def settle_names(logs: Sequence[Log], choices: Mapping[str, Sequence[Choice]]) -
                 "choices. Leave the column out, or list them in `choices=`."
             )
         names.setdefault(name, {})["choices"] = list(choices.get(name) or sorted(found))
+        logs[0].notes += _notes_on_lookalikes(name, sorted(found))
     for log in logs:
         with naming(log.source):
             _change(log, functools.partial(_numbered, names, log))
@@ -108,7 +110,17 @@ def aligned(store: Store, names: Names, theirs: str) -> Store:
     )
 
 
-def shared_names(stores: Sequence[Store]) -> Names:
+def joined_by_name(stores: Sequence[Store]) -> Store:
+    """One store with the episodes of all, in the first's order of entries and with the choices of each."""
+    names, sources = _shared_names(stores), [f"part {index}" for index in range(len(stores))]
+    alike = []
+    for store, source in zip(stores, sources):
+        with naming(source):
+            alike.append(aligned(store, names, "in an earlier part"))
+    return join(alike, sources, names)
+
+
+def _shared_names(stores: Sequence[Store]) -> Names:
     """The first names that any store gives each part, with all their choices."""
     names: Names = {}
     for store in stores:
@@ -167,11 +179,13 @@ def _collect(
     texts: dict[str, set[str]], asked: Collection[str], log: Log, name: str, column: Column
 ) -> Column:
     """Notes a column's texts. Text inside a nested observation is no choice unless it is said to be."""
-    is_text = isinstance(column, list | np.ndarray) and len(column) and isinstance(column[0], str)
+    is_text = (
+        isinstance(column, list | np.ndarray) and len(column) and all(isinstance(x, str) for x in column)
+    )
     if name in asked:
         texts.setdefault(name, set())
     elif is_text and (name in log.categorical or not name.startswith("observation/")):
-        texts.setdefault(name, set()).update(map(str, set(column)))
+        texts.setdefault(name, set()).update(map(_normalized, set(column)))
     return column
 
 
@@ -196,8 +210,23 @@ def _numbered(names: Names, log: Log, name: str, column: Column) -> Column:
 
 
 def _spelling(value: object) -> str:
-    return (
-        f"{value:.7g}"
-        if isinstance(value, float) and not value.is_integer()
-        else str(value).removesuffix(".0")
+    if isinstance(value, float) and not value.is_integer():
+        return f"{value:.7g}"
+    return _normalized(str(value)).removesuffix(".0")
+
+
+def _normalized(text: str) -> str:
+    """Unicode has two ways to write a letter with an accent."""
+    return unicodedata.normalize("NFC", str(text))
+
+
+def _notes_on_lookalikes(name: str, texts: list[str]) -> list[str]:
+    """A "Left" beside a "left" is likely a slip, but "U" and "u" may be two moves, so both are kept."""
+    groups: dict[str, list[str]] = {}
+    for text in texts:
+        groups.setdefault(plain(unicodedata.normalize("NFKC", text)) or text, []).append(text)
+    alike = [group for group in groups.values() if len(group) > 1]
+    note = (
+        f"`{name}` has choices that differ only in case or punctuation, and were kept apart: {alike!s:.200}."
     )
+    return [note] if alike else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.readers import arrow
 from tfrnnpolicy.data.readers.memory import FINAL
+from tfrnnpolicy.data.readers.roles import Selection
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.spaces import dense, mask_tables
 from tfrnnpolicy.spaces.names import Names
@@ -42,42 +43,56 @@ def episode(store: Store, index: int) -> dict[str, Any]:
 
 
 def table(store: Store) -> pa.Table:
-    """Named entries get their own columns back, and choices their names.
-
-    Final observations are `next_...`.
-    """
+    """Named entries get their columns back, and choices their names. Final observations are `next_...`."""
     library, steps, offsets = arrow.library("`to_table`"), store.in_order(), offsets_of(store.lengths)
     if store.mask_shapes:
         steps["action_mask"] = mask_tables.as_tables(
             action_spec(store.action_space, store.mask_shapes), steps["action_mask"]
         )
-    columns: dict[str, np.ndarray | pa.Array] = {
+    first: dict[str, pa.Array] = {
         "episode": np.repeat(np.arange(len(store.lengths)), store.lengths),
         "step": np.arange(offsets[-1]) - np.repeat(offsets[:-1], store.lengths),
-        **dict(_columns("observation", steps["observations"], store.names)),
-        **dict(_columns("action", steps["actions"], store.names)),
-        "reward": steps["rewards"],
-        **{name: _array(steps[name]) for name in ("terminated", "truncated", "action_mask") if name in steps},
     }
+    later = {"reward": _array(steps["rewards"])}
+    for name in ("terminated", "truncated", "action_mask"):
+        later |= {name: _array(steps[name])} if name in steps else {}
+    seen, done, finals = (_Columns(store.names, {*first, *later}) for _ in range(3))
+    layout = {"observation": seen.add("observation", steps["observations"])}
+    done.taken |= seen.arrays.keys()
+    layout["action"] = done.add("action", steps["actions"])
+    columns = {**first, **seen.arrays, **done.arrays, **later}
     if store.has_final.any():
         rows = np.full(offsets[-1], -1)
         rows[offsets[1:][store.has_final] - 1] = np.arange(store.has_final.sum())
-        for name, values in _columns("observation", store.finals["observations"], store.names):
+        finals.add("observation", store.finals["observations"])
+        for name, values in finals.arrays.items():
             columns[f"next_{name}"] = values.take(library.array(rows, mask=rows < 0))
-    return library.table(columns)
+    return library.table(columns, metadata={arrow.LAYOUT: json.dumps(layout)})
 
 
-def _columns(name: str, values: Tree, names: Names) -> Iterator[tuple[str, pa.Array]]:
-    part = names.get(name, {})
-    if isinstance(values, dict):
-        for key, child in values.items():
-            yield from _columns(f"{name}/{key}", child, names)
-    elif "choices" in part:
-        yield part.get("entries", [name])[0], arrow.library().array(part["choices"]).take(values)
-    elif "entries" in part:
-        yield from zip(part["entries"], map(_array, values.reshape(len(values), -1).T))
-    else:
-        yield name, _array(values)
+class _Columns:
+    """Collects the columns of a role. An entry whose name is `taken` gets its part's name in front."""
+
+    def __init__(self, names: Names, taken: set[str]) -> None:
+        self.names, self.taken = names, taken
+        self.arrays: dict[str, pa.Array] = {}
+
+    def add(self, name: str, values: Tree) -> Selection:
+        """Returns the `columns=` that put the value together again."""
+        if isinstance(values, dict):
+            return {key: self.add(f"{name}/{key}", child) for key, child in values.items()}
+        part = self.names.get(name, {})
+        titles = [
+            f"{name}/{entry}" if entry in self.taken or entry in self.arrays else entry
+            for entry in part.get("entries", [name])
+        ]
+        if "choices" in part:
+            self.arrays[titles[0]] = arrow.library().array(part["choices"]).take(values)
+        elif "entries" in part:
+            self.arrays.update(zip(titles, map(_array, values.reshape(len(values), -1).T)))
+        else:
+            self.arrays[titles[0]] = _array(values)
+        return titles if len(titles) > 1 else titles[0]
 
 
 def _array(values: Tree) -> pa.Array:

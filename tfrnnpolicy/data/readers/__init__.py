@@ -49,6 +49,8 @@ def read(path: Path, request: Request) -> list[Log]:
     logs = _read_folder(path, request, skipped) if path.is_dir() else _read_with(None, path, request)
     if not logs:
         raise ValueError(f"{path} holds no logs: expected files in one of the formats {FORMATS}.")
+    if all(log.is_timed for log in logs):
+        logs.sort(key=lambda log: log.start_time)  # by name, "feb" would come before "jan"
     if skipped:
         names = ", ".join(skipped[:5]) + (", ..." if len(skipped) > 5 else "")
         request.notes.append(f"Skipped {counted(len(skipped), 'file')} holding no log: {names}.")
@@ -139,5 +141,5 @@ def _reader(path: Path) -> Reader:
     if "\0" in start:
         raise NotALogError(f"The file is in an unknown binary format, or damaged: expected {FORMATS}.")
     # The second line counts too, so that JSON below a comment or a "[" is not mistaken for a table.
-    is_json = any(line.lstrip().startswith("{") for line in start.lstrip().splitlines()[:2])
+    is_json = any(line.lstrip("[ \t").startswith("{") for line in start.lstrip().splitlines()[:2])
     return json_lines.read if is_json else delimited.read

@@ -5,10 +5,11 @@ Lists and structs become the arrays and dicts of a space.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -17,13 +18,18 @@ from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy.data.convert import item_places
 from tfrnnpolicy.data.log import Column, Log, Where
 from tfrnnpolicy.data.readers import cells, layouts
+from tfrnnpolicy.data.readers.roles import Selection, check_columns, used
 from tfrnnpolicy.data.readers.source import Request, decoding
-from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable, Table, blank_rows
+from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable, Table
 from tfrnnpolicy.data.validation import MISSING_ADVICE
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
+# The key of a schema's metadata under which `to_table` says which columns make up each role.
+LAYOUT = b"tfrnnpolicy.columns"
+# pandas' name for an index that has none.
+_INDEX = "__index_level_0__"
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 # The first bytes of an LZ4 and of a Zstandard frame, which an IPC file puts after a buffer's unpacked size.
 _FRAME_STARTS = (0x184D2204, 0xFD2FB528)
@@ -50,12 +56,8 @@ def read_ipc(path: Path, request: Request) -> list[Log | Table]:
 
 def of(table: pa.Table, request: Request) -> Table:
     """A table in memory, with a step in each row; or as `imitation` has it, an episode."""
-    # pandas' name for an index that has none.
-    is_time = library().types.is_timestamp
-    names = [
-        "timestamp" if f.name == "__index_level_0__" and is_time(f.type) else f.name for f in table.schema
-    ]
-    steps = ArrowTable(names, table.num_rows, lambda name: table.column(names.index(name)), request)
+    names = table.column_names
+    steps = ArrowTable(table.schema, table.num_rows, table.column, request)
     if not {"obs", "acts", "terminal"} <= {*names} or "indices" in names:
         return layouts.with_next(steps)
     columns = {name: steps.column(name) for name in ("obs", "acts", "rews", "terminal") if name in names}
@@ -72,10 +74,7 @@ def of(table: pa.Table, request: Request) -> Table:
 
 
 def parquet_table(path: Path, request: Request) -> ArrowTable:
-    """Of a file that fits the size limit.
-
-    It is opened for each column, so a folder of many holds none open.
-    """
+    """Of a file that fits the size limit. It is opened for each column, so a folder holds none open."""
     parquet = checks.require("pyarrow.parquet", "logs", "Reading Parquet")
     with decoding("the Parquet file"):
         metadata = parquet.read_metadata(path)
@@ -88,14 +87,14 @@ def parquet_table(path: Path, request: Request) -> ArrowTable:
         )
         # Text stays a dictionary until `to_column` has counted what it unpacks to.
         texts = list({chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"})
-        names = metadata.schema.to_arrow_schema().names
+        schema = parquet.read_schema(path)
     request.reserve(size)
 
     def load(name: str) -> pa.ChunkedArray:
         with parquet.ParquetFile(path, read_dictionary=texts, page_checksum_verification=True) as file:
             return file.read([name], use_threads=False).column(name)
 
-    return ArrowTable(names, metadata.num_rows, load, request)
+    return ArrowTable(schema, metadata.num_rows, load, request)
 
 
 def open_ipc(path: Path, request: Request) -> pa.Table:
@@ -117,7 +116,9 @@ def to_column(name: str, array: pa.Array, where: Where, request: Request) -> Col
     """An Arrow array as NumPy arrays and `Packed` lists, without a Python object for each number."""
     types = library().types
     array = getattr(array, "storage", array)  # An extension type, such as a tensor, wraps a plain one.
-    if array.null_count:
+    # A missing number becomes NaN, for `missing` to deal with.
+    is_number = types.is_floating(array.type) or types.is_integer(array.type)
+    if array.null_count and not (is_number and request.missing != "error"):
         row = int(array.is_null().to_numpy(zero_copy_only=False).argmax())
         raise ValueError(f"The column {name!r} is empty at {where(row)}: expected a value. {MISSING_ADVICE}")
     if types.is_dictionary(array.type):
@@ -143,12 +144,23 @@ def to_column(name: str, array: pa.Array, where: Where, request: Request) -> Col
     return Packed(items, lengths)
 
 
+def _stated_layout(schema: pa.Schema) -> dict[str, Selection]:
+    """The roles that a schema gives to columns which it still has."""
+    with decoding("the table's metadata"):
+        stated = check_columns(json.loads((schema.metadata or {}).get(LAYOUT, "{}")))
+    layout = {role: selection for role, selection in stated.items() if {*used(selection)} <= {*schema.names}}
+    if _INDEX in schema.names and library().types.is_timestamp(schema.field(_INDEX).type):
+        layout["time"] = _INDEX
+    return layout
+
+
 class ArrowTable(Table):
     def __init__(
-        self, names: Sequence[str], count: int, load: Callable[[str], Any], request: Request
+        self, schema: pa.Schema, count: int, load: Callable[[str], pa.ChunkedArray], request: Request
     ) -> None:
-        self.names = names
+        self.names = schema.names
         self._count, self._load, self._request = count, load, request
+        self.layout = _stated_layout(schema)
 
     def count(self, name: str) -> int:
         return self._count
@@ -170,13 +182,11 @@ class ArrowTable(Table):
     def blank(self, name: str) -> np.ndarray:
         array = self.array(name)
         blank = array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False).copy()
-        if self._request.missing != "error" and not blank.all():
-            known = to_column(name, array.drop_null(), self.place, self._request)
-            is_text = isinstance(known, np.ndarray) and known.ndim == 1 and isinstance(known[0], str)
-            is_null = array.is_null().to_numpy(zero_copy_only=False)
-            blank[~is_null] |= (
-                cells.is_missing(np.strings.strip(known.astype("T"))) if is_text else blank_rows(known)
-            )
+        types, values = library().types, getattr(array, "dictionary", array)
+        is_text = types.is_string(values.type) or types.is_large_string(values.type)
+        if is_text and self._request.missing != "error" and not blank.all():
+            text = to_column(name, array.drop_null(), self.place, self._request)
+            blank[~blank] = cells.is_missing(np.strings.strip(text.astype("T")))
         return blank
 
     def array(self, name: str) -> pa.Array:

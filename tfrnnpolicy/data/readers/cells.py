@@ -27,9 +27,11 @@ _BOOLEANS = [
     ("faux", "vrai"),
     ("falso", "verdadero"),
 ]
-# What spreadsheets, databases and historians write for a missing value.
-MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "bad", "no data")
-_NUMPY_WRAPPER = re.compile(r"(?:np\.\w+|array)\(([^()]*?)(?:,\s*dtype=\w+)?\)")
+# What spreadsheets and databases write for a missing value; and what historians do, in a column of numbers.
+_NO_VALUE = ("", "nan", "na", "n/a", "#n/a", "null")
+MISSING = (*_NO_VALUE, "bad", "no data")
+# How NumPy and PyTorch print values: `np.float32(0.5)`, `tensor([1.], device='cpu')`, `np.True_`.
+_WRAPPER = re.compile(r"(?:np\.\w+|array|tensor)\(([^()=]*?)(?:,\s*\w+=[^()]*)?\)|np\.([a-zA-Z]+)_")
 # A number with each decimal mark, and perhaps the other mark, a space or an apostrophe between thousands.
 _NUMBER = {
     mark: re.compile(
@@ -53,8 +55,11 @@ def is_missing(cells: np.ndarray) -> np.ndarray:
     """Which cells of stripped text stand for no value."""
     missing = np.strings.str_len(cells) <= max(map(len, MISSING))
     short = cells[missing].tolist()
-    verdicts = {cell: cell.lower() in MISSING for cell in set(short)}
-    missing[missing] = np.fromiter(map(verdicts.__getitem__, short), bool, len(short))
+    found = {cell for cell in set(short) if cell.lower() in MISSING}
+    # Among words, such as "good" and "bad", these are choices like the others.
+    if any(cell.lower() not in _NO_VALUE for cell in found) and not any(map(is_number, cells.tolist())):
+        found = {cell for cell in found if cell.lower() in _NO_VALUE}
+    missing[missing] = np.fromiter(map(found.__contains__, short), bool, len(short))
     return missing
 
 
@@ -75,6 +80,8 @@ def parse(name: str, cells: np.ndarray, mark: str | None, where: Where, request:
             f"The column {name!r} is empty at {where(int((cells == '').argmax()))}: expected a value. "
             f"{MISSING_ADVICE}"
         )
+    if name in request.text_columns:
+        return cells
     if _holds_structures(cells, mark):
         return block([_structure(name, cell, row, where, request) for row, cell in enumerate(cells.tolist())])
     numbers = None
@@ -87,12 +94,30 @@ def parse(name: str, cells: np.ndarray, mark: str | None, where: Where, request:
         words = set(map(_tidy, distinct))
         if pair := next((pair for pair in _BOOLEANS if words <= {*pair, "0", "1"}), None):
             return np.array([_tidy(cell) in (pair[1], "1") for cell in cells.tolist()], np.int64)
-        if not any(is_number(cell) or _tidy(cell) in MISSING for cell in distinct):
+        if not any(map(is_number, distinct)):
+            if (missing := is_missing(cells)).any():
+                row = int(missing.argmax())
+                raise ValueError(
+                    f"The column {name!r} holds {cells[row]!r} at {where(row)}: expected a value. "
+                    f"{MISSING_ADVICE}"
+                )
             return cells
         numbers = _written_numbers(name, cells.tolist(), mark, where)
     has_fractions = (np.strings.find(cells, ",") >= 0).any() if mark == "," else has_dots
     whole = not has_fractions and (np.abs(numbers) < 2**53).all() and (numbers == np.rint(numbers)).all()
     return numbers.astype(np.int64) if whole else numbers
+
+
+def as_text(column: Column) -> np.ndarray | None:
+    """A column as stripped text, with "" for None; or None, unless it is single values with some text."""
+    if not (isinstance(column, list) or (isinstance(column, np.ndarray) and column.dtype.kind in "OUT")):
+        return None
+    kinds = set(map(type, column))
+    if not any(issubclass(kind, str) for kind in kinds):
+        return None
+    if not all(issubclass(kind, str | int | float | np.generic | None) for kind in kinds):
+        return None
+    return np.strings.strip(np.array(["" if value is None else str(value) for value in column], "T"))
 
 
 def _holds_structures(cells: np.ndarray, mark: str | None) -> bool:
@@ -102,7 +127,7 @@ def _holds_structures(cells: np.ndarray, mark: str | None) -> bool:
     """
     first = cells[0]
     if not first.startswith("(") or not is_number(first):
-        return first.startswith(("[", "{", "(", "array(", pickled.PREFIX))
+        return first.startswith(("[", "{", "(", "array(", "tensor(", pickled.PREFIX))
     return mark != "," and bool(
         (np.strings.startswith(cells, "(") & (np.strings.find(cells, ",") >= 0)).all()
     )
@@ -145,8 +170,8 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
 def _tidy(cell: str) -> str:
     # Spreadsheets keep a number as text with an apostrophe, and word processors write a true minus sign.
     text = cell.strip().lstrip("'").lower().replace("\u2212", "-")
-    if text.startswith("np."):
-        return _NUMPY_WRAPPER.sub(r"\1", text)
+    if text.startswith(("np.", "tensor(")):
+        return _WRAPPER.sub(r"\1\2", text)
     return f"-{text[1:-1]}" if text.startswith("(") and text.endswith(")") and ", " not in text else text
 
 
@@ -156,7 +181,7 @@ def _structure(name: str, cell: str, row: int, where: Where, request: Request) -
         return pickled.unpack(cell, f"the column {name!r} at {where(row)}", request)
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
-    cell = _NUMPY_WRAPPER.sub(r"\1", cell)
+    cell = re.sub(r"\bnan\b", "None", _WRAPPER.sub(r"\1\2", cell))
     if "..." not in cell:
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(cell if "," in cell else _GAP_IN_PRINTED_ARRAY.sub(",", cell))

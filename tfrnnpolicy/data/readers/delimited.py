@@ -88,16 +88,17 @@ class _TextTable(Table):
         is_comment = np.strings.startswith(firsts, "#") & (firsts != "#N/A")
         kept = ~is_comment | is_comment.all()  # then they are ids such as "#1"
         if not kept.all():
-            self.notes.append(f"Skipped {counted(int((~kept).sum()), 'comment')}, which begin with '#'.")
-        if len(kept) < 2:
+            self.notes.append(f"Skipped {counted(int((~kept).sum()), 'row')} beginning with '#'.")
+        if kept.sum() < 2:
             return kept
-        first, second = (self._row(index) for index in (0, 1))
+        top, below_top = np.flatnonzero(kept)[:2]
+        first, second = self._row(top), self._row(below_top)
         above_numbers = [cell for cell, below in zip(first, second) if cells.is_number(below)]
         if any(cell.lower() not in cells.MISSING for cell in above_numbers) and not any(
             map(cells.is_number, above_numbers)
         ):
-            kept[0] = False
-            self.notes.append(f"Skipped row {self._numbers[0]}, which holds units or other text.")
+            kept[top] = False
+            self.notes.append(f"Skipped row {self._numbers[top]}, which holds units or other text.")
         for index in range(len(kept) - 1, 0, -1):
             place, label = next(
                 ((place, cell) for place, cell in enumerate(self._row(index)) if cell), (0, "")

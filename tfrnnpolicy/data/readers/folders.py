@@ -33,12 +33,11 @@ def read_lerobot(folder: Path, request: Request) -> list[Log | Table]:
     table.layout = {"observation": parts, "time": None}
     table.notes = [f"Left out the cameras {', '.join(cameras)}."] if cameras else []
     log = read_table(layouts.without_rewards_if_absent(layouts.with_next(table), "next.reward"), request)
-    paths_of = (
-        {}
-        if "observation" in request.columns
-        else {name: f"observation/{key}" for key, name in parts.items()}
-    )
-    for name, path in (paths_of | ({} if "action" in request.columns else {"action": "action"})).items():
+    for name, path in (
+        {name: f"observation/{key}" for key, name in parts.items()} | {"action": "action"}
+    ).items():
+        if path.partition("/")[0] in request.columns:
+            continue
         entries = features.get(name, {}).get("names")
         entries = next(iter(entries.values())) if isinstance(entries, dict) and len(entries) == 1 else entries
         if isinstance(entries, list) and len(entries) == math.prod(features[name]["shape"]):
@@ -61,7 +60,21 @@ def read_tensordict(folder: Path, request: Request) -> list[Log | Table]:
             if dtype.kind not in "biuf":
                 raise ValueError(f"its dtype is {dtype}")
             arrays[name] = np.memmap(path, dtype, "r", shape=tuple(found["shape"]))
+    if (folder / "storage_metadata.json").is_file():
+        arrays = _written_rows(folder, arrays)
     return [layouts.recognized(ArrayTable.of(arrays))]
+
+
+def _written_rows(folder: Path, arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A replay buffer's storage is a ring, `[capacity]` or `[capacity, envs]`, which may not be full."""
+    writer = folder.parent / "writer" / "metadata.json"
+    with decoding("the replay buffer's metadata"):
+        capacity, *envs = json.loads((folder / "meta.json").read_bytes())["shape"]
+        count = json.loads((folder / "storage_metadata.json").read_bytes())["len"]
+        oldest = json.loads(writer.read_bytes()).get("cursor", 0) if writer.is_file() else 0
+        count //= math.prod(envs)
+        rows = np.roll(np.arange(count), -oldest) if count == capacity and oldest else slice(count)
+        return {name: array[rows].swapaxes(0, len(envs)) for name, array in arrays.items()}
 
 
 def is_arrow_dataset(folder: Path) -> bool:

@@ -1,78 +1,121 @@
-"""JSON lines. Each line is one step, or as RLlib writes them a batch of steps with a list for each column."""
+"""JSON lines. A line is one step, one episode, or as RLlib writes them a batch of columns."""
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from tfrnnpolicy.data.log import Column, Log, count_rows, join_columns, naming, take_rows
-from tfrnnpolicy.data.readers import layouts, pickled
-from tfrnnpolicy.data.readers.roles import assign_roles
+from tfrnnpolicy.data.readers import layouts, memory, pickled
+from tfrnnpolicy.data.readers.places import FLAGS
+from tfrnnpolicy.data.readers.roles import assign_roles, used
 from tfrnnpolicy.data.readers.source import NotALogError, Request, decoding, open_text
-from tfrnnpolicy.data.readers.tables import ArrayTable, Table, block
+from tfrnnpolicy.data.readers.tables import Table, block, by_key
+from tfrnnpolicy.data.readers.typed import TypedTable
 from tfrnnpolicy.data.store import offsets_of
 
-_NOT_LINES = (
-    "The file is not JSON lines: expected a step on each line, or a batch with a list for each column."
-)
+_NOT_LINES = "The file is not JSON lines of a log: expected a step, an episode or a batch on each line."
 # Python's objects for the numbers in a line take about this many times its bytes.
 _GROWTH = 4
+# If this many lines in a row could each be a step or an episode of one step, they are steps.
+_MOST_UNCLEAR = 100
 
 
 def read(path: Path, request: Request) -> list[Log | Table]:
     request.reserve(path.stat().st_size)
-    lines: dict[int, dict[str, Any]] = {}
+    unit, wanted = "item" if _is_array(path) else "line", list(used(request.columns))
+    found = _of_one_policy(_items(path, request) if unit == "item" else _lines(path), unit)
+    head = list(itertools.islice(found, 1))
+    names = list(_step_values(head[0][1], wanted))
+    while not (kind := _kind(_step_values(head[-1][1], wanted), request)) and len(head) < _MOST_UNCLEAR:
+        if (following := next(found, None)) is None:
+            break
+        head.append(following)
+    found = itertools.chain(head, found)
+    if kind == "batch":
+        return [_BatchTable({number: _batch_columns(values) for number, values in found}, request)]
+    if kind == "episode":
+        return [memory.episodes_table(_episode_columns(values) for _, values in found)]
+
+    request.reserve(_GROWTH * path.stat().st_size if unit == "line" else 0)
+    steps = {number: _step_values(values, wanted) for number, values in found}
+    may_be_settings = len(steps) == 1 or unit == "item"
+    if may_be_settings and not {"observation", "action"} & assign_roles(names, request.columns).keys():
+        raise NotALogError(f"{_NOT_LINES} It has the keys {names!s:.300}. If it is one, pass `columns=`.")
+    return [layouts.with_next(_StepTable(steps, unit, request))]
+
+
+def _of_one_policy(found: Iterator[tuple[int, Any]], unit: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """RLlib may wrap each batch in a dict by policy."""
     policies: set[str] = set()
-    holds_batches = False
+    for number, value in found:
+        with decoding(f"{unit} {number}"):
+            by_policy = value.get("policy_batches", {"default_policy": value})
+            policies.update(by_policy)
+            values = dict(next(iter(by_policy.values())))
+        if len(policies) > 1:
+            raise ValueError(
+                f"By {unit} {number} the log holds the policies {sorted(policies)}: expected one. "
+                "Write each policy's batches to a file of its own."
+            )
+        yield number, values
+
+
+def _is_array(path: Path) -> bool:
+    with open_text(path) as text:
+        return text.read(1024).lstrip().startswith("[")
+
+
+def _items(path: Path, request: Request) -> Iterator[tuple[int, Any]]:
+    """The objects of a file that is one array, numbered from 0."""
+    request.reserve(_GROWTH * path.stat().st_size)
+    with open_text(path) as text, decoding("the JSON array"):
+        return enumerate(json.load(text))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, Any]]:
+    """The object on each line that is not empty, with the number that an editor shows."""
+    has_begun = False
     with open_text(path) as text:
         for number, line in enumerate(text, 1):
             if not line.strip():
                 continue
-            if not lines and (line.strip() == "{" or not line.lstrip().startswith("{")):
+            if not has_begun and (line.strip() == "{" or not line.lstrip().startswith("{")):
                 raise NotALogError(f"{_NOT_LINES} Line {number} is {line.strip()!r:.60}.")
+            has_begun = True
             with decoding(f"line {number}"):
                 found = json.loads(line.lstrip("\ufeff"))
-                by_policy = found.get("policy_batches", {"default_policy": found})
-                policies.update(by_policy)
-                values = dict(next(iter(by_policy.values())))
-            if len(policies) > 1:
-                raise ValueError(
-                    f"By line {number} the log holds the policies {sorted(policies)}: expected one. "
-                    "Write each policy's batches to a file of its own."
-                )
-            if not lines:
-                holds_batches = _is_batch(values, request)
-                request.reserve(0 if holds_batches else _GROWTH * path.stat().st_size)
-            lines[number] = _batch_columns(values) if holds_batches else _step_values(values)
-    if (
-        len(lines) == 1
-        and not {"observation", "action"} & assign_roles(list(*lines.values()), request.columns).keys()
-    ):
-        raise NotALogError(f"{_NOT_LINES} Its one line has the keys {list(*lines.values())!s:.300}.")
-    return [_BatchTable(lines, request) if holds_batches else layouts.with_next(_StepTable(lines))]
+            yield number, found
 
 
-def _is_batch(values: dict[str, Any], request: Request) -> bool:
-    """A step has one reward and one flag, and a batch a list of them, as long as its actions."""
+def _kind(values: dict[str, Any], request: Request) -> Literal["step", "episode", "batch"] | None:
+    """What a line holds, if it tells. A step has one reward and one flag, and the others a list."""
     if "Batch" in str(values.get("type")):
-        return True
-    names = list(_step_values(values))
-    roles = {
-        role: values[name]
-        for role, name in assign_roles(names, request.columns).items()
-        if isinstance(name, str) and name in values
-    }
-    single = next(
-        (roles[role] for role in ("reward", "done", "terminated", "step", "episode") if role in roles), None
-    )
-    lengths = {len(roles[role]) for role in ("observation", "action") if isinstance(roles.get(role), list)}
-    return isinstance(single, list) and (
-        len(single) > 1 or lengths <= {1} or isinstance(roles.get("episode"), list)
-    )
+        return "batch"
+    found = assign_roles(list(values), request.columns)
+    roles = {role: values[name] for role, name in found.items() if isinstance(name, str) and name in values}
+    sizes = {role: len(value) for role, value in roles.items() if isinstance(value, list)}
+    single = next((role for role in ("reward", "done", "terminated", "step", "episode") if role in roles), "")
+    if single not in sizes:
+        return "step"
+    # `"reward": [1]` may be a step's, unless the one action is in a list of its own too.
+    is_wrapped = sizes.get("action") == 1 and isinstance(roles["action"][0], list)
+    if sizes[single] == 1 and "episode" not in sizes and not is_wrapped:
+        return None
+    # A batch is cut anywhere, so it must mark ends step by step, and has no final observation.
+    marks_ends = bool(sizes.keys() & {*FLAGS, "episode", "step"})
+    has_final = sizes.get("observation") == sizes[single] + 1
+    has_own_id = "episode" in roles and "episode" not in sizes
+    return "batch" if marks_ends and not (has_final or has_own_id) else "episode"
+
+
+def _episode_columns(episode: dict[str, Any]) -> dict[str, Any]:
+    return {name: block(value) if isinstance(value, list) else value for name, value in episode.items()}
 
 
 def _batch_columns(batch: dict[str, Any]) -> dict[str, Any]:
@@ -89,28 +132,34 @@ def _batch_columns(batch: dict[str, Any]) -> dict[str, Any]:
     return columns
 
 
-def _step_values(step: dict[str, Any]) -> dict[str, Any]:
+def _step_values(step: dict[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """A step's value in each column. An object is opened if a `wanted` name, such as "arm.x", is inside."""
     values: dict[str, Any] = {}
     for name, value in step.items():
-        if isinstance(value, dict) and name in ("next", "info", "infos", "collector"):
-            values |= {f"{name}/{key}": part for key, part in value.items()}
+        is_opened = name in ("next", "info", "infos", "collector") or any(
+            path.replace(".", "/").startswith(f"{name}/") for path in wanted
+        )
+        if isinstance(value, dict) and is_opened:
+            values |= _step_values({f"{name}/{key}": part for key, part in value.items()}, wanted)
         elif isinstance(value, dict) and value and value.keys() == set(map(str, range(len(value)))):
-            values[name] = [
-                value[str(index)] for index in range(len(value))
-            ]  # a vector, as ReAgent writes it
+            # A vector, as ReAgent writes it.
+            values[name] = [value[str(index)] for index in range(len(value))]
         else:
             values[name] = value
     return values
 
 
-class _StepTable(ArrayTable):
-    def __init__(self, steps: dict[int, dict[str, Any]]) -> None:
+class _StepTable(TypedTable):
+    def __init__(self, steps: dict[int, dict[str, Any]], unit: str, request: Request) -> None:
         names = dict.fromkeys((name for step in steps.values() for name in step), (len(steps),))
-        super().__init__(names, lambda name: [step.get(name) for step in steps.values()])
-        self._numbers = list(steps)
+        super().__init__(names, lambda name: [step.get(name) for step in steps.values()], request)
+        self._numbers, self._unit = list(steps), unit
+
+    def column(self, name: str, rows: np.ndarray | None = None) -> Column:
+        return by_key(super().column(name, rows))
 
     def place(self, row: int) -> str:
-        return f"line {self._numbers[row]}"
+        return f"{self._unit} {self._numbers[row]}"
 
 
 class _BatchTable(Table):

@@ -9,12 +9,16 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from tfrnnpolicy.data.log import Column
 from tfrnnpolicy.data.readers.roles import Selection, is_usual
+from tfrnnpolicy.data.readers.source import natural_key
 from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable, Table
 
 # `data/demo_3/obs/pos`, as robomimic and Minari have it; and `observations_3`, as d3rlpy 2 does.
 _GROUP = re.compile(r"(?:.*?\D)??(?P<episode>\d{1,9})/(?P<name>.+)")
-_NUMBERED = re.compile(r"(?P<name>\D+?)_(?P<episode>\d{1,9})(?P<part>_\d+)?")
+_NUMBERED = re.compile(r"(?P<name>\D+?)_(?P<episode>\d{1,9})(_\d+)?")
+# The column that says which env a row of `[envs, time]` came from.
+_ENV = "env_index"
 
 
 def recognized(table: ArrayTable) -> Table:
@@ -30,10 +34,7 @@ def recognized(table: ArrayTable) -> Table:
 
 
 def with_next(table: Table) -> Table:
-    """TorchRL and LeRobot keep what followed a step under `next`.
-
-    Their flags at the root are of the step before.
-    """
+    """TorchRL and LeRobot keep what followed a step under `next`. The root's flags are a step late."""
     later = {name[5:]: name for name in table.names if name.startswith(("next/", "next."))}
     if not later.keys() & {"reward", "done", "terminated"}:
         return table
@@ -54,18 +55,20 @@ def without_rewards_if_absent(table: Table, name: str) -> Table:
 
 
 def _by_episode(table: ArrayTable, matches: Iterable[re.Match[str]]) -> Table:
-    files: dict[int, dict[str, str]] = {}
-    for match in matches:
-        part = (match.groupdict().get("part") or "").replace("_", "/part")
-        files.setdefault(int(match["episode"]), {})[match["name"] + part] = match[0]
+    # d3rlpy has an array for each member of a tuple: `observations_3_0`, `observations_3_1`.
+    files: dict[int, dict[str, list[str]]] = {}
+    for match in sorted(matches, key=lambda match: natural_key(match[0])):
+        files.setdefault(int(match["episode"]), {}).setdefault(match["name"], []).append(match[0])
 
-    def episode(names: dict[str, str]) -> ArrayTable:
-        return ArrayTable(
-            {name: table.shapes[path] for name, path in names.items()}, lambda name: table.load(names[name])
-        )
+    def episode(names: dict[str, list[str]]) -> ArrayTable:
+        def load(name: str) -> Column:
+            arrays = tuple(map(table.load, names[name]))
+            return arrays if len(arrays) > 1 else arrays[0]
+
+        return ArrayTable({name: table.shapes[paths[0]] for name, paths in names.items()}, load)
 
     episodes = EpisodeTable({number: episode(files[number]) for number in sorted(files)})
-    if any("demo_" in path for path in files[min(files)].values()):
+    if any("demo_" in paths[0] for paths in files[min(files)].values()):
         # robomimic's `states` are the simulator's.
         episodes.layout = {"observation": "obs"}
         if any(name.startswith("next_obs/") for name in episodes.names):
@@ -109,7 +112,11 @@ def _merged_rows(table: ArrayTable) -> Table:
         for name, found in table.shapes.items()
         if found[:2] == shape[:2]
     }
-    merged = ArrayTable(shapes, lambda name: table.load(name).reshape(shapes[name]))
-    if not any(name.endswith("traj_ids") for name in shapes):
-        raise ValueError("The log has steps [envs, time] and no `collector/traj_ids`. Save those too.")
-    return merged
+    shapes[_ENV] = (shape[0] * shape[1],)
+
+    def load(name: str) -> np.ndarray:
+        if name == _ENV:
+            return np.repeat(np.arange(shape[0]), shape[1])
+        return table.load(name).reshape(shapes[name])
+
+    return ArrayTable(shapes, load)

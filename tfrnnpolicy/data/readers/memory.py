@@ -13,6 +13,7 @@ from tfrnnpolicy.data.readers import arrow, layouts
 from tfrnnpolicy.data.readers.roles import is_usual
 from tfrnnpolicy.data.readers.source import Request
 from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable, Table, block
+from tfrnnpolicy.data.readers.typed import TypedTable
 
 FINAL = "final_observation"
 
@@ -22,14 +23,18 @@ def table_of(source: Any, request: Request) -> Table:
     if hasattr(source, "__arrow_c_stream__"):
         library = arrow.library("Reading a data frame")
         try:
-            return arrow.of(library.table(source), request)
-        except (library.ArrowException, ValueError) as error:
-            raise ValueError(
-                f"The table has no Arrow form ({error!s:.300}). Drop that column, give it one type, or pass "
-                "arrays of several axes to `Episodes.from_list`."
-            ) from None
+            table = library.table(source)
+        except (library.ArrowException, ValueError):
+            if not hasattr(source, "reset_index"):
+                raise
+            source = _pandas_columns(source)
+        else:
+            return arrow.of(table, request)
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        source = {name: source[name] for name in source.dtype.names}
     if isinstance(source, Mapping):
-        return layouts.recognized(ArrayTable.of(_columns(source)))
+        arrays = ArrayTable.of(_columns(source))
+        return layouts.recognized(TypedTable(arrays.shapes, arrays.load, request))
     if hasattr(source, "element_spec") and isinstance(source.element_spec, Mapping):
         return _rlds(source, request)
     raise TypeError(
@@ -39,24 +44,37 @@ def table_of(source: Any, request: Request) -> Table:
 
 
 def episodes_table(episodes: Iterable[Any]) -> Table:
-    """Of a dict of columns for each episode."""
+    """Of a dict of columns, or a data frame, for each episode."""
     tables = {}
     for number, episode in enumerate(episodes):
+        if hasattr(episode, "__arrow_c_stream__"):
+            episode = arrow.library("Reading a data frame").table(episode).to_pydict()
         if not isinstance(episode, Mapping):
             raise TypeError(
-                f"Episode {number} is {episode!r:.80}: expected a dict of arrays, with a row for each step."
+                f"Episode {number} is {episode!r:.80}: expected a dict of arrays or a data frame."
             )
         columns = _columns(episode)
         final = columns.pop(FINAL, None)
-        for name in (
-            [name for name in columns if is_usual(name, "observation")][:1] if final is not None else ()
-        ):
+        name = next((name for name in columns if is_usual(name, "observation")), None)
+        if final is not None:
             with naming(f"In episode {number}"):
+                if name is None:
+                    raise ValueError(f"`{FINAL}` needs the others under the name `observations`.")
                 columns[name] = join_columns(name, [columns[name], _as_row(final, columns[name])])
         tables[number] = ArrayTable.of(columns)
     if not tables:
         raise ValueError("`episodes` is empty: expected at least one dict of arrays.")
     return layouts.with_next(EpisodeTable(tables))
+
+
+def _pandas_columns(frame: Any) -> dict[str, Column]:
+    """Of a frame that has no Arrow form: some column mixes numbers with text, or holds images."""
+    is_timed = frame.index.dtype.kind == "M" and frame.index.name is None
+    if is_timed or any(frame.index.names):
+        frame = frame.reset_index(names="timestamp" if is_timed else None)
+    return {
+        name: series.astype(object).where(series.notna(), None).tolist() for name, series in frame.items()
+    }
 
 
 def _rlds(dataset: Any, request: Request) -> Table:
@@ -105,7 +123,10 @@ def _array(value: Any) -> Column:
     """Tensors and series as NumPy."""
     if isinstance(value, Mapping):
         return {key: _array(part) for key, part in value.items()}
-    return np.asarray(value) if hasattr(value, "__array__") else value
+    if not hasattr(value, "__array__"):
+        return value
+    array = np.asarray(value)
+    return array.tolist() if array.dtype == object else array
 
 
 def _as_row(member: Any, like: Column) -> Column:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy.data.inference import supported_part
-from tfrnnpolicy.data.log import Log, count_rows, marked, naming
+from tfrnnpolicy.data.log import Column, Log, count_rows, marked, naming
 from tfrnnpolicy.data.readers import arrow, hdf5, layouts
 from tfrnnpolicy.data.readers.source import Request, decoding
 from tfrnnpolicy.data.readers.steps import read_table
@@ -24,6 +25,7 @@ from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Leaf, Spec, action_spec, ho
 
 # Gives one episode's array at a path such as ("observations", "pos"), or None. Integers index tuples.
 _Fetch = Callable[[tuple[Any, ...]], np.ndarray | None]
+_JPEG = b"\xff\xd8\xff"
 _PER_STEP = ("rewards", "terminations", "truncations")
 
 
@@ -40,15 +42,18 @@ def read(path: Path, request: Request) -> list[Log]:
     folder = path if path.is_dir() else path.parent
     with decoding("metadata.json"):
         metadata = json.loads((folder / "metadata.json").read_bytes())
-        count, data_format = int(metadata["total_episodes"]), metadata.get("data_format", "hdf5")
+        data_format = metadata.get("data_format", "hdf5")
+        count = int(metadata["total_episodes"]) if "total_episodes" in metadata else None
         stated = [metadata.get(f"{name}_space") for name in ("observation", "action")]
         found = [space_from_json(_translate(json.loads(text))) for text in stated if text]
     checks.one_of("data_format", data_format, ("hdf5", "arrow", "parquet"))
+    count = _count_episodes(folder, data_format, request) if count is None else count
     if count < 1:
         raise ValueError("The dataset has no episodes: expected at least one.")
-    if len(found) < 2:
+    given = [request.settings.observation_space, request.settings.action_space]
+    observation_space, action_space = found if len(found) == 2 else given
+    if observation_space is None or action_space is None:
         return [_without_spaces(folder, count, data_format, request)]
-    observation_space, action_space = found
     observation, action = observation_spec(supported_part(observation_space, [])), action_spec(action_space)
     mask_path = ("observations" if holds_mask(observation_space) else "infos", MASK_KEY)
     in_hdf5 = data_format == "hdf5"
@@ -87,11 +92,35 @@ def read(path: Path, request: Request) -> list[Log]:
     return [log]
 
 
+def _count_episodes(folder: Path, data_format: str, request: Request) -> int:
+    if data_format != "hdf5":
+        return sum(path.name.isdigit() for path in folder.iterdir())
+    with hdf5.open_arrays(folder / "main_data.hdf5", dataclasses.replace(request)) as table:
+        return len({name.partition("/")[0] for name in table.names if name.startswith("episode_")})
+
+
 def _without_spaces(folder: Path, count: int, data_format: str, request: Request) -> Log:
     """Minari would make the env that `env_spec` names, which runs code. The spaces are inferred instead."""
     if data_format == "hdf5":
         with hdf5.open_arrays(folder / "main_data.hdf5", request) as table:
-            return read_table(layouts.recognized(table), request)
+            log = read_table(layouts.recognized(table), request)
+    else:
+        log = read_table(_arrow_table(folder, count, request), request)
+    advice = "Pass its env's `observation_space=` and `action_space=`."
+    if _holds_jpeg(log.observations):
+        raise ValueError(f"The dataset states no spaces, which are needed to unpack its images. {advice}")
+    log.notes.append(f"The dataset states no spaces, and its env is not made, since that runs code. {advice}")
+    return log
+
+
+def _holds_jpeg(column: Column) -> bool:
+    if isinstance(column, Mapping):
+        return any(map(_holds_jpeg, column.values()))
+    first = column[0] if isinstance(column, list | np.ndarray) else None
+    return isinstance(first, bytes | np.ndarray) and bytes(first)[: len(_JPEG)] == _JPEG
+
+
+def _arrow_table(folder: Path, count: int, request: Request) -> EpisodeTable:
     episodes = {}
     for index, fetch in enumerate(_arrow_episodes(folder, count, request)):
         columns = {name: trees.take(fetch((name,)), slice(-1)) for name in ("actions", *_PER_STEP)}
@@ -99,7 +128,7 @@ def _without_spaces(folder: Path, count: int, data_format: str, request: Request
         episodes[index] = ArrayTable.of(
             {name: column for name, column in columns.items() if column is not None}
         )
-    return read_table(EpisodeTable(episodes), request)
+    return EpisodeTable(episodes)
 
 
 def _translate(space: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +152,7 @@ def _read_tree(spec: Spec, path: tuple[Any, ...], fetch: _Fetch, request: Reques
     array = _required(fetch, path)
     image = spec.dtype == np.uint8 and len(spec.shape) > 1
     # Pixels can begin like a JPEG too, but only they have the space's size.
-    if image and array.size != len(array) * spec.size and bytes(array[0][:3]) == b"\xff\xd8\xff":
+    if image and array.size != len(array) * spec.size and bytes(array[0][:3]) == _JPEG:
         return _decode_images(spec, array, request)
     if array.size != len(array) * spec.size:
         raise ValueError(f"`{spec.name}` has shape {list(array.shape)}: expected members of {spec.space}.")

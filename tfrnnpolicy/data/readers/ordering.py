@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 
 import numpy as np
 
 from tfrnnpolicy.data import boundaries
 from tfrnnpolicy.data.log import counted, equal_rows
 from tfrnnpolicy.data.readers import times as time_column
-from tfrnnpolicy.data.readers.roles import Selection, used
+from tfrnnpolicy.data.readers.places import Places
+from tfrnnpolicy.data.readers.roles import used
 from tfrnnpolicy.data.readers.rows import Rows
-from tfrnnpolicy.data.readers.source import Request, natural_key
-from tfrnnpolicy.data.readers.tables import Table
 
-FLAGS = ("terminated", "truncated", "done", "episode_end", "is_last", "episode_start")
 _LIKE_AN_END = re.compile(
     r"done|termina|trunc|time_?out|game_?over|(?<![a-z])(end|ended|finished)(?![a-z])", re.I
 )
 
 
 class Ordering:
-    """Reads the columns that say where a table's rows belong.
+    """Puts a table's rows in order, and finds where its episodes end.
 
     Attributes:
         rows: The result.
@@ -30,20 +27,22 @@ class Ordering:
         has_ends: Whether anything but flags shows ends.
         flags: Which of "terminated" and "truncated" the table tells.
         is_timed: Whether time alone orders the rows, as one process.
+        start_time: The earliest time, or 0 without times.
     """
 
-    def __init__(
-        self, table: Table, roles: Mapping[str, Selection], count: int, request: Request, notes: list[str]
-    ):
-        self.table, self.roles, self.request, self.notes = table, roles, request, notes
-        self.rows = Rows.of(count)
-        self.has_ids = table.ends is not None or "episode" in roles
-        self.has_ends = self.has_ids
-        self.is_timed = False
-        self._keys = self._episode_keys(count)
-        self._lacks_action = np.all([table.blank(name) for name in used(roles["action"])], 0)
-        self._read_flags()
-        self._sort()
+    def __init__(self, places: Places):
+        self.places, self.table, self.roles, self.notes = places, places.table, places.roles, places.notes
+        self.rows = Rows.of(places.count)
+        self.has_ids = self.has_ends = places.has_ids
+        steps, times = places.step_numbers(), places.times()
+        counter = times if steps is None else steps
+        keys = self._sort(counter, is_time=steps is None)
+        self._apply_flags()
+        self.is_timed = times is not None and steps is None and not (self.has_ends or places.flags)
+        self.start_time = 0.0 if times is None else float(times.min())
+        if counter is not None:
+            self._drop_repeats(keys, counter, must_differ=steps is not None or self.is_timed)
+        self._mark_ends(keys, steps, times)
         self._take_final_rows()
         if self.has_ids:
             self._drop_rows_after_ends()
@@ -61,48 +60,9 @@ class Ordering:
                     f"inside episodes. If it is one, pass `columns={{'episode_end': {name!r}}}`."
                 )
 
-    def _episode_keys(self, count: int) -> np.ndarray:
-        """A number for each row that is equal within a trajectory, and sorts the trajectories."""
-        table = self.table
-        if table.ends is not None:
-            return np.cumsum(table.ends) - table.ends
-        if "episode" not in self.roles:
-            return np.zeros(count, np.int64)
-        name = self.roles["episode"]
-        ids = table.labels(name)
-        if ids.size != count:
-            raise ValueError(f"`{name}` has shape {list(ids.shape)}: expected one id for each step.")
-        if (blank := table.blank(name)).any():
-            raise ValueError(
-                f"The column {name!r} is empty at {table.place(int(blank.argmax()))}: expected an episode id "
-                "in every row."
-            )
-        ids = ids.reshape(count)
-        table.episode_of = ids.__getitem__
-        labels, first_rows, keys = np.unique(ids, return_index=True, return_inverse=True)
-        if name == "eps_id":  # RLlib draws them at random, so their order means nothing
-            keys = first_rows[keys]
-        elif ids.dtype.kind not in "biuf":
-            keys = np.argsort(sorted(range(len(labels)), key=lambda i: natural_key(str(labels[i]))))[keys]
-        if "agent_index" in table.names:
-            agents, agent_keys = np.unique(table.labels("agent_index"), return_inverse=True)
-            keys = keys * len(agents) + agent_keys.reshape(count)
-        return keys
-
-    def _known(self, name: str) -> np.ndarray | None:
-        """The rows in which a column must have a value: a row with only a final observation may lack it."""
-        if not self._lacks_action.any():
-            return None
-        return np.flatnonzero(~(self._lacks_action & self.table.blank(name)))
-
-    def _read_flags(self) -> None:
-        rows, flags = self.rows, {}
-        for role in filter(self.roles.__contains__, FLAGS):
-            name, flags[role] = self.roles[role], np.zeros(len(rows), bool)
-            known = self._known(name)
-            found = boundaries.flags(name, self.table.column(name, known), self.table.locator(known))
-            flags[role][slice(None) if known is None else known] = found
-
+    def _apply_flags(self) -> None:
+        rows = self.rows
+        flags = {role: flag[rows.order] for role, flag in self.places.flags.items()}
         terminated, truncated, done = (flags.get(role) for role in ("terminated", "truncated", "done"))
         if done is not None:  # it means either, and so supplies the one that is missing
             if terminated is None:
@@ -114,6 +74,7 @@ class Ordering:
         if sure is not None:
             self.has_ends = True
             rows.ends = sure | (False if self.table.ends is None else self.table.ends)
+            self._note_stray_flags([terminated, truncated])
             if terminated is not None:
                 terminated = terminated & rows.ends
                 truncated = rows.ends & (~terminated if truncated is None else truncated | ~terminated)
@@ -123,82 +84,46 @@ class Ordering:
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
             if flag is not None:
                 setattr(rows, name, flag)
-        self._flags = flags
 
-    def _step_numbers(self) -> np.ndarray | None:
-        if "step" not in self.roles:
-            return None
-        name, table = self.roles["step"], self.table
-        known = self._known(name)
-        given = np.asarray(table.column(name, known))
-        if given.dtype.kind not in "biuf" or given.size != len(given):
-            raise ValueError(
-                f"`{name}` begins with {given[0]!s:.40}: expected a number in each row. If it holds times, "
-                f"pass `columns={{'time': {name!r}}}`, and to ignore it `columns={{'step': None}}`."
+    def _note_stray_flags(self, flags: list[np.ndarray | None]) -> None:
+        """Some writers set a flag early and leave it on. One that goes off again may be an end."""
+        over = np.any([flag for flag in (*flags, np.zeros(len(self.rows), bool)) if flag is not None], 0)
+        stray = over[:-1] & ~over[1:] & ~self.rows.ends[:-1]
+        if stray.any():
+            first = self.table.locate(int(self.rows.order[stray.argmax()]))
+            self.notes.append(
+                f"An end flag is set inside an episode at {counted(int(stray.sum()), 'step')}, the first at "
+                f"{first}. Check that no two episodes were logged as one."
             )
-        if not np.isfinite(given).all():
-            row = int(np.isfinite(given).argmin())
-            raise ValueError(
-                f"`{name}` holds {given[row]} at {table.locator(known)(row)}: expected the step's number."
-            )
-        if known is None:
-            return given.reshape(-1).astype(np.int64 if given.dtype.kind != "f" else given.dtype)
-        steps = np.full(len(self.rows), np.inf)
-        steps[known] = given.reshape(-1)
-        return steps
 
-    def _times(self) -> np.ndarray | None:
-        """A column that was only found by its name may be a feature, and must then look like a clock."""
-        request = self.request
-        is_asked = "time" in request.columns or request.max_gap is not None or request.time_format is not None
-        if "time" not in self.roles:
-            if request.max_gap is not None or request.time_format is not None:
-                raise ValueError(
-                    "`max_gap` and `time_format` need times. Name them: `columns={'time': ...}`."
-                )
-            return None
-        is_needed = is_asked or not (
-            self.has_ids or self._flags or {"step", "next_observation"} & {*self.roles}
-        )
-        name = self.roles["time"]
-        try:
-            times, is_clock = time_column.read_times(
-                name, self.table.labels(name), request.time_format, self.table.locate
-            )
-        except ValueError as error:
-            if is_needed:
-                raise
-            self.notes.append(f"Ignored the times: {error}")
-            return None
-        return times if is_clock or is_needed else None
-
-    def _sort(self) -> None:
-        rows, keys = self.rows, self._keys
-        steps, times = self._step_numbers(), self._times()
-        counter = steps if steps is not None else times
-        if counter is not None and not self.has_ids and self._restarts(counter, is_time=steps is None):
+    def _sort(self, counter: np.ndarray | None, *, is_time: bool) -> np.ndarray:
+        """Orders the rows by trajectory, and then by `counter`. Returns the trajectory of each table row."""
+        rows, keys = self.rows, self.places.keys
+        restarts = None if counter is None or self.has_ids else self._restarts(counter, is_time=is_time)
+        if restarts is not None:
             self.has_ends = True
-            keys = np.append(0, np.cumsum(counter[1:] <= counter[:-1]))
-        elif counter is not None or self.has_ids:
-            # Rows of equal times keep their order, which is backwards in a file that has the newest first.
-            is_backwards = (
-                counter is not None and (counter[1:] <= counter[:-1]).all() and counter[-1] < counter[0]
-            )
-            ties = -rows.order if is_backwards else rows.order
-            order = np.lexsort((ties, keys) if counter is None else (ties, counter, keys))
-            if steps is None and times is not None and (np.diff(order) != 1).any():
-                self.notes.append("Sorted the rows by time.")
-            rows.take(order)
-        self.is_timed = times is not None and not (self.has_ends or self._flags or steps is not None)
+            rows.take(np.argsort(restarts, kind="stable"))
+            return restarts
+        if counter is None:
+            rows.take(np.argsort(keys, kind="stable"))
+            return keys
+        # Rows of equal times keep their order, which is backwards in a file that has the newest first.
+        is_backwards = (counter[1:] <= counter[:-1]).all() and counter[-1] < counter[0]
+        rows.take(np.lexsort((-rows.order if is_backwards else rows.order, counter, keys)))
+        if is_time and (np.diff(rows.order) != 1).any():
+            self.notes.append("Sorted the rows by time.")
+        return keys
 
-        if counter is not None:
-            self._drop_repeats(keys, counter, must_differ=steps is not None or self.is_timed)
-        changes = np.diff(keys[rows.order]) != 0
-        rows.ends[:-1] |= changes
+    def _mark_ends(self, keys: np.ndarray, steps: np.ndarray | None, times: np.ndarray | None) -> None:
+        rows = self.rows
+        # Without ids, an env's last row is only where the recording stopped.
+        stops = (np.diff(self.places.streams[rows.order]) != 0) & (not self.has_ids)
+        rows.cuts[:-1] |= stops
+        rows.ends[:-1] |= (np.diff(keys[rows.order]) != 0) & ~stops
         rows.ends[-1] |= self.has_ids
-        if "episode_start" in self._flags:
+        if "episode_start" in self.places.flags:
             self.has_ends = True
-            rows.ends[:-1] |= self._flags["episode_start"][rows.order[1:]]
+            rows.ends[:-1] |= self.places.flags["episode_start"][rows.order[1:]]
             # Only a list of returns shows that the last episode was played to its end.
             rows.ends[-1] |= "episode_returns" in self.table.names
         inside, where = ~rows.is_last[:-1], self.table.locator(rows.order)
@@ -207,28 +132,32 @@ class Ordering:
         if times is not None:
             strides, may_guess = np.diff(times[rows.order]), not self.has_ids and steps is None
             rows.cuts[:-1] |= time_column.gaps(
-                strides, inside, self.request.max_gap, may_guess, where, self.notes
+                strides, inside, self.places.request.max_gap, may_guess, where, self.notes
             )
 
-    def _restarts(self, counter: np.ndarray, *, is_time: bool) -> bool:
-        """Without ids, an episode ends where the count starts again."""
-        falls = counter[1:] <= counter[:-1]
+    def _restarts(self, counter: np.ndarray, *, is_time: bool) -> np.ndarray | None:
+        """Without ids, an episode ends where the count starts again. Each row's episode, if it ever does."""
+        order = np.argsort(self.places.streams, kind="stable")
+        counter, goes_on = counter[order], np.diff(self.places.streams[order]) == 0
+        falls = goes_on & (counter[1:] <= counter[:-1])
         disordered = falls & (counter[1:] != counter.min())
         if is_time:
-            return bool(
-                not disordered.any()
-                and 0 <= counter[0] == counter.min() < 1e8
-                and (counter[1:] < counter[:-1]).any()
+            is_stopwatch = (
+                not disordered.any() and 0 <= counter[0] == counter.min() < time_column.CLOCK_NUMBERS
             )
-        if disordered.any():
+            falls &= is_stopwatch and (falls & (counter[1:] < counter[:-1])).any()
+        elif disordered.any():
             row = int(disordered.argmax())
             raise ValueError(
                 f"The step number goes from {counter[row]} to {counter[row + 1]} at "
-                f"{self.table.locate(row + 1)}: expected it to rise or start again at {counter.min()}. Rows "
-                "out of order need an episode column; or if they are one run, pass "
-                f"`columns={{'time': {self.roles['step']!r}}}`."
+                f"{self.table.locate(int(order[row + 1]))}: expected it to rise or start again at "
+                f"{counter.min()}. In `columns=`, name the column of the 'episode', or of the 'env' if "
+                "several ran side by side. If the rows are one run, "
+                f"pass `columns={{'time': {self.roles['step']!r}}}`."
             )
-        return bool(falls.any())
+        episodes = np.zeros(len(order), np.int64)
+        episodes[order[1:]] = np.cumsum(falls | ~goes_on)
+        return episodes if falls.any() else None
 
     def _drop_repeats(self, keys: np.ndarray, counter: np.ndarray, *, must_differ: bool) -> None:
         order, table = self.rows.order, self.table
@@ -271,7 +200,7 @@ class Ordering:
 
     def _take_final_rows(self) -> None:
         rows = self.rows
-        only_observed = self._lacks_action[rows.order]
+        only_observed = self.places.lacks_action[rows.order]
         for name in used(self.roles.get("reward")) if only_observed.any() else ():
             only_observed &= self.table.blank(name)[rows.order]
         # Such a row may follow the one with the end flag, and then takes that over.
@@ -281,8 +210,8 @@ class Ordering:
         for flag in (rows.terminated, rows.truncated):
             flag[flagged + 1], flag[flagged] = flag[flagged], False
         only_observed &= rows.is_last
-        if "is_last" in self._flags and "next_observation" not in self.roles:
-            only_observed |= self._flags["is_last"][rows.order]
+        if "is_last" in self.places.flags and "next_observation" not in self.roles:
+            only_observed |= self.places.flags["is_last"][rows.order]
         rows.make_final(only_observed)
         if not len(rows):
             raise ValueError("No row holds a step: each has only a final observation.")
@@ -295,8 +224,8 @@ class Ordering:
             first, second = map(self.table.locate, rows.order[resumed.argmax() + np.arange(2)].tolist())
             raise ValueError(
                 f"A flag ends {first}, and the same id goes on at {second}. If rows are out of order, add a "
-                "step "
-                "column. If ids are reused, pass `columns={'episode': None}`."
+                "step column. If ids are reused, pass `columns={'episode': None}`; and if they tell envs "
+                "apart, name their column as `'env'` too."
             )
         if follows_end.any():
             self.notes.append(

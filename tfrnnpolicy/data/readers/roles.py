@@ -34,6 +34,7 @@ USUAL_NAMES = {
         "traj_id",
         "mdp_id",
     ),
+    "env": ("env_id", "env_index", "env_idx", "env"),
     "step": (
         "t",
         "step",
@@ -56,6 +57,11 @@ USUAL_NAMES = {
     "action_mask": ("action_mask", "infos/action_mask", "info/action_mask"),
 }
 _VECTORS = ("observation", "action", "next_observation", "action_mask")
+# The roles that take more than one column's name: what else, and how an error says so.
+_FORMS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(_VECTORS, (object, ", a list of names or a dict of those")),
+    "time": (str | list | tuple, ", or a list such as ['Date', 'Time']"),
+}
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\W*")
 
 
@@ -69,10 +75,8 @@ def check_columns(columns: Any) -> dict[str, Selection]:
     checked = {}
     for key, selection in (columns or {}).items():
         role = checks.one_of("a key of columns", roles.get(plain(str(key)), key), USUAL_NAMES)
-        if selection is not None and not (
-            _well_formed(selection) and (role in _VECTORS or isinstance(selection, str))
-        ):
-            forms = ", a list of names or a dict of those" if role in _VECTORS else ""
+        kinds, forms = _FORMS.get(role, (str, ""))
+        if selection is not None and not (_well_formed(selection) and isinstance(selection, kinds)):
             raise TypeError(f"`columns[{key!r}]`: expected a column's name{forms}, got {selection!r:.60}.")
         checked[role] = selection
     return checked

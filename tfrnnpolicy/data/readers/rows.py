@@ -44,6 +44,11 @@ class Rows:
         last[-1:] = True
         return last
 
+    @property
+    def episodes(self) -> np.ndarray:
+        """The number of each row's episode."""
+        return np.cumsum(self.is_last) - self.is_last
+
     def take(self, index: np.ndarray) -> None:
         """Keeps these rows, in this order."""
         for field in dataclasses.fields(self):

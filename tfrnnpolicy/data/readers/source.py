@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import inspect
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,6 +17,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfrnnpolicy._internal import checks
+from tfrnnpolicy.data.assemble import Settings
 
 # From the columns `[N, ...]` of every step, and those of the step after each, to the rewards `[N]`.
 RewardFunction = Callable[[Mapping[str, np.ndarray], Mapping[str, np.ndarray]], ArrayLike]
@@ -31,10 +33,15 @@ class NotALogError(ValueError):
 
 @dataclasses.dataclass
 class Request:
-    """One call of `Episodes.load`, which may span many files and describes each option."""
+    """One call of `Episodes.load`, which may span many files and describes each option.
+
+    Attributes:
+        text_columns: Those of the table being read whose cells stay text, even if they look like booleans.
+        reserved: The bytes unpacked so far.
+    """
 
     columns: Mapping[str, Any]
-    time_limit: int | None
+    settings: Settings
     max_bytes: int
     reward: RewardFunction | None = None
     missing: str = "error"
@@ -42,15 +49,17 @@ class Request:
     time_format: str | None = None
     header: Sequence[str] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
+    text_columns: Collection[str] = ()
     reserved: int = 0
 
     def __post_init__(self) -> None:
         self.max_bytes = checks.whole("max_bytes", self.max_bytes, "bytes")
         checks.one_of("missing", self.missing, ("error", "previous", "drop"))
-        if not (self.reward is None or callable(self.reward)):
+        if not (self.reward is None or _takes_two(self.reward)):
             raise TypeError(
-                f"`reward`: expected a function of `(step, following)`, got {self.reward!r:.60}. To name a "
-                "column, pass `columns={'reward': name}`."
+                f"`reward`: expected a function of two arguments, (step, following), "
+                f"got {self.reward!r:.60}. "
+                "To name a column, pass `columns={'reward': name}`."
             )
         if self.reward is not None and self.columns.get("reward") is not None:
             raise ValueError("`reward` and `columns['reward']` were both given. Pass only one.")
@@ -68,6 +77,14 @@ class Request:
                 f"{self.max_bytes:,}. Raise `max_bytes` if you trust the file and have the memory."
             )
 
+    def keep_as_text(self, columns: Mapping[str, str]) -> None:
+        """Sets `text_columns` to those for which `choices` lists words. `columns` is by part."""
+        self.text_columns = {
+            columns[part]
+            for part, choices in (self.settings.choices or {}).items()
+            if part in columns and any(isinstance(choice, str) for choice in choices)
+        }
+
     def refuse_table_options(self, kind: str, *, takes_columns: bool = False) -> None:
         """For formats that say themselves what each array is."""
         columns = self.columns.keys() - (
@@ -80,6 +97,16 @@ class Request:
                 f"`{name}` does not apply to {kind}, whose layout is fixed. Leave it out, or load the log "
                 "and then its `to_table()`."
             )
+
+
+def _takes_two(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:  # a built-in function need not state its arguments
+        return True
+    return True
 
 
 def in_seconds(duration: float | datetime.timedelta | None) -> float | None:

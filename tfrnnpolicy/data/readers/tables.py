@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tfrnnpolicy.data.log import Column, count_rows, join_columns, marked, naming, sizes, take_rows
-from tfrnnpolicy.data.readers.roles import Selection
+from tfrnnpolicy.data.readers.roles import Selection, is_usual
 from tfrnnpolicy.data.store import offsets_of
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -46,12 +47,16 @@ class Table(abc.ABC):
         return np.asarray(self.column(name))
 
     def blank(self, name: str) -> np.ndarray:
-        """`[N]`, the rows that have no value in a column, or NaN."""
+        """`[N]`, the rows that have no value in a column, or only NaN."""
         return blank_rows(self.column(name))
 
-    def finals(self, name: str) -> Column:
-        """A column's value after the last step of each episode, if the format has that; else None."""
-        return None
+    def has_final(self, name: str, rows: np.ndarray) -> np.ndarray:
+        """Which of these rows end an episode, after which the format has one more value in a column."""
+        return np.zeros(len(rows), bool)
+
+    def finals(self, name: str, rows: np.ndarray) -> Column:
+        """Those values, after rows that have one."""
+        raise NotImplementedError
 
     def place(self, row: int) -> str:
         """How a user finds a row in the file."""
@@ -94,10 +99,7 @@ class ArrayTable(Table):
 
 
 class EpisodeTable(Table):
-    """An `ArrayTable` for each episode.
-
-    A single value counts for its last step, and an extra row is final.
-    """
+    """An `ArrayTable` for each episode. A single flag counts for its last step, and an extra row is final."""
 
     def __init__(self, episodes: Mapping[Any, ArrayTable]) -> None:
         self._episodes = list(episodes.values())
@@ -105,7 +107,10 @@ class EpisodeTable(Table):
         self.names = list(dict.fromkeys(name for episode in self._episodes for name in episode.names))
 
     def count(self, name: str) -> int:
-        self._lengths = [(self._shape(number, name) or [0])[0] for number in range(len(self._episodes))]
+        shapes = [self._shape(number, name) for number in range(len(self._episodes))]
+        if () in shapes:
+            raise self._single_value(name, shapes.index(()))
+        self._lengths = [shape[0] for shape in shapes]
         if 0 in self._lengths:
             raise ValueError(
                 f"Episode {self._labels[self._lengths.index(0)]} has no steps: expected at least one."
@@ -123,11 +128,13 @@ class EpisodeTable(Table):
             column = join_columns(name, [first, *parts])
         return column if rows is None else take_rows(column, rows)
 
-    def finals(self, name: str) -> Column:
-        if any(self._shape(number, name)[:1] != (length + 1,) for number, length in enumerate(self._lengths)):
-            return None
-        last = np.array([-1])
-        return join_columns(name, [take_rows(_loaded(episode, name), last) for episode in self._episodes])
+    def has_final(self, name: str, rows: np.ndarray) -> np.ndarray:
+        is_longer = [self._shape(i, name)[:1] == (length + 1,) for i, length in enumerate(self._lengths)]
+        return np.isin(rows, self._offsets[1:][is_longer] - 1)
+
+    def finals(self, name: str, rows: np.ndarray) -> Column:
+        episodes = [self._episodes[number] for number in self._offsets.searchsorted(rows, "right") - 1]
+        return join_columns(name, [take_rows(_loaded(episode, name), np.array([-1])) for episode in episodes])
 
     def locate(self, row: int) -> str:
         number = int(self._offsets.searchsorted(row, "right")) - 1
@@ -142,6 +149,8 @@ class EpisodeTable(Table):
         length, shape = self._lengths[number], self._shape(number, name)
         values = _loaded(self._episodes[number], name)
         if not shape:
+            if length > 1 and is_usual(name, "reward"):
+                raise self._single_value(name, number)
             is_flag = np.asarray(values).dtype == bool or name.startswith(
                 ("term", "trunc", "done", "timeout")
             )
@@ -152,6 +161,12 @@ class EpisodeTable(Table):
                 f"its {length} steps, and for observations perhaps one more."
             )
         return values if shape[0] == length else take_rows(values, np.arange(length))
+
+    def _single_value(self, name: str, number: int) -> ValueError:
+        return ValueError(
+            f"Episode {self._labels[number]} has a single value for {name!r}: expected one for each step. If "
+            "each dict is one step, load them as a table, such as `pandas.DataFrame(steps)`."
+        )
 
     def _filled(self, name: str, first: np.ndarray, others: Any) -> Column:
         """Joins frames one episode at a time, so that they are not held twice."""
@@ -212,18 +227,32 @@ class JoinedTable(Table):
 
 
 def block(values: list[Any]) -> Column:
-    """Rows of numbers as one array if they have the same shape, and otherwise as they are."""
+    """Rows of numbers as one array if they have the same shape, and otherwise as they are. None is NaN."""
     try:
         array = np.asarray(values)
     except ValueError:
         return values
+    if array.dtype == object and all(isinstance(x, int | float | np.number | None) for x in array.flat):
+        with contextlib.suppress(OverflowError):
+            return array.astype(np.float64)
     return array if array.dtype.kind in "biuf" else values
 
 
+def by_key(column: Column) -> Column:
+    """A list of dicts that have the same keys as a dict of columns. Any other column stays as it is."""
+    first = column[0] if isinstance(column, list) and column else None
+    if not (isinstance(first, Mapping) and first):
+        return column
+    if not all(isinstance(row, Mapping) and row.keys() == first.keys() for row in column):
+        return column
+    return {key: by_key(block([row[key] for row in column])) for key in first}
+
+
 def blank_rows(column: Column) -> np.ndarray:
-    """`[N]`, the rows that are None or hold NaN."""
-    if isinstance(column, np.ndarray) and column.dtype.kind == "f":
-        return np.asarray(np.isnan(column).any(tuple(range(1, column.ndim))))
+    """`[N]`, the rows that are None or hold nothing but NaN."""
+    if isinstance(column, np.ndarray) and column.dtype.kind == "f" and column.size:
+        # `fmin` passes over NaN, and takes no array of the column's size.
+        return np.isnan(np.fmin.reduce(column, tuple(range(1, column.ndim))))
     if isinstance(column, list):
         return np.array([row is None or (isinstance(row, float) and row != row) for row in column], bool)
     return np.zeros(count_rows({"column": column}), bool)

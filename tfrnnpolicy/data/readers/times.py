@@ -10,7 +10,7 @@ from tfrnnpolicy.data.log import Where, counted
 
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 # Numbers from here on are taken for a clock's, as seconds since 1970 are, and not for durations.
-_CLOCK_NUMBERS = 1e8
+CLOCK_NUMBERS = 1e8
 # In a log that was written at a fixed rate, a step this many intervals long has lost a row.
 _LOST_ROW = 1.5
 _LONG_PAUSE = 10
@@ -22,9 +22,9 @@ def read_times(
     """Times `[N]`, in seconds or else as the numbers that were logged, and whether a clock gave them."""
     labels = labels.reshape(len(labels))
     if labels.dtype.kind in "Mm":
-        times, is_clock = (labels - labels[0]) / np.timedelta64(1, "s"), True
+        times, is_clock = (labels - np.zeros((), labels.dtype)) / np.timedelta64(1, "s"), True
     elif time_format is None and (numbers := _numbers(labels)) is not None:
-        times, is_clock = numbers, bool(numbers.min() >= _CLOCK_NUMBERS)
+        times, is_clock = numbers, bool(numbers.min() >= CLOCK_NUMBERS)
     else:
         times, is_clock = (
             np.array([_seconds(name, labels, row, time_format, where) for row in range(len(labels))]),
@@ -88,6 +88,7 @@ def _seconds(name: str, labels: np.ndarray, row: int, time_format: str | None, w
         )
         raise ValueError(
             f"`{name}` holds {text!r:.40} at {where(row)}: expected {expected}. Pass its format, such as "
-            "`time_format='%d/%m/%Y %H:%M'`, or `columns={'time': None}` to keep the rows' order."
+            "`time_format='%d/%m/%Y %H:%M'`. If the day is in another column, name both, as in "
+            "`columns={'time': ['Date', 'Time']}`. To keep the rows' order, pass `columns={'time': None}`."
         ) from None
     return (time.replace(tzinfo=time.tzinfo or datetime.UTC) - _EPOCH).total_seconds()
