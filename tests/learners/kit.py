@@ -17,10 +17,11 @@ LEARNERS = {
     "PPO": functools.partial(trp.PPO, rollout_length=8, update_epochs=1),
     "BC": trp.BC,
     "MARWIL": trp.MARWIL,
+    "IQL": trp.IQL,
     "SAC": functools.partial(trp.SAC, **_REPLAY),
     "R2D2": functools.partial(trp.R2D2, n_step=2, **_REPLAY),
 }
-ONLINE, OFFLINE = ["PPO", "SAC", "R2D2"], ["BC", "MARWIL", "SAC", "R2D2"]
+ONLINE, OFFLINE = ["PPO", "SAC", "R2D2"], ["BC", "MARWIL", "IQL", "SAC", "R2D2"]
 BOX, CHOICE = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
 
 

@@ -22,6 +22,7 @@ _SIZES = {"sequence_length": 3, "burn_in": 0, "batch_size": 32}
 BUDGETS = {
     "PPO": ({**_ROLLOUTS, "learning_rate": 0.01}, {"env_steps": 15_000, "num_envs": 64, "batch_size": 64}),
     "BC": ({"learning_rate": 0.01}, {"epochs": 60}),
+    "IQL": ({"learning_rate": 0.01}, {"epochs": 24}),
     "MARWIL": ({"beta": 2, "learning_rate": 0.005}, {"epochs": 24}),
     "SAC": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 3000, **_SIZES}),
     "R2D2": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 6000, **_SIZES}),
@@ -113,7 +114,7 @@ def test_structured_spaces_train_from_envs_and_logs(name, task):
     learner, before = learner_for(name, policy), policy.network.actor.get_weights()
     episodes = None if name == "PPO" else trp.record(policy, env, 3, seed=0, greedy=False, num_envs=1)
     sizes = {"sequence_length": 3, "burn_in": 1, "verbose": 0, "seed": 0}
-    if name in ("BC", "MARWIL"):
+    if name in ("BC", "MARWIL", "IQL"):
         history = learner.fit(episodes, epochs=1, **sizes)
     else:
         history = learner.fit(env, 128, num_envs=16, batch_size=48, prefill=episodes, **sizes)

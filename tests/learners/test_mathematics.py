@@ -128,7 +128,9 @@ def test_marwils_weight_is_bounded():
 def test_marwil_weights_by_returns_and_bootstraps_truncated_episodes(truncated):
     policy, batch = tiny(None), batch_of(logged([3], truncated=truncated), lookahead=1)
     fix_outputs(policy.network, [0, 0], 2)
-    found = learner_for("MARWIL", policy, discount=0.9, beta=2, max_weight=1.5).test_on_batch(batch)
+    found = learner_for("MARWIL", policy, discount=0.9, gae_lambda=1, beta=2, max_weight=1.5).test_on_batch(
+        batch
+    )
     paid = [*batch["rewards"][0, :3], 2.0 * truncated]
     advantages = np.array([np.polyval(paid[time:][::-1], 0.9) for time in range(3)]) - 2
     assert found["value_loss"] == pytest.approx(0.5 * np.square(advantages).mean(), 1e-5)

@@ -26,6 +26,7 @@ BUDGETS = {
         {"env_steps": 4096, "num_envs": 32},
     ),
     "BC": ({"learning_rate": 0.02}, {"epochs": 15}),
+    "IQL": ({"learning_rate": 0.02, "discount": 0.5}, {"epochs": 15}),
     "MARWIL": ({"learning_rate": 0.02, "beta": 3, "discount": 0.5}, {"epochs": 15}),
     "SAC": (_REPLAY, {"env_steps": 1536, "sequence_length": 2, "burn_in": 0}),
     "R2D2": (_REPLAY, {"env_steps": 1536, "sequence_length": 2, "burn_in": 0}),

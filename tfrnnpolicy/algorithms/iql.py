@@ -18,8 +18,8 @@ class IQL(OffPolicyLearner):
         expectile: How far above the logged actions' mean Q the value lies: 0.5 is the mean, and 1 the best.
         beta: Each logged action is cloned with the weight `exp(beta * advantage / typical advantage)`.
         max_weight: The bound on that weight.
-        q_weight: The weight of raising Q, in typical advantages, at the greedy action's continuous parts. It
-            takes them further than cloning can (Park et al. 2024). 0 is the paper's IQL.
+        q_weight: The weight of raising Q, in typical advantages, at the greedy action's continuous parts,
+            wherever the logged action's is higher. It goes further than cloning. 0 is the paper's IQL.
         n_step: Rewards summed before bootstrapping.
         discount: As in `OffPolicyLearner`, like the remaining arguments.
     """
@@ -28,6 +28,7 @@ class IQL(OffPolicyLearner):
     plays_greedily = True
     reads_previous_action = True
     default_updates = 2000
+    cuts_long_episodes = True
 
     expectile = Setting.number(0.5, 1)
     beta = Setting.number(0)
@@ -42,7 +43,7 @@ class IQL(OffPolicyLearner):
         expectile: Number = 0.8,
         beta: Number = 2.0,
         max_weight: Number = 20.0,
-        q_weight: Number = 1.0,
+        q_weight: Number = 10.0,
         n_step: int = 2,
         discount: Number = 0.97,
         target_rate: Number = 0.05,
@@ -89,12 +90,13 @@ class IQL(OffPolicyLearner):
         typical = losses.masked_deviation(advantages, mask) + 1e-6
         weights = losses.advantage_weights(advantages / typical, self.beta, self.max_weight)
         cloning = weights / losses.masked_mean(weights, mask) * losses.cloning(policy, batch["actions"], mask)
-        gain = (self.target_critic.values(lagging, policy.mode()).q - logged_q) / typical
+        # Raising Q only as far as the logged action's keeps the greedy action within the data.
+        shortfall = tf.nn.relu(logged_q - self.target_critic.values(lagging, policy.mode()).q) / typical
 
         critic_variables = [*self.critic.trainable_variables, *self.value_head.trainable_variables]
         return (
             Losses()
-            .add("policy_loss", cloning - self.q_weight * gain, variables=network.actor_variables)
+            .add("policy_loss", cloning + self.q_weight * shortfall, variables=network.actor_variables)
             .add("critic_loss", q_loss + value_loss, variables=critic_variables)
             .add(
                 "value_loss",

@@ -25,7 +25,6 @@ from tfrnnpolicy.toolkit import (
 # The default target for a discrete part, as a share of the entropy of choosing evenly among legal actions.
 _DISCRETE_ENTROPY_SHARE = 0.3
 _DEFAULT_TEMPERATURE = 0.1
-_STEPS_ON_LOGS = 5
 
 
 class _Critic(Critic):
@@ -44,16 +43,15 @@ class SAC(OffPolicyLearner):
         target_entropy: In nats per step. By default -1 for each continuous entry (on a range of 2), and 30%
             of the maximum for each discrete one.
         behavior_weight: The weight of cloning the data's actions, against Q scaled to a mean size of 1. On
-            logs, where plain SAC diverges, cloning by default weighs as much as a typical advantage.
-        n_step: Rewards summed before bootstrapping. By default 1 on an env and 5 on logs, where it credits
-            an action whose effect shows late.
+            logs, plain SAC diverges.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments.
     """
+
+    cuts_long_episodes = True
 
     temperature = Setting(Setting.number(1e-12, optional=True).check)
     tune_temperature = Setting.flag()
     target_entropy = Setting.number(optional=True)
-    n_step = Setting.whole("time steps", optional=True)
 
     def __init__(
         self,
@@ -68,7 +66,6 @@ class SAC(OffPolicyLearner):
         tune_temperature: bool = True,
         target_entropy: Number | None = None,
         behavior_weight: Number | None = None,
-        n_step: int | None = None,
         scale_rewards: bool = True,
         priority_exponent: Number = 0.0,
         importance_exponent: Number = 0.6,
@@ -101,7 +98,6 @@ class SAC(OffPolicyLearner):
         self.temperature = temperature
         self.tune_temperature = tune_temperature
         self.target_entropy = target_entropy
-        self.n_step = n_step
         self.q_networks = [_Critic(policy, number) for number in range(2)]
         self.target_networks = [_Critic(policy, number) for number in range(2)]
         for target, critic in zip(self.target_networks, self.q_networks):
@@ -133,8 +129,7 @@ class SAC(OffPolicyLearner):
         lagging = [target.values(target.features(batch), proposed) for target in self.target_networks]
         soft_value = tf.stop_gradient(Critic.expected_minimum(lagging, policy) + bonus)
         scaled = {**batch, "rewards": batch["rewards"] * self.reward_scale}
-        n_step = self.n_step or (_STEPS_ON_LOGS if self.envs is None else 1)
-        targets = returns.n_step_returns(scaled, soft_value, self.discount, n_step)
+        targets = returns.n_step_returns(scaled, soft_value, self.discount, 1)
         critics = [(critic, critic.features(batch)) for critic in self.q_networks]
         estimates = [critic.values(seen, batch["actions"]).q for critic, seen in critics]
         critic_loss = batch.get("weights", 1.0) * sum(losses.squared_error(q, targets) for q in estimates)
@@ -142,12 +137,10 @@ class SAC(OffPolicyLearner):
         # The actor maximises the soft value, and on logs stays near their actions.
         q = Critic.expected_minimum([critic.values(seen, proposed) for critic, seen in critics], policy)
         clones = tf.convert_to_tensor(self.cloning_weight) > 0
-        if self.behavior_weight is None:
-            size = losses.masked_deviation(q - tf.reduce_min(estimates, 0), mask)
-        else:
-            size = losses.masked_mean(tf.abs(q), mask)
-        cloning = self.cloning_weight * losses.cloning(policy, batch["actions"], mask & clones)
-        actor_loss = cloning - (q + bonus) / tf.where(clones, tf.stop_gradient(size) + temperature, 1.0)
+        size = tf.where(clones, tf.stop_gradient(losses.masked_mean(tf.abs(q), mask)) + temperature, 1.0)
+        actor_loss = -(q + bonus) / size + self.cloning_weight * losses.cloning(
+            policy, batch["actions"], mask & clones
+        )
 
         wanted = (
             default_entropy + network.log_action_size()

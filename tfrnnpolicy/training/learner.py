@@ -55,6 +55,8 @@ class Learner(LearnerModel):
         lookahead: How many observations past a sequence's loss steps the targets need.
         reads_previous_action: Whether batches hold `previous_action` even if the policy does not take it.
         default_updates: About how many updates `fit` makes on logs, unless it is given `epochs`.
+        cuts_long_episodes: Whether `fit`, if it is given no sizes, cuts logged episodes of over 64 steps into
+            short sequences. A critic that sees whole ones learns each one's luck by heart.
         learns_from: "logs", "envs" or both.
         default_num_envs: How many envs `fit` makes from an id or a function.
         plays_greedily: Whether `evaluate` takes the likeliest actions in an env, or samples.
@@ -64,6 +66,7 @@ class Learner(LearnerModel):
     lookahead: int = 0
     reads_previous_action: bool = False
     default_updates: int = 1500
+    cuts_long_episodes: bool = False
     learns_from: ClassVar[Sequence[str]] = ("logs",)
     default_num_envs: int = 8
     plays_greedily: bool = False

@@ -30,6 +30,8 @@ _MOST_DEFAULT_PASSES = 100 / 1500
 # Batches of images are large, and gain nothing from sharing a call.
 _BYTES_PER_CALL = 1 << 25
 _STEPS_PER_CHECKSUM = 2048
+# For a learner that cuts long episodes.
+_LONGEST_WHOLE, _SHORT_LENGTH, _SHORT_BURN_IN, _SHORT_BATCH = 64, 32, 8, 32
 
 
 class LogAlgorithm(Protocol):
@@ -37,6 +39,7 @@ class LogAlgorithm(Protocol):
 
     lookahead: int
     default_updates: int
+    cuts_long_episodes: bool
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None: ...
     def check_batch(self, batch: Any) -> Arrays: ...
@@ -138,6 +141,9 @@ class EpisodeSource(LogSource):
                 f"Workers differ in {what}: this one has {episodes!r}. Give them all the same episodes, "
                 "and each takes its own share."
             )
+        if cut == Cut() and algorithm.cuts_long_episodes and episodes.lengths.max() > _LONGEST_WHOLE:
+            sequences = episodes.plan(_SHORT_LENGTH, 1).sequences
+            cut = Cut(_SHORT_LENGTH, min(_SHORT_BATCH, sequences), _SHORT_BURN_IN)
         self.plan = episodes.plan(cut.sequence_length, cut.batch_size, cut.burn_in or 0)
         self.steps = self.plan.steps_per_epoch
         self.sequence_length = self.plan.sequence_length
