@@ -184,10 +184,29 @@ def _export(command: argparse.ArgumentParser) -> None:
     add("folder", metavar="FOLDER", help="where to write")
     add("--format", default="tf_saved_model", metavar="NAME", help="tf_saved_model (default), litert or onnx")
     add("--version", type=int, metavar="N", help="write to FOLDER/N, as TensorFlow Serving expects")
+    add("--quantize", metavar="TYPE", help="for litert: float16 or int8 weights, unless decisions change")
+    add(
+        "--check-on", metavar="SOURCE", help="the log or env to compare decisions on (default: the run's own)"
+    )
+    add("--episodes", type=int, metavar="N", help="how many to compare them on, in an env (default: 20)")
+    _wrapper_flag(command)
+    _options(command, env="gymnasium.make", load="Episodes.load, such as time_limit=500")
 
 
 def _env_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--workers", type=int, metavar="N", help="step the envs in N processes")
+    _wrapper_flag(command)
+    command.add_argument(
+        "--info-key",
+        dest="info_keys",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="report the mean of this key of info at the end of episodes; may be repeated",
+    )
+
+
+def _wrapper_flag(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--wrapper",
         dest="wrappers",
@@ -197,14 +216,6 @@ def _env_flags(command: argparse.ArgumentParser) -> None:
         metavar="NAME[=JSON]",
         help="wrap the env in a class of gymnasium.wrappers, or in module:Class, with these keyword "
         "arguments; may be repeated, innermost first",
-    )
-    command.add_argument(
-        "--info-key",
-        dest="info_keys",
-        action="append",
-        default=[],
-        metavar="KEY",
-        help="report the mean of this key of info at the end of episodes; may be repeated",
     )
 
 

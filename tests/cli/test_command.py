@@ -158,6 +158,15 @@ def test_an_animation_shows_each_step_of_an_env_from_the_working_folder(trained)
         assert (image.n_frames, image.size, image.info["duration"]) == (5, (12, 8), 200)
 
 
+def test_a_quantised_export_is_checked_on_the_runs_env_or_on_a_log(trained):
+    line = "export run small --format litert --quantize float16"
+    found = result(f"{line} --episodes 3 --env-option length=4")["quantization"]
+    assert (found["weights"], found["episodes"], found["steps"]) == ("float16", 3, 12)
+    trp.record("run/export", ENV, 2, seed=0).save("played.npz")
+    assert result(f"{line} --check-on played.npz")["quantization"]["episodes"] == 2
+    assert "leave out `--episodes`" in command(f"{line} --check-on played.npz --episodes 1")[2]
+
+
 def test_export_and_inspect(trained):
     assert result("export run served --version 3")["path"] == str(Path("served/3"))
     export, policy = result("inspect served"), result("inspect run/policy.keras")
@@ -212,6 +221,8 @@ def test_inspect_gives_a_log_with_its_plan():
         ("inspect broken.keras", "broken.keras: it is damaged"),
         ("export run/export elsewhere", "is not a policy"),
         ("export run elsewhere --format tflite", "'litert'"),
+        ("export run elsewhere --quantize int8", "needs the format 'litert'"),
+        (f"export run elsewhere --check-on {ENV}", "are for `--quantize`"),
     ],
 )
 def test_a_mistake_gives_one_message_and_writes_nothing(trained, line, message):

@@ -60,14 +60,15 @@ def test_an_export_replaces_an_earlier_one(cases, tmp_path, monkeypatch, exchang
 def test_an_export_deletes_nothing_that_is_not_its_own(cases, tmp_path, monkeypatch):
     case = cases("lstm")
     shutil.copytree(case.export("onnx"), tmp_path / "annotated")
+    shutil.copytree(case.export("tf_saved_model"), tmp_path / "extended")
     (tmp_path / "foreign").mkdir()
     (tmp_path / "empty").mkdir()
     monkeypatch.chdir(tmp_path / "empty")
-    for file in ("annotated/notes.txt", "foreign/policy.json", "file"):
+    for file in ("annotated/notes.txt", "extended/assets.extra/mine", "foreign/policy.json", "file"):
         (tmp_path / file).write_text("{}")
     before = contents(tmp_path)
     refusals = {"annotated": "notes.txt", "foreign": "policy.json", "file": "is a file", "empty": "working"}
-    for name, message in refusals.items():
+    for name, message in (refusals | {"extended": "assets.extra/mine"}).items():
         with pytest.raises(FileExistsError, match=message):
             case.policy.export(tmp_path / name)
     assert contents(tmp_path) == before

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from pathlib import Path
 
 import keras
@@ -131,6 +132,41 @@ def test_a_bad_row_is_flagged_and_disturbs_no_other(cases, format, core, name, b
     assert_close(trees.take(found, [0, 2]), trees.take(expected, [0, 2]), 0)
     kept = case.policy.initial_state(1)[0] if name == "state" else inputs["state"][1]
     assert_close(found["next_state"][1], kept, 0)
+
+
+@pytest.mark.parametrize(
+    ("core", "name", "cut"),
+    [
+        ("lstm", "observation", np.s_[:, :1]),
+        ("lstm", "observation", np.s_[:1]),
+        ("lstm", "state", np.s_[:, :1]),
+        ("lstm", "is_first", np.s_[:1]),
+        ("user", "action_mask", np.s_[:, :1]),
+        ("gru", "previous_reward", np.s_[:1]),
+        ("transformer", "observation/jobs/size", np.s_[..., :1]),
+        ("transformer", "observation/jobs/size", np.s_[:, :1]),
+        ("transformer", "observation/jobs/lengths", np.s_[:1]),
+    ],
+)
+def test_an_input_of_the_wrong_shape_is_an_error_or_not_valid(cases, format, core, name, cut):
+    case = cases(core)
+    runner = load(case.export(format))
+    takes = runner.signatures["serving_default"].inputs
+    arrays = takes.flatten(good_inputs(case))
+    wrong = [array[cut] if port.name == name else array for port, array in zip(takes.ports, arrays)]
+    try:
+        valid = runner.run(takes.unflatten(wrong))["valid"]
+    except Exception as error:  # each runtime has its own
+        assert re.search("(?i)shape|dimensions", str(error))
+    else:
+        assert not valid.any()
+    assert runner.run(takes.unflatten(arrays))["valid"].all()
+
+
+def test_tensorflows_own_loader_does_not_broadcast_either(cases):
+    step = tf.saved_model.load(cases("lstm").export("tf_saved_model")).signatures["serving_default"]
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[1,1\]"):
+        step(observation=tf.constant([[0.5]]), state=tf.zeros([1, 16]), is_first=tf.constant([True]))
 
 
 def test_is_first_ignores_the_state_and_the_step_before(case, format):

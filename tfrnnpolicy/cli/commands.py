@@ -16,8 +16,10 @@ from tfrnnpolicy._internal import files
 from tfrnnpolicy.cli import sources
 from tfrnnpolicy.cli.animation import save_animation
 from tfrnnpolicy.cli.run_folder import RunFolder
-from tfrnnpolicy.export import runtime
+from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.export import description, exporter, runtime
 from tfrnnpolicy.offline.estimate import estimate_return
+from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout import evaluation
 from tfrnnpolicy.rollout.memory import memory_curve
 
@@ -53,7 +55,7 @@ def _env_to_play(path: Path, arguments: Namespace) -> Callable[..., gym.Env[Any,
     options, wrappers = dict(arguments.env_options), arguments.wrappers
     if arguments.env is not None:
         return sources.env_maker(arguments.env, options, wrappers)
-    folder = next((one for one in (path, path.parent) if (one / sources.SETTINGS_FILE).is_file()), None)
+    folder = _run_folder_of(path)
     settings = None if folder is None else RunFolder(folder).read_settings()
     if folder is None or settings is None or os.path.isabs(settings["source"]):
         reason = "is not in a run folder" if settings is None else "was trained on a log"
@@ -62,6 +64,10 @@ def _env_to_play(path: Path, arguments: Namespace) -> Callable[..., gym.Env[Any,
     sources.check_not_inside(folder, [settings["source"], *(name for name, _ in stored)])
     wrappers = [*stored, *wrappers]
     return sources.env_maker(settings["source"], settings["source_options"] | options, wrappers)
+
+
+def _run_folder_of(path: Path) -> Path | None:
+    return next((one for one in (path, path.parent) if (one / sources.SETTINGS_FILE).is_file()), None)
 
 
 def estimate(arguments: Namespace) -> Result:
@@ -77,9 +83,46 @@ def estimate(arguments: Namespace) -> Result:
 
 
 def export(arguments: Namespace) -> Result:
-    policy = sources.load_policy(files.local_path(arguments.policy))
-    path = policy.export(arguments.folder, arguments.format, arguments.version)
-    return f"Exported to {path}", {"path": path, "format": arguments.format}
+    source, quantize = files.local_path(arguments.policy), arguments.quantize
+    exporter.check_options(arguments.format, quantize, has_episodes=quantize is not None)
+    policy = sources.load_policy(source)
+    episodes = _episodes_to_check_on(policy, source, arguments)
+    path = policy.export(
+        arguments.folder, arguments.format, arguments.version, quantize=quantize, episodes=episodes
+    )
+    text, facts = f"Exported to {path}", {"path": path, "format": arguments.format}
+    if quantize is None:
+        return text, facts
+    checked = description.read(Path(path))["quantization"]
+    text += f", with {quantize} weights: {checked['changed_steps']:,} of {checked['steps']:,} actions changed"
+    return text, {**facts, "quantization": checked}
+
+
+def _episodes_to_check_on(policy: Policy, path: Path, arguments: Namespace) -> Episodes | None:
+    """Those of the log or the env that `--check-on` names, or else of the run's own."""
+    source, load_options = arguments.check_on, dict(arguments.load_options)
+    for_env = arguments.env_options or arguments.wrappers or arguments.episodes is not None
+    if arguments.quantize is None:
+        if source or load_options or for_env:
+            raise ValueError(
+                "`--check-on` and its options are for `--quantize`. Add that, or leave them out."
+            )
+        return None
+    if source is None:
+        folder = _run_folder_of(path)
+        settings = None if folder is None else RunFolder(folder).read_settings()
+        if settings is None:
+            raise ValueError(f"{path} is not in a run folder. Name an env or a log with `--check-on`.")
+        if os.path.isabs(settings["source"]):
+            source, load_options = settings["source"], settings["source_options"] | load_options
+    is_log = source is not None and sources.is_log(source)
+    if for_env if is_log else load_options:
+        flags = "`--episodes`, `--env-option` and `--wrapper`" if is_log else "`--load-option`"
+        raise ValueError(f"The check is on {'a log' if is_log else 'an env'}: leave out {flags}.")
+    if is_log:
+        return sources.load_episodes(source, load_options)
+    make = _env_to_play(path, Namespace(**vars(arguments), env=source))
+    return evaluation.record(policy, make, 20 if arguments.episodes is None else arguments.episodes, seed=0)
 
 
 def inspect(arguments: Namespace) -> Result:

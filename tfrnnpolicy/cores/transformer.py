@@ -69,6 +69,15 @@ class Transformer(Core):
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
 
+def state_bases(core: Transformer) -> list[np.ndarray]:
+    """For each part of the state, orthonormal columns `[width, rank]` that span its last axis.
+
+    A step's keys and values are one affine map of `units` numbers, so they need about half their width.
+    """
+    maps = [np.vstack([block.key_value.kernel, block.key_value.bias]) for block in core.blocks]
+    return [np.eye(1), *(np.linalg.qr(matrix.T.astype(float))[0] for matrix in maps)]
+
+
 class _Window:
     """Which step may attend to which, worked out once for all blocks.
 

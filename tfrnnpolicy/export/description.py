@@ -24,7 +24,7 @@ def write(
         "kind": _KIND,
         "format_version": _FORMAT_VERSION,
         "format": format,
-        "files": sorted([FILE, *(entry.name for entry in model.parent.iterdir())]),
+        "files": sorted({FILE, *entries(model.parent)}),
         "model_sha256": hashlib.sha256(model.read_bytes()).hexdigest(),
         **facts,
         "signatures": {
@@ -34,6 +34,11 @@ def write(
         "interface": interface.to_json(),
     }
     (model.parent / FILE).write_text(json.dumps(description, indent=1, allow_nan=False) + "\n", "utf-8")
+
+
+def entries(folder: Path) -> set[str]:
+    """The relative path of every file and folder below `folder`."""
+    return {entry.relative_to(folder).as_posix() for entry in folder.rglob("*")}
 
 
 def read(folder: Path) -> dict[str, Any]:

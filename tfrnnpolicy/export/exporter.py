@@ -2,42 +2,79 @@
 
 from __future__ import annotations
 
-import json
+import functools
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tfrnnpolicy._internal import checks, files
-from tfrnnpolicy.export import description, litert, onnx, runtime, saved_model
+from tfrnnpolicy.data.store import Store
+from tfrnnpolicy.export import description, litert, onnx, requests, runtime, saved_model, shapes
+from tfrnnpolicy.export.compact import has_compact_state
+from tfrnnpolicy.export.decisions import check_decisions
 from tfrnnpolicy.export.formats import FORMATS
 from tfrnnpolicy.export.graph import freeze
 from tfrnnpolicy.export.publish import published
-from tfrnnpolicy.export.signature import Signature
+from tfrnnpolicy.export.signature import COMPACT, STATE_BYTES
 from tfrnnpolicy.export.step import signature_of, weights_id
 from tfrnnpolicy.export.verify import example, verify
 from tfrnnpolicy.network.network import Network
 
-_WRITERS = {"tf_saved_model": saved_model.write, "litert": litert.write, "onnx": onnx.write}
 
-
-def export_network(net: Network, path: files.PathLike, format: str, version: int | None) -> str:
+def export_network(
+    net: Network,
+    path: files.PathLike,
+    format: str,
+    version: int | None,
+    quantize: str | None = None,
+    episodes: Store | None = None,
+) -> str:
     """Writes `net` to the folder `path`, or `path/<version>`, and returns that folder."""
-    file, names, _ = FORMATS[checks.one_of("format", format, FORMATS)]
+    check_options(format, quantize, has_episodes=episodes is not None)
     target = Path(path)
     if version is not None:
         target /= str(checks.whole("version", version, "exports", 0))
+    file, names, _ = FORMATS[format]
+    if format == "tf_saved_model" and has_compact_state(net):
+        names += COMPACT
     signatures = [signature_of(net, name) for name in names]
+    write = {
+        "tf_saved_model": saved_model.write,
+        "litert": functools.partial(litert.write, quantize=quantize),
+        "onnx": onnx.write,
+    }[format]
+    guard = shapes.by_reshaping if format == "litert" else shapes.by_comparing
+    facts: dict[str, Any] = {"state_size": net.state_size, "weights_id": weights_id(net)}
     with published(target, versioned=version is not None) as draft:
-        _WRITERS[format](freeze(net, signatures), signatures, draft / file)
+        write(freeze(net, signatures, guard), signatures, draft / file)
         if format == "tf_saved_model":
-            (draft / "request.json").write_text(_request(net, signatures[0]), "utf-8")
-        facts = {"state_size": net.state_size, "weights_id": weights_id(net)}
-        interface = net.interface.without_critic()
-        description.write(draft / file, format, interface, signatures, facts)
-        verify(net, runtime.load(draft))
+            requests.write(draft, signatures, example(net) | {"seed": np.zeros((1, 2)), STATE_BYTES: [b""]})
+        describe = functools.partial(description.write, draft / file, format, net.interface.without_critic())
+        describe(signatures, facts)
+        runner = runtime.load(draft)
+        verify(net, runner, exact=quantize is None)
+        if quantize is not None and episodes is not None:
+            checked = check_decisions(net, runner, episodes, quantize)
+            describe(signatures, facts | {"quantization": {"weights": quantize, **checked}})
     return str(target)
 
 
-def _request(net: Network, signature: Signature) -> str:
-    """The body of a call to TensorFlow Serving's `:predict` that starts an episode."""
-    arrays = signature.inputs.flatten(example(net))
-    inputs = {port.name: array.tolist() for port, array in zip(signature.inputs.ports, arrays)}
-    return json.dumps({"signature_name": signature.name, "inputs": inputs}, allow_nan=False) + "\n"
+def check_options(format: str, quantize: str | None, *, has_episodes: bool) -> None:
+    checks.one_of("format", format, FORMATS)
+    if quantize is None:
+        if has_episodes:
+            raise ValueError(
+                "`episodes` are for checking a quantised export. Pass `quantize`, or leave them out."
+            )
+        return
+    checks.one_of("quantize", quantize, litert.QUANTIZATIONS)
+    if format != "litert":
+        raise ValueError(
+            f"`quantize` needs the format 'litert', got {format!r}. Change it, or leave that out."
+        )
+    if not has_episodes:
+        raise ValueError(
+            "`quantize` needs `episodes`, on which the export's decisions are compared with the policy's. "
+            "Pass `episodes=trp.record(policy, env)`, or a log from `Episodes.load`."
+        )

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tfrnnpolicy._internal import framework
-from tfrnnpolicy.export.signature import Port, Signature
+from tfrnnpolicy.export.compact import CompactState
+from tfrnnpolicy.export.shapes import Guard
+from tfrnnpolicy.export.signature import COMPACT, Port, Signature
 from tfrnnpolicy.export.step import served_step
 from tfrnnpolicy.network.network import Network
 
@@ -20,26 +23,28 @@ _NOTES = ("_XlaMustCompile", "_XlaCompile", "_noinline", "_gradient_op_type", "_
 
 
 def tensor_spec(port: Port) -> tf.TensorSpec:
-    return tf.TensorSpec(port.shape, port.dtype, port.node)
+    return tf.TensorSpec(port.shape, tf.as_dtype(port.dtype), port.node)
 
 
 def output_node(signature: Signature, port: Port) -> str:
     return f"{signature.name}/{port.node}"
 
 
-def freeze(net: Network, signatures: Sequence[Signature]) -> GraphDef:
+def freeze(net: Network, signatures: Sequence[Signature], guard: Guard) -> GraphDef:
     """Traces the signatures into one graph, in which they share inputs and weights.
 
     Its inputs are named by `Port.node`, and its outputs by `output_node`.
     """
     ports = {port.node: port for signature in signatures for port in signature.inputs.ports}
+    compact = CompactState(net) if any(signature.name in COMPACT for signature in signatures) else None
 
     def steps(*arrays: Any) -> list[Any]:
         given, outputs = dict(zip(ports, arrays)), []
-        for _, inputs, results in signatures:
+        for name, inputs, results in signatures:
             with tf.name_scope("step"):
                 values = inputs.unflatten([given[port.node] for port in inputs.ports])
-                outputs += results.flatten(served_step(net, values))
+                step = compact.step if compact and name in COMPACT else functools.partial(served_step, net)
+                outputs += results.flatten(guard(step, values))
         return outputs
 
     traced = tf.function(steps, autograph=False).get_concrete_function(*map(tensor_spec, ports.values()))

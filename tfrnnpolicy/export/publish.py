@@ -60,6 +60,7 @@ def _check_target(target: Path, versioned: bool) -> None:
     except (ValueError, KeyError, TypeError):
         ours = set()
     others = sorted({entry.name for entry in target.iterdir()} - ours)
+    others = others or sorted(description.entries(target) - ours)  # such as a user's own `assets.extra`
     if others:
         raise FileExistsError(
             f"{target} holds {others[:5]}, which an export would delete: expected a new or empty folder, "

@@ -30,12 +30,7 @@ def read_onnx(model: bytes, signature: Signature) -> Call:
 
 
 def read_litert(model: bytes, signature: Signature) -> Call:
-    litert = litert_runtime()
-    interpreter = litert.Interpreter(
-        model_content=model,
-        num_threads=1,
-        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
-    )
+    interpreter = litert_runtime().Interpreter(model_content=model, num_threads=1)
     # The signature's own runner resizes and reallocates on every call, which costs more than a step.
     runner = interpreter.get_signature_runner(signature.name)
     inputs = [runner.get_input_details()[port.name]["index"] for port in signature.inputs.ports]

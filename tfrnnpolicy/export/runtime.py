@@ -12,7 +12,7 @@ import numpy as np
 from tfrnnpolicy._internal import files
 from tfrnnpolicy.export import description as descriptions
 from tfrnnpolicy.export.formats import FORMATS, MODEL_FILES
-from tfrnnpolicy.export.signature import GREEDY, SAMPLE, Call, Signature, signature
+from tfrnnpolicy.export.signature import COMPACT, GREEDY, SAMPLE, Call, Signature, signature
 from tfrnnpolicy.spaces.interface import Interface
 
 
@@ -51,14 +51,15 @@ class Runner:
             self._calls[name] = self._prepare(self.signatures[name])
         return self._calls[name]
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], name: str | None = None) -> dict[str, Any]:
         """All outputs of one step. Bad rows raise nothing: see `valid`.
 
         Args:
             inputs: The interface's dense inputs `[B, ...]`, `state` `[B, state_size]` and, to sample, `seed`
                 `[B, 2]`. Other entries are ignored.
+            name: The signature; by default `SAMPLE` if there is a seed, and else `GREEDY`.
         """
-        name = GREEDY if inputs.get("seed") is None else SAMPLE
+        name = name or (GREEDY if inputs.get("seed") is None else SAMPLE)
         call = self._calls.get(name) or self.prepare(name)
         _, takes, gives = self.signatures[name]
         arrays = [np.asarray(array, port.dtype) for array, port in zip(takes.flatten(inputs), takes.ports)]
@@ -73,9 +74,8 @@ def load(path: files.PathLike) -> Runner:
         format = FORMATS[description["format"]]
         interface = Interface.from_json(description["interface"])
         value = any(port["name"] == "value" for port in description["signatures"][GREEDY]["outputs"])
-        found = [
-            signature(name, interface, description["state_size"], value=value) for name in format.signatures
-        ]
+        names = [*format.signatures, *(name for name in COMPACT if name in description["signatures"])]
+        found = [signature(name, interface, description["state_size"], value=value) for name in names]
         if any(description["signatures"][name]["inputs"] != inputs.to_json() for name, inputs, _ in found):
             raise ValueError("the spaces and the inputs disagree")
     except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:

@@ -14,13 +14,21 @@ from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import Group, Items, Spec
 
 GREEDY, SAMPLE = "serving_default", "sample"
+# The same two steps, with each row's state as a short string of bytes.
+COMPACT_GREEDY, COMPACT_SAMPLE = "compact", "compact_sample"
+COMPACT = (COMPACT_GREEDY, COMPACT_SAMPLE)
+# TensorFlow Serving writes an output as base64 only if its name ends in "_bytes".
+STATE_BYTES, NEXT_STATE_BYTES = "state_bytes", "next_state_bytes"
 
 # Runs a signature: arrays in the order of its inputs to arrays in the order of its outputs.
 Call = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 
 
 class Port:
-    """One input or output. `None` in its shape is a free axis: the batch, or the width of a list."""
+    """One input or output. `None` in its shape is a free axis: the batch, or the width of a list.
+
+    Strings of bytes have the dtype `object`.
+    """
 
     def __init__(self, name: str, dtype: Any, shape: Sequence[int | None]):
         self.name, self.dtype, self.shape = name, np.dtype(dtype), tuple(shape)
@@ -31,7 +39,8 @@ class Port:
         return re.sub(r"[^a-z0-9]", "_", self.name.lower())
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape)}
+        dtype = "string" if self.dtype == object else self.dtype.name
+        return {"name": self.name, "dtype": dtype, "shape": list(self.shape)}
 
 
 class Ports:
@@ -72,11 +81,15 @@ class Signature(NamedTuple):
 
 
 def signature(name: str, interface: Interface, state_size: int, *, value: bool) -> Signature:
-    """The signature `GREEDY` or `SAMPLE`, for an interface without critic-only keys."""
+    """One of the signatures named above, for an interface without critic-only keys."""
+    if name in COMPACT:
+        state, next_state = (Port(key, object, [None]) for key in (STATE_BYTES, NEXT_STATE_BYTES))
+    else:
+        state, next_state = (Port(key, "float32", [None, state_size]) for key in ("state", "next_state"))
     taken: set[str] = set()
     inputs = {
         "observations": _ports(interface.observation, "observation", 1, taken),
-        "state": Port("state", "float32", [None, state_size]),
+        state.name: state,
         "is_first": Port("is_first", bool, [None]),
     }
     if interface.masked:
@@ -86,11 +99,11 @@ def signature(name: str, interface: Interface, state_size: int, *, value: bool) 
         inputs["previous_action"] = _ports(interface.action, "previous_action", 1, taken)
     if interface.previous_reward:
         inputs["previous_reward"] = Port("previous_reward", "float32", [None])
-    if name == SAMPLE:
+    if name in (SAMPLE, COMPACT_SAMPLE):
         inputs["seed"] = Port("seed", "int32", [None, 2])
     outputs = {
         "action": _ports(interface.action, "action", 1, taken),
-        "next_state": Port("next_state", "float32", [None, state_size]),
+        next_state.name: next_state,
         "log_prob": Port("log_prob", "float32", [None]),
         **({"value": Port("value", "float32", [None])} if value else {}),
         "valid": Port("valid", bool, [None]),

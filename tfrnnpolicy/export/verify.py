@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy.distributions import ActionDistribution
+from tfrnnpolicy.export.compact import CompactState
 from tfrnnpolicy.export.runtime import Runner
-from tfrnnpolicy.export.signature import SAMPLE
+from tfrnnpolicy.export.signature import COMPACT, NEXT_STATE_BYTES, STATE_BYTES
 from tfrnnpolicy.export.step import chooser, runs_critic
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.probes import random_inputs
@@ -23,13 +24,17 @@ _TOLERANCE, _LOG_PROB_TOLERANCE = 2e-4, 2e-3
 _NOT_FINITE = "The policy holds or gives NaN or infinity, so it is not exported. Has training diverged?"
 
 
-def verify(net: Network, runner: Runner) -> None:
-    """Raises unless every signature agrees with `net`, with resets, empty lists, NaN padding and bad rows."""
+def verify(net: Network, runner: Runner, *, exact: bool = True) -> None:
+    """Raises unless every signature agrees with `net`, with resets, empty lists, NaN padding and bad rows.
+
+    A quantised export is not `exact`: all but its numbers are checked here, and `decisions` checks those.
+    """
     # A ReLU or an argmax can swallow NaN, so the outputs alone would not tell.
     if not all(np.isfinite(weight.numpy()).all() for weight in net.weights):
         raise ValueError(_NOT_FINITE)
     random = np.random.default_rng(0)
     for name in runner.signatures:
+        run = _with_plain_state(net, runner, name) if name in COMPACT else runner.run
         state, tried = net.initial_state(_STEPS[0][0]).numpy(), False
         for rows, width in _STEPS:
             inputs = random_inputs(runner.interface, random, rows, width)
@@ -37,14 +42,14 @@ def verify(net: Network, runner: Runner) -> None:
                 # A user's encoder may be undefined on random input, but not on its padding observation.
                 inputs |= example(net)
             inputs["state"] = state[:rows]
-            if name == SAMPLE:
+            if "seed" in runner.signatures[name].inputs.tree:
                 inputs["seed"] = random.integers(2**31, size=(rows, 2), dtype="int32")
             try:
-                outputs = runner.run(inputs)
-                spoiled = runner.run({**inputs, "state": inputs["state"] * np.nan})
+                outputs = run(inputs)
+                spoiled = run({**inputs, "state": inputs["state"] * np.nan})
             except Exception as error:  # each runtime has errors of its own
                 raise _failure(runner, f"it does not run ({error!s:.300})") from error
-            problem, usable = _difference(net, inputs, outputs)
+            problem, usable = _difference(net, inputs, outputs, exact)
             if problem:
                 raise _failure(runner, problem)
             if not np.array_equal(spoiled["valid"], outputs["valid"] & inputs["is_first"]):
@@ -60,7 +65,21 @@ def example(net: Network) -> dict[str, Any]:
     return inputs | {"is_first": np.ones(1, bool), "state": np.zeros((1, net.state_size), "float32")}
 
 
-def _difference(net: Network, inputs: dict[str, Any], outputs: dict[str, Any]) -> tuple[str | None, bool]:
+def _with_plain_state(net: Network, runner: Runner, name: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """A compact signature, made to take and give the state as the others do."""
+    compact = CompactState(net)
+
+    def run(inputs: dict[str, Any]) -> dict[str, Any]:
+        with tf.device("CPU"):
+            outputs = runner.run({**inputs, STATE_BYTES: compact.encode(inputs["state"]).numpy()}, name)
+            return {**outputs, "next_state": compact.decode(outputs[NEXT_STATE_BYTES]).numpy()}
+
+    return run
+
+
+def _difference(
+    net: Network, inputs: dict[str, Any], outputs: dict[str, Any], exact: bool
+) -> tuple[str | None, bool]:
     """What is wrong with `outputs`, if anything; and whether the live network gave any finite row."""
     scores = []
 
@@ -91,7 +110,7 @@ def _difference(net: Network, inputs: dict[str, Any], outputs: dict[str, Any]) -
             gap = np.abs(ours[counted] - theirs[counted]).max(initial=0)
             tolerance = _LOG_PROB_TOLERANCE if name == "log_prob" else _TOLERANCE
             size = np.abs(ours[counted & np.isfinite(score)]).max(initial=1)
-            if not gap <= (0 if discrete else tolerance * size):
+            if exact and not gap <= (0 if discrete else tolerance * size):
                 return f"`{name}` differs from the live policy's by {gap:.3g}", False
     return None, bool(rows.any())
 

@@ -323,16 +323,29 @@ class Policy(Supervised):
         batch["state"] = inputs.checked_state(state, self.network.state_size, batch)
         return self._acting.decide(batch, greedy=greedy, seed=seed)
 
-    def export(self, path: files.PathLike, format: str = "tf_saved_model", version: int | None = None) -> str:
+    def export(
+        self,
+        path: files.PathLike,
+        format: str = "tf_saved_model",
+        version: int | None = None,
+        *,
+        quantize: str | None = None,
+        episodes: Episodes | None = None,
+    ) -> str:
         """Writes the policy for serving, checked against this one, and returns the path written.
 
         Args:
             path: A folder.
             format: "tf_saved_model", "litert" or "onnx".
             version: If given, the export goes to `path/<version>`, which must not exist yet.
+            quantize: "float16" or "int8", to store the weights of a LiteRT export in fewer bits.
+            episodes: Real episodes, which `quantize` needs. If the export decides otherwise than this policy
+                on them, it is refused with a `ValueError`.
         """
+        interface = self.network.interface.without_critic()
+        store = None if episodes is None else adapting.checked_store(interface, episodes, "`episodes`")
         folder = files.local_path(path)
-        export = functools.partial(export_network, self.network, folder, format, version)
+        export = functools.partial(export_network, self.network, folder, format, version, quantize, store)
         return Cluster(self.distribute_strategy).done_by_chief(export)
 
     def summary(
