@@ -4,27 +4,34 @@ import collections
 import ctypes
 import functools
 import gc
+import logging
 import re
 import statistics
 import tempfile
 import time
 import timeit
+import tracemalloc
+from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
+import h5py
 import harness
 import numpy as np
 import ours
+import pyarrow.parquet as pq
 import workload as w
 
 import tfrnnpolicy as trp
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.presets import CORES
 from tfrnnpolicy.training.engine import Engine
+from tfrnnpolicy.training.means import RunningMeans
 from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL
-from tfrnnpolicy.training.updates import Updater
+from tfrnnpolicy.training.updates import Outcome, Updater
 
 PYTHON = w.WORKLOADS["python"]
 
@@ -74,8 +81,8 @@ def items() -> dict:
     """An update on lists of 25 items, and of 250, with the pooling encoder."""
     space, cases = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (4,)), stack=True), []
     for count in (25, 250):
-        lists = trp.Padded(np.ones((16, 32, count, 4), "f"), np.full((16, 32), count))
-        batch = {"observations": lists, "actions": np.ones((16, 32), int)}
+        padded = trp.Padded(np.ones((16, 32, count, 4), "f"), np.full((16, 32), count))
+        batch = {"observations": padded, "actions": np.ones((16, 32), int)}
         cases.append((trp.LSTMPolicy(space, gym.spaces.Discrete(2)), batch))
     return {"pooling": update_costs(cases)}
 
@@ -119,8 +126,8 @@ def acting_memory() -> dict:
     policy, readings = trp.LSTMPolicy(space, gym.spaces.Discrete(2)), []
     for _ in range(6):
         for size, width in rng.integers(1, [33, 201], (1000, 2)):
-            lists = trp.Padded(np.ones((size, width, 4), "f"), rng.integers(0, width + 1, size))
-            policy.act(lists, policy.initial_state(size))
+            padded = trp.Padded(np.ones((size, width, 4), "f"), rng.integers(0, width + 1, size))
+            policy.act(padded, policy.initial_state(size))
         readings.append(resident())
     return {"mb": readings}
 
@@ -164,32 +171,96 @@ def logs() -> dict:
     return {"million": results[1_000_000], "ten_million": results[10_000_000]}
 
 
+def frame_log(size: int) -> trp.Episodes:
+    frames = np.random.default_rng(0).integers(256, size=(6_000 * size, 84, 84, 1), dtype=np.uint8)
+    ends = np.arange(len(frames)) % 100 == 99
+    return trp.Episodes.from_arrays(frames, ends.astype(int), ends, ends)
+
+
+def list_log(steps: int, width: int, longest: int = 10_000) -> trp.Episodes:
+    """Lists of 3 items with `width` numbers each, but for one of `longest`."""
+    items = np.random.default_rng(0).random((3 * steps + longest, width), "f")
+    lengths = np.where(np.arange(steps) == 77, longest, 3)
+    rows, ends = np.split(items, np.cumsum(lengths))[:-1], np.arange(steps) % 100 == 99
+    space = gym.spaces.Sequence(gym.spaces.Box(0, 1, (width,)), stack=True)
+    return trp.Episodes.from_arrays(rows, ends.astype(int), ends, ends, observation_space=space)
+
+
+def save_by_episode(episodes: trp.Episodes, path: Path) -> None:
+    with h5py.File(path, "w") as file:
+        for number, episode in enumerate(episodes.to_list()):
+            for name, array in episode.items():
+                file[f"episode_{number}/{name}"] = array
+
+
+def save_parquet(episodes: trp.Episodes, path: Path) -> None:
+    pq.write_table(episodes.to_table(), path, use_dictionary=False)
+
+
+def loading_cost(episodes: trp.Episodes, save: Callable[[trp.Episodes, Path], None], path: Path) -> dict:
+    """Loading, splitting and taking statistics: the least CPU time and the highest peak of three runs."""
+    save(episodes, path)
+    policy, runs = trp.LSTMPolicy.from_episodes(episodes), []
+    for _ in range(3):
+        idle, start = reset_peak(), time.process_time()
+        policy.adapt(trp.Episodes.load(path).split(0.1)[0])
+        runs.append((time.process_time() - start, resident("VmHWM") - idle))
+    data = sum(array.nbytes for array in trees.flatten(lists.to_stored(episodes._store.steps))) / 2**20
+    return {"cpu_seconds": min(runs)[0], "mb": max(mb for _, mb in runs), "data_mb": data}
+
+
+def mapped_cost(path: Path) -> dict:
+    """The most that NumPy and Python allocate while a memory-mapped log is checked, split and trained on."""
+    mapped = np.lib.format.open_memmap(path, "w+", np.float32, (200_000, 512))
+    np.random.default_rng(0).random(dtype=np.float32, out=mapped)
+    ends = np.arange(len(mapped)) % 100 == 99
+    learner = trp.BC(trp.LSTMPolicy(gym.spaces.Box(0, 1, (512,)), gym.spaces.Discrete(2), units=16))
+
+    def train(steps: int) -> None:
+        log = {"obs": np.load(path, mmap_mode="r"), "action": ends.astype(int), "reward": ends, "done": ends}
+        episodes = trp.Episodes.load({name: array[:steps] for name, array in log.items()})
+        learner.fit(episodes.split(0.1)[0], epochs=1, batch_size=8, verbose=0)
+
+    train(20_000)  # compiles
+    tracemalloc.start()
+    train(len(mapped))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return {"mb": peak / 2**20, "data_mb": mapped.nbytes / 2**20}
+
+
+def batch_shapes(longest: int) -> list[tuple[int, ...]]:
+    """The sequences, time steps and item slots that each call of an epoch of BC is given."""
+    episodes, shapes = list_log(20_000, 2, longest), []
+
+    def count(updater: Updater, windows: dict, rows: np.ndarray, meanwhile: object = None) -> Outcome:
+        shapes.append(windows["observations"].values.shape[:3])
+        return Outcome(RunningMeans({"loss": 1.0}, 1), len(rows), np.ones(rows.shape))
+
+    with mock.patch.object(Updater, "update", count):
+        trp.BC(trp.LSTMPolicy.from_episodes(episodes)).fit(episodes, epochs=1, verbose=0)
+    return shapes
+
+
 def large_logs() -> dict:
-    """Loading a saved log, splitting it and taking its statistics, at one and at ten times the size."""
-
-    def frames(size: int) -> np.ndarray:
-        return np.random.default_rng(0).integers(256, size=(6_000 * size, 84, 84, 1), dtype=np.uint8)
-
-    def lists_with_an_outlier(size: int) -> list[np.ndarray]:
-        usual = np.ones((3, 32), "f")
-        return [np.ones((10_000, 32), "f") if step == 77 else usual for step in range(100_000 * size)]
-
-    results = {}
+    """Logs of frames and of lists with one outlier, at one and ten times the size; and training on them."""
+    logging.getLogger("tfrnnpolicy").setLevel(logging.ERROR)
+    results = collections.defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        for make in (frames, lists_with_an_outlier):
-            results[make.__name__] = []
-            for size in (1, 10):
-                observations, path = make(size), Path(folder) / "log.npz"
-                ends = np.arange(len(observations)) % 100 == 99
-                episodes = trp.Episodes.from_arrays(observations, ends.astype(int), ends, ends)
-                episodes.save(path)
-                policy = trp.LSTMPolicy.from_episodes(episodes)
-                del observations, episodes
-                idle, start = reset_peak(), time.perf_counter()
-                policy.adapt(trp.Episodes.load(path).split(0.1)[0])
-                found = {"seconds": time.perf_counter() - start, "mb": resident("VmHWM") - idle}
-                results[make.__name__].append(found | {"arrays_mb": path.stat().st_size / 2**20})
-    return results
+        path = Path(folder) / "log"
+        for size in (1, 10):
+            episodes = frame_log(size)
+            results["frames_npz"].append(loading_cost(episodes, trp.Episodes.save, path))
+            results["frames_hdf5"].append(loading_cost(episodes, save_by_episode, path))
+            episodes = list_log(100_000 * size, 32)
+            results["lists_npz"].append(loading_cost(episodes, trp.Episodes.save, path))
+            results["lists_parquet"].append(loading_cost(episodes, save_parquet, path))
+        mapped = mapped_cost(path)
+    return {
+        **results,
+        "memory_map": mapped,
+        "batches": {"usual": batch_shapes(3), "outlier": batch_shapes(10_000)},
+    }
 
 
 def replay() -> dict:

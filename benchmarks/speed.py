@@ -137,7 +137,16 @@ PARTS = {
     "until_solved": until_solved,
     **{
         name: scaling(name)
-        for name in ("sequences", "items", "masks", "acting_memory", "long_run", "logs", "replay")
+        for name in (
+            "sequences",
+            "items",
+            "masks",
+            "acting_memory",
+            "long_run",
+            "logs",
+            "large_logs",
+            "replay",
+        )
     },
     "latency": lambda: in_process("latency.py"),
     "workers": lambda: in_process("workers.py"),

@@ -79,6 +79,11 @@ def own_list(episodes, rng, folder):
     return Episodes.from_list(Episodes.from_list(episodes).to_list())
 
 
+def parquet_in_groups(episodes, rng, folder):
+    pq.write_table(pa.Table.from_pylist(rows_of(episodes, rng)), folder / "log", row_group_size=3)
+    return folder / "log"
+
+
 def json_steps(episodes, rng, folder):
     return write_lines(folder / "log.jsonl", rows_of(episodes, rng))
 
@@ -288,7 +293,7 @@ def rllib_repeating(episodes, rng, folder):
 WITHOUT_FINALS = [d3rlpy_1, d3rlpy_2, lerobot]
 LAYOUTS = [pandas_frame, polars_frame, own_table, own_list, json_steps, csv_folder, padded_arrays, rlds]
 LAYOUTS += [*WITHOUT_FINALS, robomimic, torchrl, imitation_folder, rllib_cut, rllib_repeating]
-LAYOUTS += [torchrl_buffer, json_array, json_episodes, frame_list, envs_side_by_side]
+LAYOUTS += [parquet_in_groups, torchrl_buffer, json_array, json_episodes, frame_list, envs_side_by_side]
 
 
 @pytest.mark.parametrize("write", LAYOUTS)

@@ -106,7 +106,7 @@ def test_columns_map_nested_observations(tmp_path, kind):
     }
     path = tmp_path / "log"
     if kind == "parquet":
-        pq.write_table(pa.table(table), path)
+        pq.write_table(pa.table(table), path, row_group_size=1)
     else:
         text = io.StringIO()
         csv.writer(text).writerows([table, *zip(*table.values())])
@@ -163,6 +163,6 @@ def test_a_folder_shares_its_inferred_spaces(tmp_path):
 
 def test_a_parquet_null_is_named_with_its_row(tmp_path):
     table = {"obs": [[0.5, 1], [1, None]], "action": [0, 1], "reward": np.ones(2), "episode": ["a", "b"]}
-    pq.write_table(pa.table(table), tmp_path / "log")
+    pq.write_table(pa.table(table), tmp_path / "log", row_group_size=1)
     with pytest.raises(ValueError, match="'obs' is empty at episode b, row 1"):
         Episodes.load(tmp_path / "log")

@@ -178,6 +178,11 @@ def _same(first: Any, second: Any) -> bool:
     return bool(np.all(first == second))
 
 
+def shifted(where: Where, start: int) -> Where:
+    """Names the rows of a part that begins at row `start`."""
+    return lambda row: where(start + row)
+
+
 def marked(count: int, rows: Any) -> np.ndarray:
     """`count` booleans, true at `rows`."""
     flags = np.zeros(count, bool)

@@ -13,7 +13,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.convert import item_places
-from tfrnnpolicy.data.log import Where
+from tfrnnpolicy.data.log import Where, shifted
 from tfrnnpolicy.spaces import dense, graphs, masks
 from tfrnnpolicy.spaces.spec import MASK_KEY, Graph, Group, Items, Spec, leaves, observation_spec
 
@@ -61,11 +61,7 @@ def _chunks(values: Tree, where: Where) -> Iterator[tuple[Tree, np.ndarray, Wher
     stride = max(1, _CHUNK_BYTES * count // max(sum(array.nbytes for array in arrays), 1))
     for start in range(0, count, stride):
         real = np.ones(min(stride, count - start), bool)
-        yield trees.take(values, slice(start, start + stride)), real, _shifted(where, start)
-
-
-def _shifted(where: Where, start: int) -> Where:
-    return lambda row: where(start + row)
+        yield trees.take(values, slice(start, start + stride)), real, shifted(where, start)
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from tfrnnpolicy._internal import tensors
 # Sums an array over the workers of a cluster.
 Total = Callable[[ArrayLike], np.ndarray]
 
-_NUMBERS_AT_ONCE = 1 << 20
+_NUMBERS_AT_ONCE = 1 << 18
 # A deviation below this share of the mean is float32's rounding.
 _RESOLUTION = 2.0**-24
 

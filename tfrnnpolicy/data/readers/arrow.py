@@ -1,27 +1,22 @@
-"""Arrow tables, in Parquet and IPC files or in memory.
-
-Lists and structs become the arrays and dicts of a space.
-"""
+"""Arrow tables, in Parquet and IPC files or in memory."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy._internal.lists import Packed
-from tfrnnpolicy.data.convert import item_places
-from tfrnnpolicy.data.log import Column, Log, Where
+from tfrnnpolicy.data.log import Column, Log, take_rows
 from tfrnnpolicy.data.readers import cells, layouts
+from tfrnnpolicy.data.readers.arrow_columns import library, to_column
 from tfrnnpolicy.data.readers.roles import Selection, check_columns, used
 from tfrnnpolicy.data.readers.source import Request, decoding
 from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable, Table
-from tfrnnpolicy.data.validation import MISSING_ADVICE
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -34,10 +29,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}
 # The first bytes of an LZ4 and of a Zstandard frame, which an IPC file puts after a buffer's unpacked size.
 _FRAME_STARTS = (0x184D2204, 0xFD2FB528)
 _MOST_COMPRESSION = 50_000
-
-
-def library(purpose: str = "Reading Arrow and Parquet") -> ModuleType:
-    return checks.require("pyarrow", "logs", purpose)
+_VALUES_AT_ONCE = 1 << 16
 
 
 def read_parquet(path: Path, request: Request) -> list[Log | Table]:
@@ -57,7 +49,7 @@ def read_ipc(path: Path, request: Request) -> list[Log | Table]:
 def of(table: pa.Table, request: Request) -> Table:
     """A table in memory, with a step in each row; or as `imitation` has it, an episode."""
     names = table.column_names
-    steps = ArrowTable(table.schema, table.num_rows, table.column, request)
+    steps = ArrowTable(table.schema, table.num_rows, lambda name: table.column(name).chunks, request)
     if not {"obs", "acts", "terminal"} <= {*names} or "indices" in names:
         return layouts.with_next(steps)
     columns = {name: steps.column(name) for name in ("obs", "acts", "rews", "terminal") if name in names}
@@ -90,9 +82,20 @@ def parquet_table(path: Path, request: Request) -> ArrowTable:
         schema = parquet.read_schema(path)
     request.reserve(size)
 
-    def load(name: str) -> pa.ChunkedArray:
-        with parquet.ParquetFile(path, read_dictionary=texts, page_checksum_verification=True) as file:
-            return file.read([name], use_threads=False).column(name)
+    def load(name: str) -> Iterator[pa.Array]:
+        # Decoding takes several times the values' size, so it is done a few rows at a time.
+        values = sum(chunk.num_values for chunk in chunks if chunk.path_in_schema.startswith(name))
+        rows = max(_VALUES_AT_ONCE * metadata.num_rows // max(values, 1), 1)
+        with parquet.ParquetFile(
+            path,
+            read_dictionary=texts,
+            page_checksum_verification=True,
+            buffer_size=1 << 20,
+            pre_buffer=False,
+        ) as file:
+            for group in range(len(groups)):
+                for batch in file.iter_batches(rows, [group], [name], use_threads=False):
+                    yield batch.column(name)
 
     return ArrowTable(schema, metadata.num_rows, load, request)
 
@@ -112,38 +115,6 @@ def open_ipc(path: Path, request: Request) -> pa.Table:
     return table
 
 
-def to_column(name: str, array: pa.Array, where: Where, request: Request) -> Column:
-    """An Arrow array as NumPy arrays and `Packed` lists, without a Python object for each number."""
-    types = library().types
-    array = getattr(array, "storage", array)  # An extension type, such as a tensor, wraps a plain one.
-    # A missing number becomes NaN, for `missing` to deal with.
-    is_number = types.is_floating(array.type) or types.is_integer(array.type)
-    if array.null_count and not (is_number and request.missing != "error"):
-        row = int(array.is_null().to_numpy(zero_copy_only=False).argmax())
-        raise ValueError(f"The column {name!r} is empty at {where(row)}: expected a value. {MISSING_ADVICE}")
-    if types.is_dictionary(array.type):
-        values, indices = to_column(name, array.dictionary, where, request), array.indices.to_numpy()
-        if values.dtype == object:
-            request.reserve(int(np.fromiter(map(len, values), np.int64)[indices].sum()))
-        return values[indices]
-    if types.is_struct(array.type):
-        fields = zip(array.type, array.flatten())
-        return {field.name: to_column(f"{name}/{field.name}", part, where, request) for field, part in fields}
-    if not (
-        types.is_list(array.type) or types.is_large_list(array.type) or types.is_fixed_size_list(array.type)
-    ):
-        if types.is_string_view(array.type):
-            array = array.cast(library().large_string())
-        values = array.to_numpy(zero_copy_only=False)
-        return values.astype(np.float64) if types.is_decimal(array.type) else values
-
-    lengths = array.value_lengths().to_numpy().astype(np.int32)
-    items = to_column(name, array.flatten(), item_places(lengths, where), request)
-    if isinstance(items, np.ndarray) and len(lengths) and (lengths == lengths[0]).all():
-        return items.reshape(len(lengths), lengths[0], *items.shape[1:])
-    return Packed(items, lengths)
-
-
 def _stated_layout(schema: pa.Schema) -> dict[str, Selection]:
     """The roles that a schema gives to columns which it still has."""
     with decoding("the table's metadata"):
@@ -155,8 +126,10 @@ def _stated_layout(schema: pa.Schema) -> dict[str, Selection]:
 
 
 class ArrowTable(Table):
+    """`load` gives a column in chunks, one after another."""
+
     def __init__(
-        self, schema: pa.Schema, count: int, load: Callable[[str], pa.ChunkedArray], request: Request
+        self, schema: pa.Schema, count: int, load: Callable[[str], Iterable[pa.Array]], request: Request
     ) -> None:
         self.names = schema.names
         self._count, self._load, self._request = count, load, request
@@ -166,34 +139,47 @@ class ArrowTable(Table):
         return self._count
 
     def column(self, name: str, rows: np.ndarray | None = None) -> Column:
-        array, where = self.array(name), self.locator(rows)
-        column = to_column(name, array if rows is None else array.take(rows), where, self._request)
-        if isinstance(column, np.ndarray) and column.shape[1:] == () and isinstance(column[0], str | bytes):
+        if rows is None:
+            column = to_column(name, self.chunks(name), self.locate, self._request)
+        else:
+            distinct, places = np.unique(rows, return_inverse=True)
+            column = to_column(name, self._taken(name, distinct), self.locator(distinct), self._request)
+            column = column if np.array_equal(distinct, rows) else take_rows(column, places)
+        if isinstance(column, np.ndarray) and column.ndim == 1 and isinstance(column[0], str | bytes):
             with decoding(f"the column {name!r}"):
-                text = np.strings.strip(
-                    np.array([c if isinstance(c, str) else c.decode() for c in column], "T")
-                )
-            return cells.parse(name, text, None, where, self._request)
+                text = np.array([cell if isinstance(cell, str) else cell.decode() for cell in column], "T")
+            return cells.parse(name, np.strings.strip(text), None, self.locator(rows), self._request)
         return column
 
     def labels(self, name: str) -> np.ndarray:
-        return np.asarray(to_column(name, self.array(name), self.place, self._request))
+        return np.asarray(to_column(name, self.chunks(name), self.place, self._request))
 
     def blank(self, name: str) -> np.ndarray:
-        array = self.array(name)
-        blank = array.is_null(nan_is_null=True).to_numpy(zero_copy_only=False).copy()
-        types, values = library().types, getattr(array, "dictionary", array)
-        is_text = types.is_string(values.type) or types.is_large_string(values.type)
-        if is_text and self._request.missing != "error" and not blank.all():
-            text = to_column(name, array.drop_null(), self.place, self._request)
+        types, nulls, texts = library().types, [], []
+        for chunk in self.chunks(name):
+            nulls.append(chunk.is_null(nan_is_null=True).to_numpy(zero_copy_only=False))
+            kind = getattr(chunk, "dictionary", chunk).type
+            if self._request.missing != "error" and (types.is_string(kind) or types.is_large_string(kind)):
+                texts.append(chunk.drop_null())
+        blank = np.concatenate(nulls)
+        if texts:
+            text = to_column(name, texts, self.place, self._request)
             blank[~blank] = cells.is_missing(np.strings.strip(text.astype("T")))
         return blank
 
-    def array(self, name: str) -> pa.Array:
+    def chunks(self, name: str) -> Iterator[pa.Array]:
+        arrow, count = library(), 0
         with decoding(f"the column {name!r}"):
-            chunks = self._load(name)
-            if len(chunks) != self._count:
-                raise EOFError(f"it has {len(chunks)} of {self._count} rows")
-            if library().types.is_string_view(chunks.type):
-                chunks = chunks.cast(library().large_string())
-            return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+            for chunk in self._load(name):
+                count += len(chunk)
+                yield chunk.cast(arrow.large_string()) if arrow.types.is_string_view(chunk.type) else chunk
+            if count != self._count:
+                raise EOFError(f"it has {count} of {self._count} rows")
+
+    def _taken(self, name: str, rows: np.ndarray) -> Iterator[pa.Array]:
+        """The chunks with only these rows, which rise."""
+        start = 0
+        for chunk in self.chunks(name):
+            first, end = rows.searchsorted([start, start + len(chunk)])
+            yield chunk.take(rows[first:end] - start)
+            start += len(chunk)

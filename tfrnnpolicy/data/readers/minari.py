@@ -198,14 +198,14 @@ def _arrow_episodes(folder: Path, count: int, request: Request) -> Iterator[_Fet
         if path.suffix != ".parquet":
             return arrow.open_ipc(path, request)
         table = arrow.parquet_table(path, request)
-        return library.table({name: table.array(name) for name in table.names})
+        return library.table({name: library.chunked_array(table.chunks(name)) for name in table.names})
 
     def fetch(array: Any, path: tuple[Any, ...]) -> np.ndarray | None:
         for key in map(str, path):
             if not library.types.is_struct(array.type) or array.type.get_field_index(key) < 0:
                 return None
             array = array.field(key)
-        return arrow.to_column("/".join(map(str, path)), array, "row {}".format, request)
+        return arrow.to_column("/".join(map(str, path)), [array], "row {}".format, request)
 
     for index in range(count):
         tables = [load(path) for path in sorted((folder / str(index)).glob("part-*"))]
