@@ -23,6 +23,7 @@ lint: .venv/test.installed
 benchmark: .venv/test.installed peers
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/report_speed.py
+	$(BIN)/python benchmarks/report_logs.py
 
 # The learning results that benchmarks/results/learning lacks.
 results: .venv/test.installed

@@ -29,8 +29,9 @@ def large_logs() -> str:
     beside_outlier = max(width for count, _, width in batches["outlier"] if count > 1)
     return (
         f"{table('Log|Data, MB|CPU seconds|Time grows|Peak memory over data', rows)}\n\n"
-        f"Loading, splitting and an epoch of BC on a memory map of {number(mapped['data_mb'])} MB allocate at "
-        f"most {number(mapped['mb'])} MB in\nNumPy and Python. On 20,000 lists of 3 items, BC's batches have "
+        f"Loading, splitting and an epoch of BC on a memory map of {number(mapped['data_mb'])} MB allocate "
+        f"at most {number(mapped['mb'])} MB in\nNumPy and Python. "
+        "On 20,000 lists of 3 items, BC's batches have "
         f"{usual} item slots for each step. With one\nlist of 10,000 among them they have {beside_outlier}, "
         "apart from that list's own update."
     )

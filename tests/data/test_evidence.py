@@ -77,6 +77,18 @@ def test_json_objects_can_be_opened_and_hide_no_text_among_numbers(load):
     assert episodes.to_list()[0]["observations"]["grip"].tolist() == [1]
     with pytest.raises(ValueError, match="line 1, which holds 'n/a'"):
         load(lines("n/a", 1.5), columns={"observation": "arm"})
+    with pytest.raises(ValueError, match="`observation/x` holds numbers that are written as text"):
+        load(lines("0.5", "1.5"), columns={"observation": "arm"})
+
+
+@pytest.mark.parametrize("other", [[1, 2], [1, "mixed"]])
+def test_a_frame_prefers_its_column_of_times_to_its_index_and_has_no_twins(other):
+    days = pd.date_range("2025", periods=2)
+    frame = pd.DataFrame(steps(2, timestamp=days, other=other), index=days[::-1])
+    assert field(Episodes.load(frame), "observations") == [[0.5, 1.5]]
+    assert field(Episodes.load(frame.drop(columns="timestamp")), "observations") == [[1.5, 0.5]]
+    with pytest.raises(ValueError, match=r"several columns named \['reward'\]"):
+        Episodes.load(frame.rename(columns={"other": "reward"}))
 
 
 def test_large_whole_actions_are_quantities():

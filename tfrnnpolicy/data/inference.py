@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from tfrnnpolicy.spaces.spec import MASK_KEY, MAX_DEPTH
 # Whole numbers that span more values than this are taken for quantities, not for categories.
 MAX_CATEGORIES = 4096
 
+_DECIMAL = re.compile(r"-?\d+\.\d+")
 _ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
 _CONTAINERS = spaces.Dict | spaces.Tuple | spaces.Sequence | spaces.Graph | spaces.OneOf
 # Gives the space of some arrays `[N, ...]`, told whether their rows are the items of lists.
@@ -136,6 +138,10 @@ def _infer(
             f"`{name}` differs between the files, {' and '.join(sorted(forms))}: expected one shape."
         )
     if any(array.dtype.kind not in "biuf" for array in arrays):
+        if any(array.size and _DECIMAL.fullmatch(str(array.flat[0])) for array in arrays):
+            raise ValueError(
+                f"`{name}` holds numbers that are written as text: expected numbers. Remove the quotes."
+            )
         if "/" in name and name.startswith("observation"):
             return spaces.Text(1)
         raise ValueError(

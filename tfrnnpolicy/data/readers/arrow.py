@@ -14,7 +14,7 @@ from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy.data.log import Column, Log, take_rows
 from tfrnnpolicy.data.readers import cells, layouts
 from tfrnnpolicy.data.readers.arrow_columns import library, to_column
-from tfrnnpolicy.data.readers.roles import Selection, check_columns, used
+from tfrnnpolicy.data.readers.roles import Selection, check_columns, is_usual, used
 from tfrnnpolicy.data.readers.source import Request, decoding
 from tfrnnpolicy.data.readers.tables import ArrayTable, EpisodeTable, Table
 
@@ -120,7 +120,8 @@ def _stated_layout(schema: pa.Schema) -> dict[str, Selection]:
     with decoding("the table's metadata"):
         stated = check_columns(json.loads((schema.metadata or {}).get(LAYOUT, "{}")))
     layout = {role: selection for role, selection in stated.items() if {*used(selection)} <= {*schema.names}}
-    if _INDEX in schema.names and library().types.is_timestamp(schema.field(_INDEX).type):
+    has_times = any(is_usual(name, "time") for name in schema.names)
+    if _INDEX in schema.names and not has_times and library().types.is_timestamp(schema.field(_INDEX).type):
         layout["time"] = _INDEX
     return layout
 

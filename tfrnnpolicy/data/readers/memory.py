@@ -69,7 +69,11 @@ def episodes_table(episodes: Iterable[Any]) -> Table:
 
 def _pandas_columns(frame: Any) -> dict[str, Column]:
     """Of a frame that has no Arrow form: some column mixes numbers with text, or holds images."""
-    is_timed = frame.index.dtype.kind == "M" and frame.index.name is None
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()].tolist()
+        raise ValueError(f"The data frame has several columns named {repeated!s:.200}. Rename or drop them.")
+    has_times = any(is_usual(str(name), "time") for name in frame.columns)
+    is_timed = frame.index.dtype.kind == "M" and frame.index.name is None and not has_times
     if is_timed or any(frame.index.names):
         frame = frame.reset_index(names="timestamp" if is_timed else None)
     return {
