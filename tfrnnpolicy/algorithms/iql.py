@@ -18,8 +18,9 @@ class IQL(OffPolicyLearner):
         expectile: How far above the logged actions' mean Q the value lies: 0.5 is the mean, and 1 the best.
         beta: Each logged action is cloned with the weight `exp(beta * advantage / typical advantage)`.
         max_weight: The bound on that weight.
-        q_weight: The weight of raising Q, in typical advantages, at the greedy action's continuous parts,
-            wherever the logged action's is higher. It goes further than cloning. 0 is the paper's IQL.
+        q_weight: The weight of raising Q at the greedy action's continuous parts, which takes them further
+            than cloning can (Park et al. 2024). 0 is the paper's IQL.
+        q_margin: How far it is raised above the logged action's, in typical advantages.
         n_step: Rewards summed before bootstrapping.
         discount: As in `OffPolicyLearner`, like the remaining arguments.
     """
@@ -34,6 +35,7 @@ class IQL(OffPolicyLearner):
     beta = Setting.number(0)
     max_weight = Setting.number(1)
     q_weight = Setting.number(0)
+    q_margin = Setting.number(0)
     n_step = Setting.whole("time steps", fixed=True)
 
     def __init__(
@@ -43,7 +45,8 @@ class IQL(OffPolicyLearner):
         expectile: Number = 0.8,
         beta: Number = 2.0,
         max_weight: Number = 20.0,
-        q_weight: Number = 10.0,
+        q_weight: Number = 5.0,
+        q_margin: Number = 1.0,
         n_step: int = 2,
         discount: Number = 0.97,
         target_rate: Number = 0.05,
@@ -65,6 +68,7 @@ class IQL(OffPolicyLearner):
         self.beta = beta
         self.max_weight = max_weight
         self.q_weight = q_weight
+        self.q_margin = q_margin
         self.n_step = self.lookahead = n_step
         self.critic = Critic(policy, sees_actions=True)
         self.target_critic = Critic(policy, sees_actions=True)
@@ -90,8 +94,9 @@ class IQL(OffPolicyLearner):
         typical = losses.masked_deviation(advantages, mask) + 1e-6
         weights = losses.advantage_weights(advantages / typical, self.beta, self.max_weight)
         cloning = weights / losses.masked_mean(weights, mask) * losses.cloning(policy, batch["actions"], mask)
-        # Raising Q only as far as the logged action's keeps the greedy action within the data.
-        shortfall = tf.nn.relu(logged_q - self.target_critic.values(lagging, policy.mode()).q) / typical
+        # Q is raised only until it leads the logged action's by a margin, since it is a guess far away.
+        lead = (self.target_critic.values(lagging, policy.mode()).q - logged_q) / typical
+        shortfall = tf.nn.relu(self.q_margin - lead)
 
         critic_variables = [*self.critic.trainable_variables, *self.value_head.trainable_variables]
         return (
