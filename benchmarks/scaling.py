@@ -48,7 +48,7 @@ def reset_peak() -> float:
     return resident()
 
 
-def update_costs(cases: list[tuple[trp.Policy, dict]]) -> list[dict]:
+def update_costs(cases: list[tuple[trp.Policy, dict]], timer=timeit.default_timer) -> list[dict]:
     """The time and the memory of one compiled BC update on each `(policy, batch)`. They take turns."""
     updates, costs = [], []
     for policy, batch in cases:
@@ -61,7 +61,7 @@ def update_costs(cases: list[tuple[trp.Policy, dict]]) -> list[dict]:
         before, inputs = reset_peak(), sum(array.nbytes for array in trees.flatten(windows)) / 2**20
         updates[-1]()
         costs.append({"mb": resident("VmHWM") - before + inputs})
-    turns = [[timeit.timeit(update, number=1) for update in updates] for _ in range(7)]
+    turns = [[timeit.timeit(update, timer=timer, number=1) for update in updates] for _ in range(7)]
     return [
         {**cost, "ms": 1e3 * seconds / UPDATES_PER_CALL} for cost, seconds in zip(costs, np.median(turns, 0))
     ]

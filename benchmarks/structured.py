@@ -17,8 +17,9 @@ import tfrnnpolicy as trp
 
 SEEDS = (0, 1, 2)
 EPISODES = 500
-# Nodes and edges. Widths are rounded up to powers of two, so the last is the worst case: 16 times the slots.
-SIZES = ((100, 400), (100, 4000), (100, 500), (100, 5000))
+# Nodes and edges, in pairs. Widths are rounded up to powers of two, so ten times the edges take 8 times the
+# slots in the first pair and 16 times in the second.
+SIZES = ((200, 800), (200, 8000), (200, 1000), (200, 10_000))
 ORDERS, ROUTE = (
     runpy.run_path(str(harness.HERE.parent / "examples" / f"{n}.py")) for n in ("orders", "route")
 )
@@ -37,13 +38,13 @@ RUNS = {
     "route": (
         ROUTE["make_policy"],
         ROUTE["Route"],
-        20_000,
+        30_000,
         {"32_nodes": functools.partial(ROUTE["Route"], 32)},
     ),
     "route_as_a_set": (
         functools.partial(ROUTE["make_policy"], env=nodes_as_a_set),
         nodes_as_a_set,
-        20_000,
+        30_000,
         {},
     ),
 }
@@ -82,7 +83,7 @@ def edges() -> dict:
         policy = trp.GRUPolicy(gym.spaces.Graph(features, features), gym.spaces.Discrete(nodes), pointer="")
         return policy, {"observations": graphs, "actions": np.ones(steps, int)}
 
-    costs = scaling.update_costs([case(*size) for size in SIZES])
+    costs = scaling.update_costs([case(*size) for size in SIZES], time.process_time)
     result = [{"nodes": nodes, "edges": edges, **cost} for (nodes, edges), cost in zip(SIZES, costs)]
     print(harness.rounded(result))
     return {"updates": result}

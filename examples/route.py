@@ -63,7 +63,7 @@ def make_policy(seed: int, env=Route) -> trp.Policy:
     return trp.GRUPolicy.from_env(env, pointer="", units=32, seed=seed)
 
 
-def main(env_steps: int = 20_000, seed: int = 0) -> float:
+def main(env_steps: int = 30_000, seed: int = 0) -> float:
     policy = make_policy(seed)
     trp.PPO(policy).fit(Route, env_steps=env_steps, seed=seed)
     for nodes in (16, 32):

@@ -195,7 +195,7 @@ def check_values(
 def member(spec: Group, value: Any, key: Any) -> Any:
     """`value[key]`, with an error that names the part that is missing."""
     if isinstance(spec, Graph) and isinstance(value, spaces.GraphInstance):
-        if "edges" not in spec.children and value.edges is not None and np.size(value.edges):
+        if "edges" not in spec.children and value.edges is not None and list(value.edges):
             raise ValueError(
                 f"`{spec.name}` has `edges`, and its space has no `edge_space`. Give it one, or pass "
                 "`edges=None` for links without features."
