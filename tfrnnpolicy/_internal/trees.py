@@ -92,7 +92,7 @@ def where(rows: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
 
     def pick(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         if first.shape != second.shape:
-            widest = np.maximum(first.shape, second.shape)
+            widest = np.maximum(first.shape, second.shape).tolist()
             first, second = grow(first, widest), grow(second, widest)
         return np.where(rows.reshape(-1, *[1] * (first.ndim - 1)), first, second)
 
