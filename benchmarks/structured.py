@@ -1,6 +1,6 @@
 """Conditional actions and graphs: what the two examples learn, and what a graph's edges cost.
 
-python benchmarks/structured.py [learning] [edges]
+python benchmarks/structured.py [learning] [edge_time] [edge_memory]
 """
 
 import functools
@@ -12,6 +12,7 @@ import gymnasium as gym
 import harness
 import numpy as np
 import scaling
+import tensorflow as tf
 
 import tfrnnpolicy as trp
 
@@ -68,27 +69,45 @@ def learning() -> dict:
     return {name: [learn(name, seed) for seed in SEEDS] for name in RUNS}
 
 
-def edges() -> dict:
-    """An update of a default policy that points at nodes, on 2 sequences of 4 random graphs."""
+def cloning_case(nodes: int, edges: int) -> tuple[trp.Policy, dict]:
+    """A default policy that points at nodes, and a batch of 2 sequences of 4 random graphs."""
     rng, steps = np.random.default_rng(0), (2, 4)
     features = gym.spaces.Box(-9, 9, (4,))
+    arrays = {
+        "nodes": rng.normal(size=(*steps, nodes, 4)),
+        "edges": rng.normal(size=(*steps, edges, 4)),
+        "edge_links": rng.integers(nodes, size=(*steps, edges, 2)),
+    }
+    graphs = {key: trp.Padded(values, np.full(steps, values.shape[2])) for key, values in arrays.items()}
+    policy = trp.GRUPolicy(gym.spaces.Graph(features, features), gym.spaces.Discrete(nodes), pointer="")
+    return policy, {"observations": graphs, "actions": np.ones(steps, int)}
 
-    def case(nodes: int, edges: int) -> tuple[trp.Policy, dict]:
-        arrays = {
-            "nodes": rng.normal(size=(*steps, nodes, 4)),
-            "edges": rng.normal(size=(*steps, edges, 4)),
-            "edge_links": rng.integers(nodes, size=(*steps, edges, 2)),
-        }
-        graphs = {key: trp.Padded(values, np.full(steps, values.shape[2])) for key, values in arrays.items()}
-        policy = trp.GRUPolicy(gym.spaces.Graph(features, features), gym.spaces.Discrete(nodes), pointer="")
-        return policy, {"observations": graphs, "actions": np.ones(steps, int)}
 
-    costs = scaling.update_costs([case(*size) for size in SIZES], time.process_time)
-    result = [{"nodes": nodes, "edges": edges, **cost} for (nodes, edges), cost in zip(SIZES, costs)]
-    print(harness.rounded(result))
-    return {"updates": result}
+def edge_time() -> dict:
+    """The CPU time of a compiled BC update."""
+    costs = scaling.update_costs([cloning_case(*size) for size in SIZES], time.process_time)
+    return {"updates": [{"nodes": n, "edges": m, "ms": cost["ms"]} for (n, m), cost in zip(SIZES, costs)]}
 
+
+def edge_memory() -> dict:
+    """The peak of TensorFlow's allocator in such an update. Without XLA, whose buffers it does not count."""
+    learner, found = trp.BC(cloning_case(*SIZES[0])[0]), []
+    learner.compile(learner.optimizer, jit_compile=False)
+    for nodes, edges in SIZES:
+        batch = cloning_case(nodes, edges)[1]
+        learner.train_on_batch(batch)
+        tf.config.experimental.reset_memory_stats("CPU:0")
+        before = tf.config.experimental.get_memory_info("CPU:0")["current"]
+        learner.train_on_batch(batch)
+        peak = tf.config.experimental.get_memory_info("CPU:0")["peak"]
+        found.append({"nodes": nodes, "edges": edges, "mb": (peak - before) / 2**20})
+    return {"updates": found}
+
+
+PARTS = {part.__name__: part for part in (learning, edge_time, edge_memory)}
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["learning", "edges"]:
-        harness.save(f"structured_{part}", {"learning": learning, "edges": edges}[part]())
+    for name in sys.argv[1:] or PARTS:
+        result = PARTS[name]()
+        print(name, harness.rounded(result))
+        harness.save(f"structured_{name}", result)

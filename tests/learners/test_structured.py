@@ -1,6 +1,7 @@
 """Graphs, alternatives and conditional actions on their whole way: envs, learners, files and exports."""
 
 import functools
+import itertools
 
 import gymnasium as gym
 import keras
@@ -121,6 +122,7 @@ def test_episodes_and_the_policy_come_back_from_their_files(policy, tmp_path):
     copies = [
         trp.Episodes.load(tmp_path / "games.npz"),
         trp.Episodes.from_list(episodes.to_list(), **spaces_of),
+        trp.Episodes.load(episodes.to_table(), **spaces_of),
     ]
     for copy in copies:
         assert copy.observation_space == Game().observation_space
@@ -165,6 +167,28 @@ def test_a_log_of_members_is_read_and_its_faults_are_named(policy):
     log["observations"][2]["map"] = graph._replace(edges=np.array([0]), edge_links=np.array([[0, 8]]))
     with pytest.raises(ValueError, match=r"`observation/map` has the edge \[0, 8\] at .*2, to a node"):
         trp.Episodes.from_list([log], **spaces_of)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Graph(BOX, None),
+        spaces.Graph(spaces.Dict(place=BOX, kind=spaces.Discrete(2)), BOX),
+        spaces.OneOf([BOX, spaces.Discrete(3)]),
+        spaces.OneOf([spaces.Discrete(2), spaces.Discrete(3)]),
+    ],
+)
+def test_a_whole_observation_comes_back_from_a_list_of_members(space):
+    space.seed(0)
+    members = [space.sample() for _ in range(6)]
+    logs = [
+        {"observations": [first], "actions": [1], "rewards": [0], "truncated": [True], FINAL: final}
+        for first, final in itertools.pairwise(members)
+    ]
+    episodes = trp.Episodes.from_list(logs, observation_space=space)
+    for copy in (episodes, trp.Episodes.from_list(episodes.to_list(), observation_space=space)):
+        for episode, final in zip(copy.to_list(), members[1:], strict=True):
+            np.testing.assert_equal(episode[FINAL], final)
 
 
 @pytest.mark.parametrize("place", ["info", "action_mask", "legal"])

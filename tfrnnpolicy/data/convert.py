@@ -12,7 +12,7 @@ from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.data.log import Column, Where, counted, join_lists
 from tfrnnpolicy.spaces import dense, masks
-from tfrnnpolicy.spaces.spec import Group, Items, Leaf, Spec
+from tfrnnpolicy.spaces.spec import Group, Items, Leaf, OneOf, Spec
 
 ACTION_SCALES = ("env", "unit", "unclipped")
 
@@ -124,6 +124,8 @@ def one_hot_to_choices(actions: Column, count: int | None, notes: list[str]) -> 
 
 def _split(spec: Group, column: Column, where: Where) -> dict[Any, Column]:
     """A column for each part of a dict or tuple."""
+    if isinstance(column, np.ndarray) and isinstance(spec, OneOf):
+        column = column.tolist()  # pairs of single numbers have been stacked
     if isinstance(column, np.ndarray) and not spec.is_dict and column.ndim > 1:
         column = tuple(np.moveaxis(column, 1, 0))
 

@@ -106,11 +106,10 @@ def _infer(
         for column in columns
     ):
         rows = [graph for column in columns for graph in column]
-        nodes, edges = ([part for part in found if part is not None] for found in list(zip(*rows))[:2])
-        features = [
-            _infer(name, [join_lists(found)], leaf, True, depth + 1) if found else None
-            for found in (nodes, edges)
-        ]
+        listed = [[graph.nodes for graph in rows], [graph.edges for graph in rows if graph.edges is not None]]
+        if not all(isinstance(part, np.ndarray | list) for parts in listed for part in parts):
+            raise ValueError(f"`{name}` holds graphs whose nodes or edges are no arrays. {remedy}")
+        features = [_infer(name, [join_lists(x)], leaf, True, depth + 1) if x else None for x in listed]
         return spaces.Graph(*features)  # type: ignore[arg-type]
     parts = [_by_part(column) for column in columns]
     if any(isinstance(part, list | Padded | Packed) for part in parts):

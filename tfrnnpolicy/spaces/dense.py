@@ -202,7 +202,7 @@ def member(spec: Group, value: Any, key: Any) -> Any:
             )
         found = getattr(value, key)
         return () if found is None else found
-    if isinstance(spec, OneOf) and isinstance(value, tuple | list) and len(value) == 2:
+    if isinstance(spec, OneOf) and isinstance(value, tuple | list | np.ndarray) and len(value) == 2:
         index, held = value
         if key == "index":
             return index
