@@ -7,7 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 from support import CORES, perturbed
 
-from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces import conversion, dense
 
 # By the name of a core: observation space, action space, options.
 CASES = {
@@ -87,7 +87,9 @@ class Case:
     def batch(self, steps):
         """Those steps as the rows of dense inputs, with NaN in every unused slot of a list."""
         given = {key: [extra[key] for _, extra in steps] for key in steps[0][1]}
-        inputs = self.interface.to_dense({"observations": [step[0] for step in steps], **given}, 1)
+        inputs = conversion.to_dense(
+            self.interface, {"observations": [step[0] for step in steps], **given}, 1
+        )
         real = np.ones(len(steps), bool)
         for leaf, array, counted in dense.real_leaves(
             self.interface.observation, inputs["observations"], real

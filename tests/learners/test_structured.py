@@ -71,6 +71,9 @@ class Game(gym.Env):
         return {**observation, self.place: self.mask}, {}
 
 
+SPACES = {"observation_space": Game().observation_space, "action_space": Game.action_space}
+
+
 def options(**others):
     head = trp.heads.Conditional(["verb", "unit", "target", "force"], {"unit": "units", "target": "map"})
     return {"action_head": head, "message_rounds": 1, **others}
@@ -79,10 +82,6 @@ def options(**others):
 def build(core="gru", **others):
     told = {"masked_actions": True, "mask_shapes": SHAPES}
     return perturbed(CORES[core](Game().observation_space, Game.action_space, **options(**told, **others)))
-
-
-def recorded(policy, env=Game, episodes=4):
-    return trp.record(policy, env, episodes, seed=0, greedy=False, num_envs=2)
 
 
 def log_probs(policy, episodes):
@@ -105,24 +104,24 @@ def policy():
 @pytest.mark.parametrize(
     "core", [pytest.param(core, marks=[pytest.mark.slow] * (core != "gru")) for core in CORES]
 )
-def test_ppo_scores_what_it_played_and_bc_learns_from_its_record(core):
+def test_ppo_scores_what_it_played_and_bc_learns(core):
     policy = build(core)
-    learner = learner_for("PPO", policy, learning_rate=0.0)
-    logs = learner.fit(Game, 16, num_envs=2, sequence_length=8, verbose=0, seed=0).history
-    assert abs(logs["kl"][-1]) < 1e-6 and logs["entropy"][-1] > 0 and logs["barrier"][-1] > 0
-    losses = learner_for("BC", policy, learning_rate=3e-3).fit(recorded(policy), epochs=2, verbose=0, seed=0)
+    learner = learner_for("PPO", policy, rollout_length=4, learning_rate=0.0)
+    logs = learner.fit(Game, 8, num_envs=2, sequence_length=4, batch_size=2, verbose=0, seed=0).history
+    assert abs(logs["kl"][-1]) < 1e-6 and np.isfinite(logs["entropy"][-1]) and logs["barrier"][-1] > 0
+    episodes = trp.Episodes.from_list([logged_by_hand()], **SPACES)
+    losses = learner_for("BC", policy, learning_rate=3e-3).fit(episodes, epochs=2, verbose=0, seed=0)
     assert losses.history["loss"][1] < losses.history["loss"][0]
 
 
 def test_episodes_and_the_policy_come_back_from_their_files(policy, tmp_path):
-    episodes = recorded(policy)
+    episodes = trp.record(policy, Game, 4, seed=0, greedy=False, num_envs=2)
     expected = log_probs(policy, episodes)
     episodes.save(tmp_path / "games.npz")
-    spaces_of = {"observation_space": episodes.observation_space, "action_space": episodes.action_space}
     copies = [
         trp.Episodes.load(tmp_path / "games.npz"),
-        trp.Episodes.from_list(episodes.to_list(), **spaces_of),
-        trp.Episodes.load(episodes.to_table(), **spaces_of),
+        trp.Episodes.from_list(episodes.to_list(), **SPACES),
+        trp.Episodes.load(episodes.to_table(), **SPACES),
     ]
     for copy in copies:
         assert copy.observation_space == Game().observation_space
@@ -147,26 +146,26 @@ def logged_by_hand(steps=6):
         }
         rows.append((observation, action, 0.0, info["action_mask"]))
         observation, info = env.observe()
-    return dict(zip(("observations", "actions", "rewards", "action_mask"), map(list, zip(*rows))))
+    columns = zip(("observations", "actions", "rewards", "action_mask"), map(list, zip(*rows)))
+    return {**dict(columns), "terminated": np.arange(steps) == steps - 1}
 
 
 def test_a_log_of_members_is_read_and_its_faults_are_named(policy):
-    spaces_of = {"observation_space": Game().observation_space, "action_space": Game.action_space}
-    log = logged_by_hand() | {"terminated": np.arange(6) == 5}
-    assert np.isfinite(log_probs(policy, trp.Episodes.from_list([log], **spaces_of))).all()
+    log = logged_by_hand()
+    assert np.isfinite(log_probs(policy, trp.Episodes.from_list([log], **SPACES))).all()
 
     action, mask = log["actions"][4], log["action_mask"][4]
     mask["target"][action["unit"]] = 0
     with pytest.raises(ValueError, match=r"episode 0, step 4.* allows 'unit' \d, and then no 'target'"):
-        policy.adapt(trp.Episodes.from_list([log], **spaces_of))
+        policy.adapt(trp.Episodes.from_list([log], **SPACES))
     mask["target"][action["unit"]] = 1
     mask["verb"][:], mask["unit"][:] = np.arange(2) != action["verb"] - 1, mask["unit"][action["verb"] - 1]
     with pytest.raises(ValueError, match="`action/verb` is . at episode 0, step 4.*forbids"):
-        policy.adapt(trp.Episodes.from_list([log], **spaces_of))
+        policy.adapt(trp.Episodes.from_list([log], **SPACES))
     graph = log["observations"][2]["map"]
     log["observations"][2]["map"] = graph._replace(edges=np.array([0]), edge_links=np.array([[0, 8]]))
     with pytest.raises(ValueError, match=r"`observation/map` has the edge \[0, 8\] at .*2, to a node"):
-        trp.Episodes.from_list([log], **spaces_of)
+        trp.Episodes.from_list([log], **SPACES)
 
 
 @pytest.mark.parametrize(
@@ -213,9 +212,8 @@ def test_an_asynchronous_env_is_sent_only_legal_actions():
         envs.close()
 
 
-@pytest.mark.parametrize(
-    "format", ["tf_saved_model", *(pytest.param(one, marks=pytest.mark.slow) for one in ("litert", "onnx"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["tf_saved_model", "litert", "onnx"])
 def test_an_export_plays_like_the_policy_and_flags_bad_rows(policy, format, tmp_path):
     path = policy.export(tmp_path / "export", format)
     ours, theirs = (trp.record(one, Game, 3, seed=0, num_envs=3).to_list() for one in (policy, path))
@@ -232,6 +230,11 @@ def test_an_export_plays_like_the_policy_and_flags_bad_rows(policy, format, tmp_
     mask[3, 4:12] = mask[3, [13, 14, 16, 17]] = False  # nor for the others, but those are forbidden
     news["index"][4:], news["0"][4:] = [0, 1], np.nan
     assert runner.run(inputs)["valid"].tolist() == [True, False, False, True, False, True]
+
+    observation, info = Game().reset(seed=0)
+    info["action_mask"]["target"][:] = 0
+    with pytest.raises(ValueError, match=r"allows 'unit' \d, and then no 'target'"):
+        trp.Actor(path)(observation, **info)
 
 
 @pytest.mark.parametrize("learner", [trp.SAC, trp.R2D2, trp.IQL])

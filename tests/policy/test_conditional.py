@@ -189,8 +189,6 @@ def test_a_legal_unit_without_a_legal_target_is_named(policy):
     with pytest.raises(ValueError, match=f"row 0, step 1, {message}"):
         policy.unroll(steps, action_mask=mask)
     policy.unroll(steps, [1], action_mask=mask)  # on padding it does not matter
-    with pytest.raises(ValueError, match=message):
-        trp.Actor(policy)(steps[0][1], action_mask={key: table[0, 1] for key, table in mask.items()})
 
 
 @pytest.mark.parametrize(("count", "remedy"), [(0, "stands for none"), (5, "Widen the action")])

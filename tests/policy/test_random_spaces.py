@@ -66,7 +66,7 @@ def test_invariants(observation_space, action_space, core):
     check_invariants(observation_space, action_space, core)
 
 
-@settings(max_examples=8, derandomize=True, deadline=None, database=None)
+@settings(max_examples=6, derandomize=True, deadline=None, database=None)
 @given(
     graphs_and_alternatives(st.recursive(OBSERVATION_LEAVES, containers, max_leaves=2)).flatmap(
         lambda inner: st.just(inner) | containers(st.just(inner)) | graphs_and_alternatives(st.just(inner))

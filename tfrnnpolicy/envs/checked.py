@@ -14,6 +14,7 @@ from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.batch import EnvBatch, Timestep, name_of_row
 from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch
 from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY, action_spec
 
@@ -43,7 +44,7 @@ class CheckedEnvs:
     def __init__(
         self, batch: EnvBatch, interface: Interface, seed: int | None, info_keys: Sequence[str] = ()
     ):
-        interface.check_fits(batch.observation_space, batch.action_space, "`env`")
+        check_fits(interface, batch.observation_space, batch.action_space, "`env`")
         self.batch = batch
         self.interface = interface
         self.info_keys = info_keys

@@ -13,7 +13,7 @@ from tfrnnpolicy._internal import framework, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.network.gate import Gate
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces import conversion, dense, masks
 from tfrnnpolicy.spaces.spec import Group, Items, Leaf, Spec
 
 
@@ -32,7 +32,9 @@ def sequences(
     With `starts`, each row's first real step is marked as the first of an episode.
     """
     ragged: list[Any] = []
-    batch = gate.interface.convert(given, 2, functools.partial(to_dense, seq_lens=ragged), to_mask, tf)
+    batch = conversion.convert(
+        gate.interface, given, 2, functools.partial(to_dense, seq_lens=ragged), to_mask, tf
+    )
     batch = trees.map_tree(tf.convert_to_tensor, batch)
     if mask is None and seq_lens is None and not ragged:
         attached = map(framework.attached_mask, tf.nest.flatten(given["observations"]))
@@ -66,10 +68,14 @@ def real_steps(
 def single_steps(gate: Gate, given: Mapping[str, Any], mask: Any) -> dict[str, Any]:
     """Dense values `[B, ...]` of a policy's inputs, with `mask`: NumPy when running eagerly, else tensors."""
     if tf.executing_eagerly():
-        batch = trees.map_tree(np.asarray, gate.interface.convert(given, 1, to_dense, to_mask, np))
+        batch = trees.map_tree(
+            np.asarray, conversion.convert(gate.interface, given, 1, to_dense, to_mask, np)
+        )
         batch["mask"] = np.ones_like(batch["is_first"])
     else:
-        batch = trees.map_tree(tf.convert_to_tensor, gate.interface.convert(given, 1, to_dense, to_mask, tf))
+        batch = trees.map_tree(
+            tf.convert_to_tensor, conversion.convert(gate.interface, given, 1, to_dense, to_mask, tf)
+        )
         batch["mask"] = tf.ones_like(batch["is_first"])
     if mask is not None:
         mask = _checked_mask(mask, batch["is_first"], None)

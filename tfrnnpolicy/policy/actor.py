@@ -15,7 +15,7 @@ from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE
 from tfrnnpolicy.policy.episode_state import EpisodeState, StateLayout
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces import conversion, dense, masks
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
 
 if TYPE_CHECKING:
@@ -178,7 +178,7 @@ class Actor:
 
     def _dense(self, given: dict[str, Any], count: int) -> dict[str, Any]:
         """The inputs of `act` as dense arrays, which must have a row for each of `count` states."""
-        inputs = self._interface.to_dense(given, 1)
+        inputs = conversion.to_dense(self._interface, given, 1)
         if len(inputs["is_first"]) != count:
             raise ValueError(
                 f"`state` has {count} rows: expected one for each of the {len(inputs['is_first'])} "

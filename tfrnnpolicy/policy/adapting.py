@@ -20,6 +20,7 @@ from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.batches import check_actions
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 
 
@@ -29,7 +30,7 @@ def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
         raise TypeError(f"{what}: expected Episodes, got {episodes!r:.80}. Load a log with `Episodes.load`.")
     with naming(what):
         store = aligned(store_of(episodes), interface.names, "in the policy")
-    interface.check_fits(store.observation_space, store.action_space, what, acts=False)
+    check_fits(interface, store.observation_space, store.action_space, what, acts=False)
     if interface.masked and episodes.masked and store.mask_shapes != interface.mask_shapes:
         raise ValueError(
             f"The masks of {what} have the tables {store.mask_shapes}, and the policy's "

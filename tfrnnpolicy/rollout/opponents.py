@@ -16,6 +16,7 @@ from tfrnnpolicy.envs.group import Description, mask_in
 from tfrnnpolicy.envs.gymnasium_batch import flat_masks
 from tfrnnpolicy.rollout.players import Player
 from tfrnnpolicy.spaces import dense, mask_tables, masks
+from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.spec import MASK_KEY, action_spec, leaves
 
 
@@ -128,7 +129,7 @@ class PolicyOpponent(Opponent):
         super().__init__(seats)
         self.player = player
         self._interface = player.interface
-        self._interface.check_fits(seats.observation_space, seats.action_space, "For `opponent`, the game")
+        check_fits(self._interface, seats.observation_space, seats.action_space, "For `opponent`, the game")
         self._action = action_spec(seats.action_space, self._interface.mask_shapes)
         self._input_names = self._interface.input_names
         self._state = player.initial_state(seats.rows)

@@ -32,7 +32,6 @@ REWARD = Leaf(
     ("reward",),
 )
 FLAG = Leaf("is_first", "a boolean", True, (), np.dtype("int32"), np.array(0), np.array(1))
-_DROPPED = ("Ignored", "Graph", "OneOf")
 _MASK_NAMES = re.compile("mask|legal|valid|avail|allow|feasible", re.IGNORECASE)
 
 
@@ -197,47 +196,6 @@ class Interface:
                 raise ValueError(f"This policy uses `{name}`, and none was given. {remedy}.")
         return {name: inputs[name] for name in names}
 
-    def to_dense(self, inputs: Mapping[str, Any], rank: int, seq_lens: list[np.ndarray] | None = None) -> Any:
-        """Converts inputs with `rank` leading axes to NumPy. `is_first` may be None, for false."""
-        return self.convert(
-            inputs, rank, functools.partial(dense.dense, seq_lens=seq_lens), masks.dense_mask, np
-        )
-
-    def convert(
-        self,
-        inputs: Mapping[str, Any],
-        rank: int,
-        to_dense: Callable[..., Any],
-        to_mask: Callable[..., Any],
-        xp: Any,
-    ) -> dict[str, Any]:
-        """`to_dense` for any array library: `xp` is the module that suits the converters."""
-        given = dict(inputs)
-        if given.get("action_mask") is None and self.mask_in_observation:
-            given["action_mask"] = pluck(given["observations"], self.mask_key, rank)
-        elif given.get("action_mask") is not None and not self.masked:
-            raise ValueError(
-                "`action_mask` was given to a policy that takes none. Build it with `masked_actions=True`."
-            )
-        first = given.get("is_first")
-        given = self.select({**given, "is_first": False})
-        given["observations"] = to_dense(self.observation, given["observations"], rank)
-        if self.masked:
-            given["action_mask"] = to_mask(
-                self.action, given["action_mask"], rank, any_width=self.pointer is not None
-            )
-        if self.previous_action:
-            given["previous_action"] = to_dense(self.action, given["previous_action"], rank)
-        if self.previous_reward:
-            given["previous_reward"] = to_dense(REWARD, given["previous_reward"], rank)
-        if first is None:
-            some = trees.flatten((given["observations"], given.get("action_mask")))[0]
-            given["is_first"] = xp.zeros(xp.shape(some)[:rank], bool)
-        else:
-            given["is_first"] = to_dense(FLAG, first, rank) != 0
-        _check_leading_axes(given, rank)
-        return given
-
     def check(self, inputs: Mapping[str, Any], real: np.ndarray, where: Callable[..., str]) -> None:
         """Refuses bad values in dense NumPy inputs, on the steps where `real` is true."""
         dense.check_lengths(self.observation, inputs["observations"], real, where)
@@ -272,36 +230,6 @@ class Interface:
             self.conditions.check_allowed(actions, *self._conditioned(steps, real, where))
         elif self.masked:
             masks.check_allowed(self.action, steps["actions"], steps["action_mask"], real, where)
-
-    def check_fits(
-        self, observation_space: Any, action_space: Any, source: str, *, acts: bool = True
-    ) -> None:
-        """Refuses an env or log whose spaces the policy cannot work with. `acts`: action bounds matter."""
-        theirs = specs.action_spec(action_space)
-        # Logs may lack keys of some kinds, so a policy made from one must still fit the env that has them.
-        parts = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {}
-        known = self.observation.children if isinstance(self.observation, Group) else {}
-        ignored = [
-            *self.ignore_keys,
-            *(
-                key
-                for key, part in parts.items()
-                if space_to_json(part)["type"] in _DROPPED and key not in known
-            ),
-        ]
-        observed = specs.observation_spec(observation_space, ignored, self.mask_key)
-        problem = specs.difference(self.observation, observed)
-        if self.pointer is None or not isinstance(action_space, spaces.Discrete):
-            problem = problem or specs.difference(self.action, theirs, bounds=acts)
-        if not problem and self.masked and _discrete_names(self.action) != _discrete_names(theirs):
-            problem = (
-                f"its masks run over {_discrete_names(theirs)}, and ours over {_discrete_names(self.action)}"
-            )
-        if problem:
-            raise ValueError(
-                f"{source} does not fit the policy: {problem}. Build the policy with `from_env` or "
-                "`from_episodes`, or give it the same spaces."
-            )
 
     def to_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -343,26 +271,3 @@ class Interface:
                 "`previous_action` cannot be used with a pointer: an index into an earlier list means "
                 "nothing. Put what matters about the chosen item into the observation."
             )
-
-
-def pluck(value: Any, key: str, rank: int) -> Any:
-    """`value[key]`, looking through up to `rank` levels of lists. None if the key is absent."""
-    if isinstance(value, Mapping):
-        return value.get(key)
-    return [pluck(row, key, rank - 1) for row in value] if rank and isinstance(value, list | tuple) else None
-
-
-def _discrete_names(action: Spec) -> list[str]:
-    return [leaf.name for leaf in specs.leaves(action) if leaf.discrete]
-
-
-def _check_leading_axes(inputs: Mapping[str, Any], rank: int) -> None:
-    known: list[int | None] = [None] * rank
-    for name in ("observations", *inputs):
-        for array in trees.flatten(inputs[name]):
-            found = list(array.shape[:rank])
-            if any(None not in pair and pair[0] != pair[1] for pair in zip(found, known)):
-                raise ValueError(
-                    f"`{name}` has leading axes {found}: expected {known}, as in the observations."
-                )
-            known = [size if size is not None else other for size, other in zip(found, known)]

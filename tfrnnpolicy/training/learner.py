@@ -21,6 +21,7 @@ from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.batches import checked_batch
 from tfrnnpolicy.network.review import warn_of_troubles
 from tfrnnpolicy.rollout.evaluation import record
+from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.training import arguments
 from tfrnnpolicy.training.arguments import Data, LogOptions
 from tfrnnpolicy.training.batches import ShapeBuckets
@@ -166,8 +167,11 @@ class Learner(LearnerModel):
                     opened(source, num_envs, self.default_num_envs, workers=workers)
                 )
                 cleanup.callback(setattr, self, "_envs", None)
-                self.policy.network.interface.check_fits(
-                    self._envs.observation_space, self._envs.action_space, "`env`"
+                check_fits(
+                    self.policy.network.interface,
+                    self._envs.observation_space,
+                    self._envs.action_space,
+                    "`env`",
                 )
                 feed = self._env_source(self._envs, epochs, cut, on_envs)
             cleanup.callback(feed.close)
