@@ -13,6 +13,7 @@ import plants
 import tfrnnpolicy as trp
 
 EPISODES, FRESH, FRAMES = 100, 10_000, 8
+WITH_FITTED_Q = ("room", "pendulum")
 
 
 def true_return(policy: trp.Policy, plant: str, seed: int) -> float:
@@ -26,36 +27,63 @@ def trained(kind: type[trp.Learner], logs: trp.Episodes, seed: int, **options: o
     return policy
 
 
-def best_quarter(logs: trp.Episodes) -> trp.Episodes:
-    return logs[np.argsort(logs.returns)[-len(logs) // 4 :]]
+class FittedQ(trp.OffPolicyLearner):
+    """Fitted Q evaluation of a policy's greedy actions: the other way to judge it by logs."""
+
+    reads_previous_action = cuts_long_episodes = True
+    default_updates = 600
+
+    def __init__(self, policy: trp.Policy):
+        super().__init__(policy, discount=0.97, target_rate=0.2, learning_rate=2e-3, scale_rewards=True)
+        self.critic = trp.Critic(policy, sees_actions=True)
+        self.target = trp.Critic(policy, sees_actions=True)
+        self.add_target(self.target, self.critic)
+
+    def compute_losses(self, batch: trp.Batch, outputs: trp.Unrolled) -> trp.Losses:
+        value = self.target.values(self.target.features(batch), outputs.distribution.mode()).q
+        scaled = {**batch, "rewards": batch["rewards"] * self.reward_scale}
+        targets = trp.returns.n_step_returns(scaled, value, self.discount, 1)
+        q = self.critic.values(self.critic.features(batch), batch["actions"]).q
+        error = trp.losses.squared_error(q, targets)
+        return trp.Losses().add("error", error, variables=self.critic.trainable_variables).add("q", value, 0)
 
 
 def chosen(plant: str, seed: int) -> dict:
     """IQL with `EvaluateOnLogs`, BC on the best quarter, and the estimates of policies from bad to good."""
-    logs, history = plants.PLANTS[plant][1](seed), []
+    logs, judged = plants.PLANTS[plant][1](seed), []
+    start = time.process_time()
     env = trp.LearnedEnv(logs, seed=seed)
+    model_seconds = time.process_time() - start
 
-    def remember(policy: trp.Policy) -> None:
+    def judge(policy: trp.Policy) -> float:
         with warnings.catch_warnings(action="ignore"):
             found = trp.estimate_return(policy, env)
-        interval = {"low": max(found.low, -1e9), "high": min(found.high, 1e9)}
-        history.append({"true": true_return(policy, plant, seed), "estimate": found.mean_return, **interval})
+        true = true_return(policy, plant, seed)
+        judged.append({"true": true, "estimate": found.mean_return, "outside": found.outside_data})
+        judged[-1]["holds"] = bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
+        if seed == 0 and plant in WITH_FITTED_Q:
+            judged[-1]["fitted_q"] = FittedQ(policy).fit(logs, seed=seed, verbose=0).history["q"][-1]
+        return true
 
-    class Snapshots(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch: int, logs: dict | None = None) -> None:
-            if epoch in (0, 1, 2, 4, 8):
-                remember(self.model.policy)
+    policy, snapshots = trp.LSTMPolicy.from_episodes(logs, seed=seed), []
 
-    policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
-    chooser = trp.EvaluateOnLogs(env)
-    trp.IQL(policy).fit(logs, callbacks=[chooser, Snapshots()], seed=seed, verbose=0)
-    remember(policy)
-    results = {"return": history[-1]["true"]}
-    quarters = np.array_split(np.argsort(logs.returns), 4)
-    for quarter in (quarters[0], quarters[3]):
-        remember(trained(trp.BC, logs[quarter], seed))
-    controllers = [float(logs.returns[skill::4].mean()) for skill in range(4)]
-    return results | {"best_quarter": history[-1]["true"], "logged": max(controllers), "policies": history}
+    def keep(epoch: int, _: dict) -> None:
+        if epoch in (0, 2, 5, 10, 20):
+            snapshots.append(policy.get_weights())
+
+    callbacks = [trp.EvaluateOnLogs(env), keras.callbacks.LambdaCallback(on_epoch_begin=keep)]
+    start = time.process_time()
+    trp.IQL(policy).fit(logs, callbacks=callbacks, seed=seed, verbose=0)
+    results = {"training_seconds": time.process_time() - start, "model_seconds": model_seconds}
+    results["return"] = judge(policy)
+    for weights in snapshots:
+        policy.set_weights(weights)
+        judge(policy)
+    worst, _, _, best = np.array_split(np.argsort(logs.returns), 4)
+    judge(trained(trp.BC, logs[worst], seed, epochs=30))
+    results["best_quarter"] = judge(trained(trp.BC, logs[best], seed))
+    results["logged"] = max(float(logs.returns[skill::4].mean()) for skill in range(4))
+    return results | {"logged_mean": float(logs.returns.mean()), "policies": judged}
 
 
 def other(learner: str, plant: str, seed: int) -> dict:

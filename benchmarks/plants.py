@@ -58,17 +58,14 @@ class Obstacle(gym.Env):
 # Each maps a skill from 0 to 3, an env and a generator to an action. They may look inside the env.
 
 
-def expert_swing_up(_, env, rng):
+def swing_up(skill, env, rng):
     angle, speed = env.state
     angle = (angle + np.pi) % (2 * np.pi) - np.pi
     energy = speed**2 / 2 + 15 * (np.cos(angle) - 1)
     torque = -8 * angle - 2 * speed if abs(angle) < 0.5 else -np.sign(speed) * np.clip(energy, -2, 2)
-    return np.float32([np.clip(torque, -2, 2)])
-
-
-def swing_up(skill, env, rng):
-    slips = rng.random() < (1, 0.8, 0.65, 0.5)[skill]
-    return np.float32([rng.uniform(-2, 2)]) if slips else expert_swing_up(skill, env, rng)
+    return np.float32(
+        [rng.uniform(-2, 2) if rng.random() < (1, 0.8, 0.65, 0.5)[skill] else np.clip(torque, -2, 2)]
+    )
 
 
 def balance(skill, env, rng):
@@ -124,6 +121,5 @@ PLANTS = {
     "room": (trp.envs.HeatedRoom, room_log),
     "pendulum": (PENDULUM, functools.partial(logged, PENDULUM, swing_up, 200)),
     "cartpole": (CARTPOLE, functools.partial(logged, CARTPOLE, balance, 300)),
-    "expert-pendulum": (PENDULUM, functools.partial(logged, PENDULUM, expert_swing_up, 100)),
     "tanks": (Tanks, functools.partial(logged, Tanks, pump, 200)),
 }

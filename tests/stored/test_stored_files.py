@@ -38,7 +38,7 @@ _ON_ENV = {"env_steps": 128, "num_envs": 2, "sequence_length": 3, "burn_in": 0}
 RUNS = {
     "ppo": ("linear", {"update_epochs": 1}, _ON_ENV),
     "bc": ("transformer", {}, {}),
-    "marwil": ("none", {}, {}),
+    "marwil": ("none", {"gae_lambda": 1}, {}),
     "sac": ("gru", _REPLAY, _ON_ENV),
     "r2d2": ("lstm", _REPLAY, _ON_ENV),
 }

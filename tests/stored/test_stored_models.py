@@ -84,7 +84,9 @@ def eager(learner):
 
 
 def new_learner(name, seed):
-    return eager(getattr(trp, name)(new_policy(LEARNERS[name], seed), learning_rate=0.05))
+    # Weights do not hold settings, and this default has moved since version 1.
+    settings = {"gae_lambda": 1} if name == "MARWIL" else {}
+    return eager(getattr(trp, name)(new_policy(LEARNERS[name], seed), learning_rate=0.05, **settings))
 
 
 def batch_of(name):

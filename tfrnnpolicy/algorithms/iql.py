@@ -20,7 +20,7 @@ class IQL(OffPolicyLearner):
         max_weight: The bound on that weight.
         q_weight: The weight of raising Q at the greedy action's continuous parts, which takes them further
             than cloning can (Park et al. 2024). 0 is the paper's IQL.
-        q_margin: How far it is raised above the logged action's, in typical advantages.
+        q_margin: How far it is raised above the logged action's, in deviations of that lead.
         n_step: Rewards summed before bootstrapping.
         discount: As in `OffPolicyLearner`, like the remaining arguments.
     """
@@ -46,7 +46,7 @@ class IQL(OffPolicyLearner):
         beta: Number = 2.0,
         max_weight: Number = 20.0,
         q_weight: Number = 5.0,
-        q_margin: Number = 1.0,
+        q_margin: Number = 0.7,
         n_step: int = 2,
         discount: Number = 0.97,
         target_rate: Number = 0.05,
@@ -94,9 +94,10 @@ class IQL(OffPolicyLearner):
         typical = losses.masked_deviation(advantages, mask) + 1e-6
         weights = losses.advantage_weights(advantages / typical, self.beta, self.max_weight)
         cloning = weights / losses.masked_mean(weights, mask) * losses.cloning(policy, batch["actions"], mask)
-        # Q is raised only until it leads the logged action's by a margin, since it is a guess far away.
-        lead = (self.target_critic.values(lagging, policy.mode()).q - logged_q) / typical
-        shortfall = tf.nn.relu(self.q_margin - lead)
+        # Q is a guess far from the data, so it is raised only until it leads the logged action's by a margin.
+        # Where the log always does the same, leads do not vary, and the margin vanishes.
+        lead = self.target_critic.values(lagging, policy.mode()).q - logged_q
+        shortfall = tf.nn.relu(self.q_margin * losses.masked_deviation(lead, mask) - lead) / typical
 
         critic_variables = [*self.critic.trainable_variables, *self.value_head.trainable_variables]
         return (
