@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 import warnings
 
 import gymnasium as gym

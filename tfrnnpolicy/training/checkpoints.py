@@ -212,6 +212,16 @@ class Checkpoints:
             raise ResumeError(self.path, str(error)) from error
 
 
+def stored_adam_rate(folder: files.PathLike, call: int) -> float | None:
+    """The learning rate that a folder's run was given, if this call to `fit` began there with Adam."""
+    # What cannot be read is for `Checkpoints.restore` to explain.
+    with contextlib.suppress(*checkpoint_file.UNREADABLE):
+        stored = checkpoint_file.read(files.local_path(folder) / FILE_NAME)
+        if (stored["model"]["optimizer"], stored["call"]) == ("Adam", call):
+            return float(stored["learning_rates"][0])
+    return None
+
+
 def _describe_policy(policy: keras.Model) -> dict[str, str]:
     """Each option that decides what the policy's weights mean, as JSON."""
     config = plain_config(policy.network, policy.padding_observation)

@@ -25,9 +25,10 @@ from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.training import arguments
 from tfrnnpolicy.training.arguments import Data, LogOptions
 from tfrnnpolicy.training.batches import ShapeBuckets
-from tfrnnpolicy.training.checkpoints import Checkpoints, Position
+from tfrnnpolicy.training.checkpoints import Checkpoints, Position, stored_adam_rate
 from tfrnnpolicy.training.means import Logs
 from tfrnnpolicy.training.model import LearnerModel
+from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.sources.base import Context, Cut, EnvOptions, Minibatches, Source
 from tfrnnpolicy.training.sources.logs import LogSource, log_source
 from tfrnnpolicy.training.trainer import Trainer, Validation
@@ -154,6 +155,8 @@ class Learner(LearnerModel):
             "checkpoint_seconds", 60 if checkpoint_seconds is None else checkpoint_seconds, 0
         )
         self._cluster.timeout = checks.within("worker_timeout", worker_timeout, 0.001)
+        if checkpoint_dir is not None:
+            self._adopt_optimizer(checkpoint_dir)
         self._get_ready()
         self._engine.sync_copies()
         with contextlib.ExitStack() as cleanup:
@@ -281,6 +284,17 @@ class Learner(LearnerModel):
         )
 
     __call__ = call = export = predict_on_batch = predict_step = predict
+
+    def _adopt_optimizer(self, checkpoint_dir: files.PathLike) -> None:
+        """A run that began with Adam, the only default of version 1, goes on with it."""
+        if not (self._has_default_optimizer and isinstance(self.optimizer, Muon)):
+            return
+        rate = stored_adam_rate(checkpoint_dir, self._fit_calls)
+        if rate is not None:
+            self.learning_rate = rate
+            self._compile(
+                LearnerModel.default_optimizer(self, rate), self._engine.mode, self._given_metrics()
+            )
 
     def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> Source:
         raise NotImplementedError(

@@ -22,7 +22,7 @@ _STEP_SIZE = 0.3
 class Muon(keras.optimizers.Adam):
     """Muon (Jordan et al. 2024) for matrices, whose momentum it makes orthogonal, and Adam for the rest.
 
-    Unlike `keras.optimizers.Muon` it has Adam's arguments and variables, so either resumes the other's run.
+    Unlike `keras.optimizers.Muon` it has Adam's arguments and variables, so either loads the other's weights.
     """
 
     def update_step(self, gradient: Tensor, variable: keras.Variable, learning_rate: Tensor) -> None:
