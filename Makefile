@@ -26,14 +26,15 @@ benchmark: .venv/test.installed peers
 	$(BIN)/python benchmarks/report_logs.py
 
 # The learning results that benchmarks/results/learning lacks.
-results: .venv/test.installed
+results: .venv/test.installed .peers/d3rlpy/installed
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/report_learning.py
+	$(BIN)/python benchmarks/report_offline.py
 
 saved-models: .venv/plot.installed
 	$(BIN)/python saved_models/make.py
 
-peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed .peers/d3rlpy/installed .peers/release
+peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed .peers/release
 
 # The first release, which runs in our own environment.
 .peers/release:

@@ -59,9 +59,20 @@ TASKS = {
     },
 }
 
+PLANTS = ("room", "pendulum", "cartpole", "tanks")
+# The same for the functions of offline.py.
+ON_LOGS = {
+    "obstacle": (3, "obstacle"),
+    **{f"logs-{plant}": (3, "chosen", plant) for plant in PLANTS},
+    **{f"logs-{plant}-d3rlpy": (1, "d3rlpy", plant) for plant in PLANTS},
+    **{f"logs-{plant}-{name}": (1, "other", name, plant) for plant in PLANTS for name in ("marwil", "sac")},
+}
+TASKS |= ON_LOGS
+
 
 def run(name: str, seed: int) -> None:
-    result = harness.in_process("tasks.py", *TASKS[name][1:], seed, env=ONE_CORE)
+    script = "offline.py" if name in ON_LOGS else "tasks.py"
+    result = harness.in_process(script, *TASKS[name][1:], seed, env=ONE_CORE)
     harness.save(f"learning/{name}/{seed}", result)
     print(f"{name}, seed {seed}: return {result['return']:.4g} in {result['seconds']:.0f} s", flush=True)
 

@@ -1,4 +1,7 @@
-"""SAC from 100 logged trajectories of 600 steps, 5 observations and 1 action. `fit` prints its plan."""
+"""SAC from 100 logged trajectories of 600 steps, 5 observations and 1 action. `fit` prints its plan.
+
+SAC can go on in the env afterwards. If there will only ever be logs, IQL gains more: see docs/offline.md.
+"""
 
 import gymnasium as gym
 import numpy as np
@@ -9,9 +12,8 @@ import tfrnnpolicy as trp
 class Heater(gym.Env):
     """Hold a room at its set point through a radiator whose own heat is not measured."""
 
-    observation_space = gym.spaces.Box(
-        -np.inf, np.inf, (5,)
-    )  # room, set point, outside, sin and cos of the hour
+    # The room, the set point, the outside, and the sine and cosine of the hour.
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (5,))
     action_space = gym.spaces.Box(-1, 1, (1,))
 
     def reset(self, *, seed=None, options=None):
@@ -47,10 +49,11 @@ def thermostat_logs(episodes: int) -> trp.Episodes:
     return trp.Episodes.from_arrays(*columns, next_observations=following, action_space=env.action_space)
 
 
-def main(episodes: int = 100, epochs: int = 15, seed: int = 0) -> float:
+def main(episodes: int = 100, epochs: int | None = None, seed: int = 0) -> float:
     logs = thermostat_logs(episodes)
-    policy = trp.LSTMPolicy.from_episodes(logs, previous_action=True, seed=seed)
-    trp.SAC(policy).fit(logs, epochs=epochs, sequence_length=25, burn_in=10, batch_size=24, seed=seed)
+    # Without `previous_action`, which a policy could learn to repeat instead of looking at the room.
+    policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
+    trp.SAC(policy).fit(logs, epochs=epochs, seed=seed)
     result = trp.evaluate(policy, Heater, episodes=20, seed=1000)
     print(f"The logs return {logs.returns.mean():.1f}. Trained on them: {result}")
     return result.mean_return

@@ -18,6 +18,9 @@ def code_of(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Learning from logs takes minutes by default.
+    monkeypatch.setattr("tfrnnpolicy.offline.dynamics._UPDATES", 8)
+    monkeypatch.setattr("tfrnnpolicy.IQL.default_updates", 30)
     (tmp_path / "page.py").write_text(code_of(page))
     assert "trp" in runpy.run_path("page.py")
 

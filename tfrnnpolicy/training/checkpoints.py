@@ -25,6 +25,8 @@ from tfrnnpolicy.training.sources.base import Source, State
 
 # Entries of a layer's config that do not change what its weights mean.
 _INCIDENTAL = ("name", "seed", "trainable")
+# PPO's default then, which its checkpoints do not hold.
+_VERSION_1_RATE = 1e-3
 
 
 class ResumeError(ValueError):
@@ -218,7 +220,7 @@ def stored_adam_rate(folder: files.PathLike, call: int) -> float | None:
     with contextlib.suppress(*checkpoint_file.UNREADABLE):
         stored = checkpoint_file.read(files.local_path(folder) / FILE_NAME)
         if (stored["model"]["optimizer"], stored["call"]) == ("Adam", call):
-            return float(stored["learning_rates"][0])
+            return stored["learning_rates"][0] if stored["learning_rates"] else _VERSION_1_RATE
     return None
 
 

@@ -1,0 +1,89 @@
+"""Rewrites the figures of docs/offline.md from results/learning/."""
+
+from statistics import median
+
+from pages import fill, middle, number, table
+from report_learning import runs
+from scipy.stats import spearmanr
+
+PLANTS = {"room": "Heated room", "pendulum": "Pendulum", "cartpole": "CartPole", "tanks": "Tanks"}
+
+
+def by_seed(values: list[float]) -> str:
+    seeds = f" ({', '.join(map(number, values))})" if len(values) > 1 else ""
+    return number(median(values)) + seeds
+
+
+def offline_table() -> str:
+    def row(label: str, suffix: str, key: str = "return") -> list[str]:
+        return [label, *(by_seed([run[key] for run in runs(f"logs-{plant}{suffix}")]) for plant in PLANTS)]
+
+    def logged(label: str, key: str) -> list[str]:
+        return [label, *(number(middle(runs(f"logs-{plant}"), key)) for plant in PLANTS)]
+
+    rows = [
+        logged("The log's mean", "logged_mean"),
+        logged("Its best controller", "logged"),
+        row("BC on its best quarter", "", "best_quarter"),
+        row("**IQL with `EvaluateOnLogs`**", ""),
+        row("d3rlpy's IQL", "-d3rlpy"),
+        row("MARWIL, halfway", "-marwil", "halfway"),
+        row("MARWIL", "-marwil"),
+        row("SAC, halfway", "-sac", "halfway"),
+        row("SAC", "-sac"),
+    ]
+    return table("|".join(["Policy", *PLANTS.values()]), rows)
+
+
+def offline_times() -> str:
+    parts = [
+        ("Fitting the models", "", "model_seconds"),
+        ("IQL, with its estimates", "", "training_seconds"),
+        ("d3rlpy's IQL", "-d3rlpy", "training_seconds"),
+    ]
+    rows = [
+        [label, *(f"{middle(runs(f'logs-{plant}{suffix}'), key):.0f}" for plant in PLANTS)]
+        for label, suffix, key in parts
+    ]
+    return table("|".join(["Seconds", *PLANTS.values()]), rows)
+
+
+def rank_correlation(policies: list[dict], key: str) -> float:
+    return spearmanr([one["true"] for one in policies], [one[key] for one in policies]).statistic
+
+
+def lost_by_choosing(policies: list[dict]) -> float:
+    truths = [one["true"] for one in policies]
+    chosen = max(policies, key=lambda one: one["estimate"])
+    return (max(truths) - chosen["true"]) / (max(truths) - min(truths))
+
+
+def estimates_table() -> str:
+    rows = []
+    for plant, label in PLANTS.items():
+        seeds = [run["policies"] for run in runs(f"logs-{plant}")]
+        held = [one["holds"] for policies in seeds for one in policies if one["holds"] is not None]
+        fitted_q = f"{rank_correlation(seeds[0], 'fitted_q'):.2f}" if "fitted_q" in seeds[0][0] else ""
+        rows.append(
+            [
+                label,
+                ", ".join(f"{rank_correlation(policies, 'estimate'):.2f}" for policies in seeds),
+                ", ".join(f"{lost_by_choosing(policies):.0%}" for policies in seeds),
+                f"{sum(held)} of {len(held)}",
+                fitted_q,
+            ]
+        )
+    header = "Log|Spearman, by seed|Lost by choosing|Finite intervals that hold the truth|Fitted Q's Spearman"
+    return table(header, rows)
+
+
+def obstacle_line() -> str:
+    mixture, normal = (by_seed([run[key] for run in runs("obstacle")]) for key in ("return", "normal"))
+    return (
+        f"Cloned from 200 such demonstrations, the greedy policy's share of safe arrivals is {mixture} with the\n"
+        f"mixture, and {normal} without. Those are the median and seeds 0, 1 and 2, over 500 episodes each."
+    )
+
+
+if __name__ == "__main__":
+    fill("offline.md", obstacle_line, offline_table, offline_times, estimates_table)
