@@ -243,6 +243,12 @@ def test_a_users_asserts_xla_and_gradients_are_left_out_and_overflow_is_flagged(
     assert all(np.isfinite(array).all() for array in outputs.values())
 
 
+def test_litert_flags_overflow_too(tmp_path):
+    runner = runtime.load(with_encoder(tf.exp).export(tmp_path / "export", "litert"))
+    inputs = {"observations": [[1, 1], [1e3, 1e3]], "state": np.zeros((2, 1)), "is_first": [True, True]}
+    assert runner.run(inputs)["valid"].tolist() == [True, False]
+
+
 @pytest.mark.parametrize(
     ("format", "function", "message"),
     [

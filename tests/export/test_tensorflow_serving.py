@@ -136,6 +136,13 @@ def test_the_grpc_example_plays_as_the_policy_does(transformer):
     assert total == pytest.approx(trp.evaluate(policy, make, 1, seed=0).mean_return, rel=1e-5)
 
 
+def test_a_masked_export_is_a_keras_layer_that_takes_the_mask_first(cases):
+    layer = keras.layers.TFSMLayer(cases("user").export("tf_saved_model"), call_endpoint="serving_default")
+    others = {"observation": np.int32([5] * 4), "state": np.zeros((4, 8), "float32")}
+    outputs = layer(np.eye(4, dtype=bool), is_first=np.ones(4, bool), **others)
+    assert outputs["action"].numpy().tolist() == [0, 1, 2, 3]
+
+
 def test_an_export_is_a_keras_layer(cases):
     case, observation = cases("lstm"), np.float32([[1, -2]])
     layer = keras.layers.TFSMLayer(case.export("tf_saved_model"), call_endpoint="serving_default")
