@@ -7,7 +7,7 @@ Nothing is lost but float32's rounding. The string holds the weights' id and the
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -23,9 +23,9 @@ _FLOAT_BYTES = 4
 
 
 class _Part(NamedTuple):
-    """A stretch of the state that is `count` vectors, each in the span of `basis`, `[width, rank]`."""
+    """A stretch of the state that is a number of `vectors`, each in the span of `basis`, `[width, rank]`."""
 
-    count: int
+    vectors: int
     basis: np.ndarray
 
 
@@ -40,10 +40,11 @@ class CompactState:
     def __init__(self, net: Network):
         # A critic that does not run has no state to send.
         towers = [net.actor, net.critic] if net.critic is not None and runs_critic(net) else [net.actor]
+        cores = [cast(Transformer, tower.core) for tower in towers]
         self._parts = [
             _Part(part.shape.num_elements() // len(basis), basis.astype("float32"))
-            for tower in towers
-            for part, basis in zip(tower.core.initial_state(1), state_bases(tower.core))
+            for core in cores
+            for part, basis in zip(core.initial_state(1), state_bases(core))
         ]
         self._net, self._weights_id = net, float(weights_id(net))
         self._widths = [count * basis.shape[0] for count, basis in self._parts]

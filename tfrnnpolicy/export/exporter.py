@@ -16,7 +16,7 @@ from tfrnnpolicy.export.decisions import check_decisions
 from tfrnnpolicy.export.formats import FORMATS
 from tfrnnpolicy.export.graph import freeze
 from tfrnnpolicy.export.publish import published
-from tfrnnpolicy.export.signature import COMPACT, STATE_BYTES
+from tfrnnpolicy.export.signature import COMPACT, STATE_BYTES, Signature
 from tfrnnpolicy.export.step import signature_of, weights_id
 from tfrnnpolicy.export.verify import example, verify
 from tfrnnpolicy.network.network import Network
@@ -39,17 +39,9 @@ def export_network(
     if format == "tf_saved_model" and has_compact_state(net):
         names += COMPACT
     signatures = [signature_of(net, name) for name in names]
-    write = {
-        "tf_saved_model": saved_model.write,
-        "litert": functools.partial(litert.write, quantize=quantize),
-        "onnx": onnx.write,
-    }[format]
-    guard = shapes.by_reshaping if format == "litert" else shapes.by_comparing
     facts: dict[str, Any] = {"state_size": net.state_size, "weights_id": weights_id(net)}
     with published(target, versioned=version is not None) as draft:
-        write(freeze(net, signatures, guard), signatures, draft / file)
-        if format == "tf_saved_model":
-            requests.write(draft, signatures, example(net) | {"seed": np.zeros((1, 2)), STATE_BYTES: [b""]})
+        _write(net, format, signatures, draft / file, quantize)
         describe = functools.partial(description.write, draft / file, format, net.interface.without_critic())
         describe(signatures, facts)
         runner = runtime.load(draft)
@@ -58,6 +50,17 @@ def export_network(
             checked = check_decisions(net, runner, episodes, quantize)
             describe(signatures, facts | {"quantization": {"weights": quantize, **checked}})
     return str(target)
+
+
+def _write(net: Network, format: str, signatures: list[Signature], file: Path, quantize: str | None) -> None:
+    if format == "litert":
+        litert.write(freeze(net, signatures, shapes.by_reshaping), signatures, file, quantize)
+    elif format == "onnx":
+        onnx.write(freeze(net, signatures, shapes.by_comparing), signatures, file)
+    else:
+        saved_model.write(freeze(net, signatures, shapes.by_comparing), signatures, file)
+        first_step = example(net) | {"seed": np.zeros((1, 2)), STATE_BYTES: [b""]}
+        requests.write(file.parent, signatures, first_step)
 
 
 def check_options(format: str, quantize: str | None, *, has_episodes: bool) -> None:
