@@ -80,7 +80,7 @@ def estimates_table() -> str:
 def obstacle_line() -> str:
     mixture, normal = (by_seed([run[key] for run in runs("obstacle")]) for key in ("return", "normal"))
     return (
-        f"Cloned from 200 such demonstrations, the greedy policy's share of safe arrivals is {mixture} with the\n"
+        f"Cloned from 200 such demonstrations, the share of safe arrivals is {mixture} with the\n"
         f"mixture, and {normal} without. Those are the median and seeds 0, 1 and 2, over 500 episodes each."
     )
 

@@ -1,5 +1,6 @@
 """Rewrites the tables and the chart of docs/performance.md from results/speed/."""
 
+import textwrap
 from statistics import median
 
 import harness
@@ -7,17 +8,54 @@ from matplotlib.figure import Figure
 from pages import DOCS, OURS, PEER, fill, middle, number, table
 
 TORCH = ("torch1", "torch2")
+JAX = tuple(f"jax{unroll}{place}" for unroll in (1, 4) for place in ("inside", "hoisted"))
+FACTORY = ("serial", "async")
 # label, the comparison, our contender, the peer's name and contenders
 SPEEDS = [
-    ("Reference workload", "lstm", "ours", "sb3-contrib", TORCH),
-    ("LSTM 256", "lstm_256", "ours", "sb3-contrib", TORCH),
-    ("Continuous actions", "continuous", "ours", "sb3-contrib", TORCH),
-    ("Transformer", "lstm", "transformer", "sb3-contrib's LSTM", TORCH),
-    ("Reference workload", "rllib", "ours", "RLlib", ("rllib",)),
-    ("Reference workload", "lstm", "ours", "the envs alone", ("envs",)),
+    ("Python envs", "python", "ours", "sb3-contrib", TORCH),
+    ("Python envs", "rllib", "ours", "RLlib", ("rllib",)),
+    ("Python envs", "factory_python", "ours", "Sample Factory", FACTORY),
+    ("Python envs", "python", "ours", "the first release", ("release",)),
+    ("Python envs", "python", "ours", "the envs alone", ("envs",)),
+    ("Python envs, `overlap`", "python", "overlap", "sb3-contrib", TORCH),
+    ("Python envs, `overlap`", "python", "overlap", "the first release", ("release",)),
+    ("Python envs, LSTM of 256", "lstm_256", "ours", "sb3-contrib", TORCH),
+    ("Python envs, continuous actions", "continuous", "ours", "sb3-contrib", TORCH),
+    ("Python envs, Transformer", "python", "transformer", "sb3-contrib's LSTM", TORCH),
+    ("Python envs, every default, LSTM", "default_lstm", "ours", "the first release", ("release",)),
+    (
+        "Python envs, every default, Transformer",
+        "default_transformer",
+        "ours",
+        "the first release",
+        ("release",),
+    ),
+    ("Array envs", "arrays", "ours", "whole-loop JAX", JAX),
+    ("Array envs", "factory_arrays", "ours", "Sample Factory", FACTORY),
+    ("Array envs", "arrays", "ours", "the first release", ("release",)),
+    ("Array envs, `overlap`", "arrays", "overlap", "whole-loop JAX", JAX),
+    ("Array envs, `overlap`", "arrays", "overlap", "the first release", ("release",)),
+    ("Frames", "frames", "ours", "sb3-contrib", TORCH),
+    ("Breakout", "breakout", "ours", "sb3-contrib", TORCH),
     ("BC", "cloning", "ours", "`keras.layers.LSTM`", ("keras",)),
     ("BC", "cloning", "ours", "PyTorch's fused LSTM", TORCH),
 ]
+# For each workload that the chart shows: its comparison, and each peer's name, comparison and contenders.
+CHARTS = {
+    "Python envs": (
+        "python",
+        [
+            ("Sample Factory", "factory_python", FACTORY),
+            ("sb3-contrib", "python", TORCH),
+            ("RLlib", "rllib", ("rllib",)),
+        ],
+    ),
+    "Array envs": (
+        "arrays",
+        [("whole-loop JAX", "arrays", JAX), ("Sample Factory", "factory_arrays", FACTORY)],
+    ),
+    "Frames": ("frames", [("sb3-contrib", "frames", TORCH)]),
+}
 
 
 def rates(comparison: str, *contenders: str) -> list[float]:
@@ -31,7 +69,7 @@ def speed_table() -> str:
     for label, comparison, us, peer, them in SPEEDS:
         ours, theirs = rates(comparison, us), rates(comparison, *them)
         ratio, each = median(ours) / median(theirs), [a / b for a, b in zip(ours, theirs)]
-        ratios = [f"**{ratio:.2f}**", f"{min(each):.2f} to {max(each):.2f}"]
+        ratios = [f"**{ratio:.2f}**", f"{min(each):.2f} to {max(each):.2f}" if len(each) > 1 else "one turn"]
         rows.append([label, number(median(ours)), peer, number(median(theirs)), *ratios])
     return table("Work|Our steps a second|Against|Its steps a second|Ratio|By turn", rows)
 
@@ -42,7 +80,8 @@ def start_table() -> str:
     def first(comparison: str, contender: str) -> str:
         return f"{found[comparison][contender][0]['first_rollout_seconds']:.1f}"
 
-    rows = [[label, first(work, us), first(work, them[0])] for label, work, us, _, them in SPEEDS[:4]]
+    shown = {"Python envs": "python", "Continuous actions": "continuous", "Frames": "frames"}
+    rows = [[label, first(work, "ours"), first(work, TORCH[0])] for label, work in shown.items()]
     return table("Work|Ours, seconds|sb3-contrib, seconds", rows)
 
 
@@ -66,73 +105,82 @@ def solved_table() -> str:
 def time_table() -> str:
     found = harness.load("speed/where_time_goes")
     labels = {
-        "updates": "16 updates",
-        "envs": "The envs' own `step` and `reset`",
-        "acting": "128 acting calls",
-        "other": "Checks, stacking, GAE, statistics",
+        "updates": "Updates",
+        "envs": "Stepping the envs",
+        "acting": "Choosing actions",
+        "other": "Checks, storage, advantages and statistics",
     }
-    total = sum(found[key] for key in labels)
-    return table(
-        "Part|Milliseconds a rollout|Share",
-        [[label, number(found[key]), f"{found[key] / total:.0%}"] for key, label in labels.items()],
+    works = found["python"], found["arrays"]
+    rows = [[label, *(number(work[key]) for work in works)] for key, label in labels.items()]
+    ours, most = found["arrays"]["update_gflops"], found["one_core"]["gflops"]
+    return (
+        table("Milliseconds in a rollout|Python envs|Array envs", rows)
+        + f"\n\nThe updates on array envs do {ours:.0f} GFLOPS, which is {ours / most:.0%} of what "
+        "NumPy reaches with large matrices on one core."
+    )
+
+
+def pixel_memory_line() -> str:
+    found = harness.load("speed/pixel_memory")
+    ours, theirs = (f"{found[name]:,.0f} MB" for name in ("ours", "sb3"))
+    return f"A whole process on Frames peaks at {ours}, and sb3-contrib's at {theirs}."
+
+
+def slow_envs_table() -> str:
+    found, rows = harness.load("speed/slow_envs"), []
+    for kind, label in (("computing", "Computes for 1 ms"), ("sleeping", "Sleeps for 5 ms")):
+        (_, alone), (workers, shared) = found[kind].items()
+        before, after = (middle(turns, "steps_per_second") for turns in (alone, shared))
+        rows.append([label, number(before), workers, number(after), f"**{after / before:.2f}**"])
+    return table("Each env step|Steps a second in one process|`workers`|Steps a second with them|Ratio", rows)
+
+
+def sweep_line() -> str:
+    found = harness.load("speed/sweep")
+    return (
+        f"In a sweep of 200 one-rollout trials, the first takes {found['first']:.1f} s. The later ones take "
+        f"{found['median']:.2f} s as a median,\nand {found['longest']:.2f} s at most. The process holds "
+        f"{found['mb'][0]:,.0f} MB after 10 trials and {found['mb'][-1]:,.0f} MB after 200."
     )
 
 
 def scaling_table() -> str:
-    rows = []
+    sequences = harness.load("speed/sequences")
+    cores = {"lstm": "LSTM", "gru": "GRU", "transformer": "Transformer", "linear": "Linear recurrence"}
+    costs = {f"{label}, sequences of 128 and 1,280 steps": sequences[core] for core, label in cores.items()}
+    costs["Lists of 25 and 250 items"] = harness.load("speed/items")["pooling"]
+    rows = [
+        [
+            label,
+            *(
+                f"{number(small[key])} and {number(large[key])} (**{large[key] / small[key]:.1f}**)"
+                for key in ("ms", "mb")
+            ),
+        ]
+        for label, (small, large) in costs.items()
+    ]
+    return table("One update|Milliseconds (ratio)|MB (ratio)", rows)
 
-    def add(label: str, before: float, after: float, unit: str) -> None:
-        sizes = [f"{number(before)} {unit}", f"{number(after)} {unit}"]
-        rows.append([label, *sizes, f"**{after / before:.2f}**"])
 
-    costs = {
-        f"{core}, sequences of 128 and 1,280": pair
-        for core, pair in harness.load("speed/sequences").items()
-        if core != "seconds"
-    }
-    for label, (small, large) in {
-        **costs,
-        "lists of 25 and 250 items": harness.load("speed/items")["pooling"],
-    }.items():
-        add(f"An update's time: {label}", small["ms"], large["ms"], "ms")
-        add("Its memory", small["mb"], large["mb"], "MB")
+def overheads_list() -> str:
     masks, logs, replay, long = (
         harness.load(f"speed/{name}") for name in ("masks", "logs", "replay", "long_run")
     )
-    add("An env step, without and with action masks", 1e6 / masks["plain"], 1e6 / masks["masked"], "µs")
-    add(
-        "Loading and one BC epoch, 1M and 10M steps",
-        logs["million"]["seconds"],
-        logs["ten_million"]["seconds"],
-        "s",
-    )
-    add(
-        "The 10M steps' arrays, and the peak above idle",
-        logs["ten_million"]["arrays_mb"],
-        logs["ten_million"]["mb"],
-        "MB",
-    )
-    add("A BC step, and its input pipeline", 100, 100 * logs["ten_million"]["input_share"], "%")
-    add(
-        "Replay sampling, 100k and 1M steps stored",
-        replay["small"]["sampling_ms"],
-        replay["large"]["sampling_ms"],
-        "ms",
-    )
-    add(
-        "An R2D2 update, and its sampling at 1M",
-        replay["large"]["update_ms"],
-        replay["large"]["sampling_ms"],
-        "ms",
-    )
-    add(
-        "1M steps' arrays, and the replay's memory", replay["large"]["arrays_mb"], replay["large"]["mb"], "MB"
-    )
-    acting = harness.load("speed/acting_memory")["mb"]
-    add("Memory after 2,000 and 6,000 `act` calls of changing sizes", acting[1], acting[-1], "MB")
-    add("Memory after 0.2M and 2M steps of PPO", long["mb"][1], long["mb"][-1], "MB")
-    add("Compiled functions after the first rollout and after 2M steps", *long["traces"], "")
-    return table("Measured|First|Second|Ratio", rows)
+    acting, big, full = harness.load("speed/acting_memory")["mb"], logs["ten_million"], replay["large"]
+    lines = [
+        f"Action masks make an env step take {masks['plain'] / masks['masked']:.2f} times as long.",
+        f"Loading a log and one epoch of BC take {logs['million']['seconds']:.1f} s for 1M steps and "
+        f"{big['seconds']:.1f} s for 10M. The larger log's arrays are {big['arrays_mb']:.0f} MB, and the "
+        f"process grows by {big['mb']:.0f} MB. Making the batches is {big['input_share']:.0%} of the epoch.",
+        f"Sampling a batch from the replay takes {replay['small']['sampling_ms']:.2f} ms with 100k steps "
+        f"stored and {full['sampling_ms']:.2f} ms with 1M, beside {full['update_ms']:.0f} ms for R2D2's "
+        f"update. Those steps' arrays are {full['arrays_mb']:.0f} MB, and the replay {full['mb']:.0f} MB.",
+        f"A process holds {acting[1]:,.0f} MB after 2,000 calls to `act` with changing sizes, and "
+        f"{acting[-1]:,.0f} MB after 6,000.",
+        f"PPO holds {long['mb'][1]:,.0f} MB after 0.2M steps and {long['mb'][-1]:,.0f} MB after 2M. It has "
+        f"{long['traces'][0]} compiled functions at the start, and {long['traces'][1]} at the end.",
+    ]
+    return "\n".join(textwrap.fill(line, 118, initial_indent="- ", subsequent_indent="  ") for line in lines)
 
 
 def latency_table() -> str:
@@ -176,27 +224,20 @@ def machine_line() -> str:
 
 
 def speed_chart() -> None:
-    rows = SPEEDS[:4]
-    figure = Figure(figsize=(7.5, 3), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for offset, name, color, values in (
-        (-0.2, "tfrnnpolicy", OURS, [median(rates(row[1], row[2])) for row in rows]),
-        (0.2, "sb3-contrib (always an LSTM)", PEER, [median(rates(row[1], *TORCH)) for row in rows]),
-    ):
-        bars = axes.barh(
-            [index + offset for index in range(len(rows))], values, 0.38, color=color, label=name
-        )
+    figure = Figure(figsize=(10, 2.4), dpi=100, layout="constrained")
+    for axes, (title, (work, peers)) in zip(figure.subplots(1, len(CHARTS)), CHARTS.items()):
+        names = ["tfrnnpolicy", *(name for name, _, _ in peers)]
+        values = [median(rates(work, "ours")), *(median(rates(theirs, *them)) for _, theirs, them in peers)]
+        bars = axes.barh(names, values, color=[OURS, *[PEER] * len(peers)])
         axes.bar_label(bars, [f"{value:,.0f}" for value in values], padding=3, fontsize=9)
-    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
-    axes.invert_yaxis()
-    axes.margins(x=0.1)
-    axes.set_xlabel("env steps a second, PPO on two CPU cores")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper center", ncols=2)
+        axes.set(title=title, xticks=[], xlim=(0, 1.35 * max(values)), ylim=(3.5, -0.5))
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("env steps a second, PPO with an LSTM on two CPU cores", fontsize=10)
     figure.savefig(DOCS / "images" / "speed.png")
 
 
 if __name__ == "__main__":
     speed_chart()
-    tables = (speed_table, start_table, solved_table, time_table, scaling_table, latency_table, workers_table)
-    fill("performance.md", machine_line, *tables)
+    tables = (speed_table, start_table, solved_table, time_table, slow_envs_table, scaling_table)
+    lines = (machine_line, pixel_memory_line, sweep_line, overheads_list)
+    fill("performance.md", *tables, *lines, latency_table, workers_table)
