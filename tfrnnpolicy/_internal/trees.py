@@ -99,6 +99,11 @@ def where(rows: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
     return map_tree(pick, chosen, otherwise)
 
 
+def spreading(rows: np.ndarray) -> np.ndarray:
+    """The index `[N]` that spreads K values over the K true `rows`. The other rows repeat a neighbour."""
+    return np.maximum(rows.cumsum() - 1, 0)
+
+
 def bucket(size: int) -> int:
     """The width that holds `size` items: a power of two, so that few shapes need compiling."""
     return max(4, 1 << max(size - 1, 0).bit_length())

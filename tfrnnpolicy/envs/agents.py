@@ -18,7 +18,7 @@ _UNSEEN = View(None, {})
 class AgentGroup:
     """`Simulators` of PettingZoo envs, each of which is reset within the step that ends its game.
 
-    A row that has no move shows None. If one that has a move is sent None, its game stands still.
+    A row that has no move shows None. If those that have one are sent None, their game stands still.
     """
 
     def __init__(self, envs: list[ZooEnv]):
@@ -77,9 +77,8 @@ class AgentGroup:
         masks = [None] * rows if self._wanted.mask_source else []
         step = Stepped([None] * rows, [0.0] * rows, masks, [], [Turn.WAITS] * rows, [False] * rows)
         for first, game in zip(range(0, rows, self._size), self._games):
-            actions = self._actions[first : first + self._size]
-            if all(actions[seat] is not None for seat in game.turns):
-                self._move(step, first, game, actions)
+            if self._actions[first + next(iter(game.turns))] is not None:
+                self._move(step, first, game)
             for seat, view in game.turns.items():
                 step.observations[first + seat] = view.observation
                 step.turns[first + seat] = Turn.MOVES if game.has_moved[seat] else Turn.BEGINS
@@ -103,10 +102,10 @@ class AgentGroup:
         for env in self.envs:
             env.close()
 
-    def _move(self, step: Stepped, first: int, game: Game, actions: Sequence[Any]) -> None:
+    def _move(self, step: Stepped, first: int, game: Game) -> None:
         """Plays one move of the game whose rows begin at `first`, and notes what came of it."""
         rows = slice(first, first + self._size)
-        exits = game.move(actions)
+        exits = game.move(self._actions[rows])
         step.rewards[rows] = game.take_rewards()
         for seat in sorted(exits):
             step.rewards[first + seat] = exits[seat].reward

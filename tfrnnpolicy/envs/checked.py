@@ -103,7 +103,7 @@ class CheckedEnvs:
     def final_inputs(self, wanted: np.ndarray) -> Steps:
         """Like `inputs`, but real only in the rows `wanted`, which hold final observations."""
         step = self._latest
-        rows = np.maximum(np.cumsum(step.terminated | step.truncated) - 1, 0)
+        rows = trees.spreading(step.terminated | step.truncated)
         final = {"observations": trees.take(step.final_observations, rows)}
         dense.check_values(self.interface.observation, final["observations"], wanted, self._where)
         if self.interface.masked:

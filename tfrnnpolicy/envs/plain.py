@@ -111,9 +111,9 @@ class GameBatch(PlainBatch):
 
     def _showing(self, step: Timestep, observations: list[Any], masks: list[Any]) -> Timestep:
         rows = np.flatnonzero(step.mask).tolist()
+        spread = slice(None) if len(rows) == self.num_envs else trees.spreading(step.mask)
         if not rows:
             rows, observations, masks = [0], [dense.default_member(self._observation)], [None]
-        spread = np.maximum(np.cumsum(step.mask) - 1, 0)
         step.observations = trees.take(
             self._dense_observations([observations[i] for i in rows], rows), spread
         )

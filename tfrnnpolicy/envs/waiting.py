@@ -20,6 +20,7 @@ class WaitingEnvs(CheckedEnvs):
     def restart(self, seed: int | None) -> None:
         super().restart(seed)
         self.held = {}
+        self._every_row = np.ones(self.num_envs, bool)
         self._owed = np.zeros(self.num_envs)
         self._is_open = np.zeros(self.num_envs, bool)
 
@@ -30,7 +31,7 @@ class WaitingEnvs(CheckedEnvs):
             decided["state"] = np.asarray(decided["state"])
         self.held = trees.where(acted, decided, self.held) if self.held and not acted.all() else decided
         step = self._advance(actions)
-        self._check_rewards(step.rewards, np.ones(self.num_envs, bool))
+        self._check_rewards(step.rewards, self._every_row)
         self._returns += step.rewards
         self._owed += step.rewards
         self.lengths += acted

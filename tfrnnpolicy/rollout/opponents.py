@@ -164,7 +164,7 @@ class PolicyOpponent(Opponent):
         if interface.masked:
             found = turns.masks(interface.mask_key)
             given["action_mask"] = flat_masks(self._action, found, may_be_short=interface.pointer is not None)
-        inputs = trees.take(given, np.maximum(np.cumsum(acting) - 1, 0))
+        inputs = given if len(turns.rows) == len(acting) else trees.take(given, trees.spreading(acting))
         dense.check_values(interface.observation, inputs["observations"], acting, self.where)
         interface.check_choices(inputs, acting, self.where)
         return inputs | {"mask": acting, "previous_action": self._actions}
