@@ -431,6 +431,51 @@ class Secrets(pettingzoo.AECEnv):
             self._accumulate_rewards()
 
 
+def test_a_game_that_only_empties_its_agents_still_pays_them():
+    class Abrupt(Secrets):
+        def step(self, action):
+            super().step(action)
+            if len(self.moves) == 4:
+                self.agents = []
+
+    policy = trp.GRUPolicy.from_env(Secrets, units=8, seed=0)
+    abrupt, orderly = (trp.evaluate(policy, game, 20, seed=0).returns for game in (Abrupt, Secrets))
+    assert abrupt.any() and abrupt.tolist() == orderly.tolist()
+
+
+def test_a_truncation_without_an_observation_warns():
+    class Silent(ParallelInn):
+        def step(self, actions):
+            observations, *rest = super().step(actions)
+            return {agent: observations[agent] for agent in self.agents}, *rest
+
+    with pytest.warns(UserWarning, match="no final observation"):
+        assert len(trp.record(regular(), Silent, 10, seed=0)) == 10
+
+
+def test_conditional_actions_are_legal_on_both_sides():
+    class Orders(ParallelInn):
+        def action_space(self, agent):
+            return spaces.Dict(unit=spaces.Discrete(2), target=spaces.Discrete(3))
+
+        def observe(self, staying, leaving):
+            observations, infos = super().observe(staying, leaving)
+            masks = {agent: info["action_mask"] for agent, info in infos.items()}
+            tables = {
+                agent: {"unit": [1, 1], "target": np.array([x, np.roll(x, 1)])} for agent, x in masks.items()
+            }
+            return observations, {agent: {"action_mask": table} for agent, table in tables.items()}
+
+        def step(self, actions):
+            return super().step({agent: (x["target"] - x["unit"]) % 3 for agent, x in actions.items()})
+
+    policy = trp.GRUPolicy.from_env(Orders, units=8, action_head=trp.heads.Conditional(["unit", "target"]))
+    found = trp.evaluate(policy, Orders, 20, opponent=policy, greedy=False, seed=0)
+    assert found.wins + found.draws + found.losses == 20
+    with pytest.raises(ValueError, match="'random' cannot draw from masks that are tables"):
+        trp.evaluate(policy, Orders, 20, opponent="random", seed=0)
+
+
 @pytest.mark.slow
 def test_ppo_learns_a_game_that_needs_memory_and_bc_copies_it():
     policy = trp.GRUPolicy.from_env(Secrets, units=16, seed=0)

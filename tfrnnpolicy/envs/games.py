@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import abc
 import copy
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
 from tfrnnpolicy.envs.gymnasium_batch import check_step_result, reset_result
@@ -40,7 +42,9 @@ class Exit(NamedTuple):
 def is_game(env: object) -> bool:
     """Whether it is a PettingZoo env, and not a class of them."""
     has_api = callable(getattr(env, "observation_space", None)) and hasattr(env, "step")
-    return not isinstance(env, type) and (has_api or hasattr(env, "possible_agents"))
+    return not isinstance(env, type | gym.Env | gym.vector.VectorEnv) and (
+        has_api or hasattr(env, "possible_agents")
+    )
 
 
 def as_game(env: ZooEnv) -> Game:
@@ -125,6 +129,13 @@ class Game(abc.ABC):
 
     def _end(self, agent: Hashable, terminated: bool, truncated: bool, view: View) -> None:
         seat = self._seat(agent)
+        if view.observation is None and not terminated:
+            terminated = True
+            warnings.warn(
+                "The env truncated an agent's episode and gave it no final observation, so it counts as "
+                "terminated. Give every agent that leaves an observation.",
+                stacklevel=2,
+            )
         # Copied at once, since some envs reuse one buffer for every observation.
         kept = View(copy.deepcopy(view.observation), dict(view.info))
         self._exits[seat] = Exit(bool(terminated), bool(truncated), kept, self._rewards[seat])
@@ -163,6 +174,8 @@ class _TurnBased(Game):
             self._end(agent, terminated, truncated, View(observation, info))
             env.step(None)
         for agent in self._present.difference(agents):
+            # It got no last turn on which `last()` could tell its reward. This dict is where that reads it.
+            self._pay(agent, getattr(env, "_cumulative_rewards", {}).get(agent, 0.0))
             self._end(agent, True, False, View(None, {}))
 
 
