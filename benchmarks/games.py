@@ -1,7 +1,7 @@
 """Self-play and memory on PettingZoo's own games, and what an opposing policy costs.
 
 Run `python benchmarks/games.py [tictactoe] [pursuit] [speed]`; by default all three. Each part's result goes
-to `results/games_<part>.json`. The learning parts take a minute or two for each run, and `speed` one in all.
+to `results/games_<part>.json`. Each learning part makes six runs of about a minute; `speed` takes one or two.
 """
 
 import functools

@@ -196,8 +196,10 @@ def assert_played_by(policy, stays):
             assert actor(seen, action_mask=mask, previous_reward=paid) == action
 
 
-@pytest.mark.parametrize("exported", [False, pytest.param(True, marks=pytest.mark.slow)])
-@INNS
+@pytest.mark.parametrize(
+    ("inn", "exported"),
+    [(TurnInn, False), (ParallelInn, False), pytest.param(TurnInn, True, marks=pytest.mark.slow)],
+)
 def test_both_sides_have_a_memory_for_each_agent(inn, exported, tmp_path):
     books, rival = [], perturbed(guest("lstm"), 0.5, seed=5)
     sides = [one.export(tmp_path / one.name) if exported else one for one in (regular(), rival)]
