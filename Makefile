@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint peers benchmark results saved-models
+.PHONY: demo test test-slow lint docs peers benchmark results saved-models
 
 demo: .venv/plot.installed
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/cartpole_lstm.py
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 # Learning, workers, examples, the manual and other processes.
@@ -18,6 +18,10 @@ lint: .venv/test.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual as a site, in build/site. A broken link or a malformed docstring fails it.
+docs: .venv/docs.installed
+	$(BIN)/mkdocs build --strict
 
 # Speed, memory and latency beside the peers. Run nothing else meanwhile.
 benchmark: .venv/test.installed peers

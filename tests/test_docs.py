@@ -1,4 +1,4 @@
-"""The manual's Python blocks run, and its links lead somewhere."""
+"""The manual's Python blocks run, its links lead somewhere, and its reference is complete."""
 
 import re
 import runpy
@@ -6,8 +6,11 @@ from pathlib import Path
 
 import pytest
 
+import tfrnnpolicy as trp
+
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "saved_models" / "README.md"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "saved_models" / "README.md"]
+PAGES += sorted((ROOT / "docs").glob("*.md"))
 
 
 def code_of(page):
@@ -30,3 +33,10 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_has_every_public_name():
+    text = "\n".join(page.read_text() for page in (ROOT / "docs" / "reference").glob("*.md"))
+    listed = set(re.findall(r"(?:^::: tfrnnpolicy|`trp)\.(\w+)(?:$|`)", text, re.MULTILINE))
+    # `EnvBatch` is listed with its module, `envs`.
+    assert set(trp.__all__) - listed == {"EnvBatch"}
