@@ -14,7 +14,6 @@ import plants
 import tfrnnpolicy as trp
 
 EPISODES, FRESH, FRAMES = 100, 10_000, 8
-WITH_FITTED_Q = ("room", "pendulum")
 
 
 def true_return(policy: trp.Policy, plant: str, seed: int) -> float:
@@ -62,7 +61,7 @@ def chosen(plant: str, seed: int) -> dict:
         true = true_return(policy, plant, seed)
         judged.append({"true": true, "estimate": found.mean_return, "outside": found.outside_data})
         judged[-1]["holds"] = bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
-        if seed == 0 and plant in WITH_FITTED_Q:
+        if (plant, seed) == ("room", 0):
             judged[-1]["fitted_q"] = FittedQ(policy).fit(logs, seed=seed, verbose=0).history["q"][-1]
         return true
 

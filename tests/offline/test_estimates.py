@@ -137,3 +137,20 @@ def test_a_policy_that_only_repeats_its_previous_action_is_warned_of():
     policy = trp.Policy.from_episodes(log, previous_action=True, units=8, seed=0)
     with pytest.warns(UserWarning, match="little but repeat `previous_action`"):
         learner_for("BC", policy, "graph", learning_rate=0.05).fit(log, epochs=30, verbose=0, seed=0)
+
+
+class Falling(Lagging):
+    """Pays 1 a step, for 40 steps or until the position leaves [-1.2, 1.2]."""
+
+    def step(self, action):
+        observation = super().step(action)[0]
+        return observation, 1.0, bool(abs(self.position) > 1.2), self.steps == 40, {}
+
+
+@pytest.mark.slow
+def test_episodes_end_where_the_logged_ones_did_and_not_by_chance(monkeypatch):
+    monkeypatch.setattr(dynamics, "_UPDATES", 400)
+    env = trp.LearnedEnv(trp.record(controller(0), Falling, 300, seed=0, greedy=False), members=2)
+    assert trp.evaluate(controller(1), Falling, 50, seed=0, verbose=0).mean_return == 40
+    assert trp.estimate_return(controller(1), env).mean_return > 36
+    assert trp.estimate_return(controller(0, 1), env).mean_return < 12

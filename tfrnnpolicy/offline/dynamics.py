@@ -15,6 +15,7 @@ from tfrnnpolicy.data.batch import Batch, Steps
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.log import marked
 from tfrnnpolicy.data.store import Store, offsets_of
+from tfrnnpolicy.distributions import Categorical
 from tfrnnpolicy.heads import Mixture
 from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.policy.policy import Policy
@@ -26,6 +27,8 @@ from tfrnnpolicy.training.objective import Losses
 
 _MOST_ENTRIES = 512
 _UPDATES, _STEPS_PER_UPDATE, _SEQUENCE_LENGTH = 1200, 1024, 64
+# The gradient of a well-predicted number grows as 1 / deviation, and would drown those of discrete outcomes.
+_DISCRETE_WEIGHT = 50.0
 
 
 class Transitions:
@@ -133,7 +136,8 @@ class _Cloner(Learner):
         losses = Losses()
         for name, part in outputs.distribution.parts.items():
             is_known = name in ("reward", "terminated") or ~batch["terminated"]
-            losses.add(name, tf.where(is_known, -part.score(batch["actions"][name]), 0.0))
+            weight = _DISCRETE_WEIGHT if isinstance(part, Categorical) else 1.0
+            losses.add(name, tf.where(is_known, -part.score(batch["actions"][name]), 0.0), weight)
         return losses
 
 

@@ -86,7 +86,7 @@ class EvaluateOnLogs(KeepsBest):
 
     Args:
         episodes: As in `estimate_return`, like `horizon`, `greedy` and `seed`. They may be those trained on.
-        every: Epochs between estimates; by default so that there are about 20. The last epoch always has one,
+        every: Epochs between estimates; by default so that there are about 10. The last epoch always has one,
             and those without log NaN.
         restore_best: Whether the policy gets its best weights back when training ends.
         filepath: If given, each new best policy is saved to this `.keras` file.
@@ -119,7 +119,7 @@ class EvaluateOnLogs(KeepsBest):
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
         logs, epochs = {} if logs is None else logs, self.params["epochs"]
         logs |= {"estimated_return": math.nan, "outside_data": math.nan}
-        if (epoch + 1) % (self._every or -(-epochs // 20)) and epoch + 1 < epochs:
+        if (epoch + 1) % (self._every or -(-epochs // 10)) and epoch + 1 < epochs:
             return
         found = _estimate(self.model.policy, self._env, self._greedy, self._seed)
         logs |= {"estimated_return": found.mean_return, "outside_data": found.outside_data}

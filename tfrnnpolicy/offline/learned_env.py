@@ -74,6 +74,8 @@ class LearnedEnv(EnvBatch):
         self._transitions = Transitions(store)
         _check_enough(store, self._transitions.steps)
         self._limits = np.where(store.terminated, self.time_limit, store.lengths)
+        # Even a slight chance in each step would cut most long episodes short.
+        self._can_terminate = bool(store.terminated.any())
         self._ranges = {
             name: (
                 values.min(0) - _MARGIN * np.ptp(values, axis=0),
@@ -113,7 +115,8 @@ class LearnedEnv(EnvBatch):
                 self._view["numbers"] + following["numbers"], *self._ranges["numbers"]
             )
         self._left = self._left - 1
-        terminated, truncated = outcome["terminated"] > 0, self._left == 0
+        terminated = (outcome["terminated"] > 0) & self._can_terminate
+        truncated = self._left == 0
         ended = self._is_first = terminated | truncated
         finals = trees.take(following, ended)
         self._earlier, self._view = dict(self._view), following
