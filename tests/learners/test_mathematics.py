@@ -161,7 +161,7 @@ def test_r2d2_values_the_online_networks_best_allowed_action(online, target):
     found = learner.test_on_batch(one_step(0, [[1, 0, 0], [0, 1, 1]]))
     assert_close(
         found,
-        {"q": 0.0, "td_error": target, "behavior_loss": 0.0}
+        {"q": 0.0, "action_accuracy": 1.0, "td_error": target, "behavior_loss": 0.0}
         | dict.fromkeys(("loss", "td_loss"), 0.5 * target**2),
     )
 

@@ -127,7 +127,7 @@ def test_a_pointer_outside_its_list():
 
 
 def test_learners_that_cannot_work_are_refused_at_the_start():
-    with pytest.raises(ValueError, match="R2D2 needs discrete actions.*SAC or PPO"):
+    with pytest.raises(ValueError, match="R2D2 needs discrete actions.*PPO, or SAC"):
         trp.R2D2(trp.Policy(BOX, BOX, units=8))
     with pytest.raises(ValueError, match=r"need [\d,.]+ GB, and [\d,.]+ GB are free. Lower it"):
         trp.R2D2(tiny(None), replay_capacity=10**13).fit(Counter, 100)

@@ -27,7 +27,7 @@ def test_a_later_trial_traces_nothing_and_trains_only_its_own_weights(monkeypatc
     sharing._by_design.clear()
     expected = snapshot(trial(2, learning_rate=0.02, entropy_weight=0.5))
     sharing._by_design.clear()
-    first = trial(1)
+    first = trial(1, learning_rate=0.01, entropy_weight=0.1)
     before = snapshot(first)
     monkeypatch.setattr(Compiled, "concrete", None)
     assert same(snapshot(trial(2, learning_rate=0.02, entropy_weight=0.5)), expected)

@@ -45,7 +45,7 @@ def test_it_names_the_learners_for_envs():
 
 
 @pytest.mark.parametrize(
-    ("longest", "sizes", "shape"), [(64, {}, (0, 66)), (65, {}, (8, 42)), (65, {"batch_size": 1}, (0, 67))]
+    ("longest", "sizes", "shape"), [(64, {}, (0, 66)), (65, {}, (8, 34)), (65, {"batch_size": 1}, (0, 67))]
 )
 def test_long_episodes_are_cut_unless_a_size_is_given(longest, sizes, shape, capsys):
     learner = learner_for("IQL")

@@ -176,13 +176,21 @@ class Replay:
     def _write(self, steps: Steps, previous: np.ndarray) -> np.ndarray:
         serials = self.written + np.arange(len(previous))
         slots = serials % self.capacity
-
+        if "action_mask" in self.steps:
+            steps = {**steps, "action_mask": self._widened(steps["action_mask"])}
         trees.map_tree(lambda held, values: held.__setitem__(slots, values), self.steps, steps)
         self.written += len(serials)
         self.following[slots] = self.capacity
         linked = previous >= max(self.written - self.capacity, 0)
         self.following[previous[linked] % self.capacity] = slots[linked]
         return serials
+
+    def _widened(self, masks: np.ndarray) -> np.ndarray:
+        """Gives the held masks and these one width. A pointer's are as wide as the longest list so far."""
+        held = self.steps["action_mask"]
+        if masks.shape[1] > held.shape[1]:
+            held = self.steps["action_mask"] = trees.grow(held, (self.capacity, masks.shape[1]))
+        return masks if masks.shape[1] == held.shape[1] else trees.grow(masks, (len(masks), held.shape[1]))
 
     def _write_finals(self, seen: Steps, last: np.ndarray) -> None:
         blank = lists.zeros(self.steps, len(last))
