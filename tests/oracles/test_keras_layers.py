@@ -129,7 +129,7 @@ def test_layer_losses_count_in_every_learner_and_padding_adds_nothing(name, opti
 
     (plain, _), (short, change), (padded, _) = loss(0.0, 3), loss(100.0, 3), loss(100.0, 9)
     each = 200 if option == "kernel_regularizer" else 200 * (0 + 1 + 4) / 3
-    assert short - plain == pytest.approx(each * (3 if name == "SAC" else 1), 1e-3)
+    assert short - plain == pytest.approx(each * {"SAC": 3, "IQL": 2}.get(name, 1), 1e-3)
     assert padded == pytest.approx(short) and (change < 0).all()
 
 
