@@ -23,6 +23,21 @@ PRESETS = {
     "autoencode-easy": ("-0.283 at 15M", 1),
     "tmaze-100": ("1.0 at 2M", 3),
 }
+# POPGym's Easy tasks on which the defaults are scored, at a tenth of the published budget.
+SUITE = (
+    "RepeatPrevious",
+    "RepeatFirst",
+    "PositionOnlyCartPole",
+    "NoisyPositionOnlyCartPole",
+    "PositionOnlyPendulum",
+    "NoisyPositionOnlyPendulum",
+    "CountRecall",
+    "Autoencode",
+    "HigherLower",
+    "Concentration",
+    "MineSweeper",
+    "MultiarmedBandit",
+)
 LONGER_MAZES = (250, 500)
 CORES = ("lstm", "gru", "transformer", "linear")
 # The presets on which the cores are compared: (what the task takes, env steps)
@@ -39,6 +54,12 @@ TASKS = {
     "default-cartpole-lstm": (3, "defaults", CARTPOLE, "lstm", 299_008),
     "default-cartpole-transformer": (3, "defaults", CARTPOLE, "transformer", 299_008),
     "default-repeat-previous-lstm": (3, "defaults", REPEAT, "lstm", 599_040),
+    **{
+        f"suite-{task}-{core}": (1, "by_default", f"{task}Easy", core, 1_499_136)
+        for task in SUITE
+        for core in ("lstm", "transformer")
+    },
+    "cloned-maze": (3, "cloned_maze", "linear"),
     "dispatch-lstm": (3, "dispatch", "lstm"),
     "dispatch-transformer": (3, "dispatch", "transformer"),
     "dispatch-none": (1, "dispatch", "none"),
