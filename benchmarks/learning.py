@@ -47,6 +47,12 @@ COMPARED = {
     "repeat-first-easy": ("The first of 51 steps", 293_760),
     "count-recall-easy": ("Counting", 489_600),
 }
+# The tasks on which `overlap` is compared: (the env, the return to reach)
+OVERLAPPED = {
+    "CartPole": (CARTPOLE, 475),
+    "RepeatPreviousEasy": (REPEAT, 0.9),
+    "Dispatch": ("tfrnnpolicy/Dispatch-v0", 0.95),
+}
 ONE_CORE = {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 # name: (seeds, a function of tasks.py, its arguments)
@@ -58,6 +64,11 @@ TASKS = {
         f"suite-{task}-{core}": (1, "by_default", f"{task}Easy", core, 1_499_136)
         for task in SUITE
         for core in ("lstm", "transformer")
+    },
+    **{
+        f"{mode}-{name}": (3, "steps_to_goal", env, goal, 204_800, mode)
+        for name, (env, goal) in OVERLAPPED.items()
+        for mode in ("plain", "overlap")
     },
     "cloned-maze": (3, "cloned_maze", "linear"),
     "dispatch-lstm": (3, "dispatch", "lstm"),

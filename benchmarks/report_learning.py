@@ -4,7 +4,7 @@ import math
 from statistics import mean
 
 import harness
-from learning import COMPARED, CORES, LONGER_MAZES, PRESETS, TASKS
+from learning import COMPARED, CORES, LONGER_MAZES, OVERLAPPED, PRESETS, TASKS
 from matplotlib.figure import Figure
 from pages import DOCS, OURS, fill, middle, number, table
 
@@ -82,6 +82,16 @@ def mazes_table() -> str:
     return table("Length|Env steps|Median|Seeds|Seconds", rows)
 
 
+def overlap_table() -> str:
+    rows = []
+    for name, (_, goal) in OVERLAPPED.items():
+        both = [runs(f"{mode}-{name}") for mode in ("plain", "overlap")]
+        seeds = [", ".join(number(run["steps_to_goal"]) for run in found) for found in both]
+        plain, overlapped = (middle(found, "steps_to_goal") for found in both)
+        rows.append([name, goal, *seeds, f"**{overlapped / plain:.2f}**"])
+    return table("Task|Return|Env steps by seed|With `overlap`|Ratio of the medians", rows)
+
+
 def cores_table() -> str:
     def cell(name: str, core: str) -> str:
         (run,) = runs(f"core-{name}-{core}")
@@ -115,5 +125,5 @@ def learning_chart() -> None:
 
 if __name__ == "__main__":
     learning_chart()
-    fill("results.md", learning_table, presets_table, mazes_table)
+    fill("results.md", learning_table, presets_table, mazes_table, overlap_table)
     fill("cores.md", cores_table)

@@ -107,6 +107,16 @@ def dispatch(core: str, seed: int) -> dict:
     return trained(preset, seed, sixteen_jobs=functools.partial(gym.make, DISPATCH, max_jobs=16))
 
 
+def steps_to_goal(env: str, goal: str, env_steps: str, mode: str, seed: int) -> dict:
+    """Env steps until the default PPO's greedy episodes reach a return, with `mode` "overlap" or "plain"."""
+    policy = trp.LSTMPolicy.from_env(env, pointer="jobs" if env == DISPATCH else None, seed=seed)
+    test, steps = trp.EvaluateInEnv(env, 20, stop_at=float(goal), seed=FRESH), int(env_steps)
+    learner = trp.PPO(policy, overlap=mode == "overlap")
+    history = learner.fit(env, steps, epochs=steps // 4096, callbacks=[test], seed=seed, verbose=0).history
+    reached = history["env_steps"][-1] if test.best_return >= float(goal) else float("nan")
+    return {"return": test.best_return, "steps_to_goal": reached}
+
+
 def example_module(name: str):
     sys.path.insert(0, str(harness.HERE.parent / "examples"))
     return importlib.import_module(name)
@@ -171,6 +181,7 @@ if __name__ == "__main__":
         defaults,
         by_default,
         dispatch,
+        steps_to_goal,
         example,
         expert,
         mixed_logs,
