@@ -87,6 +87,8 @@ class Compiled:
         """The function for arguments like this one, from their flat arrays."""
         is_direct = framework.has_direct_calls()
         design = self.design() if is_direct else None
+        if design and design.is_distributed():
+            design = None
         shapes = (shapes_of(argument), self.mode, self.device)
         traced = sharing.find(design, shapes) if design else None
         if traced is None:

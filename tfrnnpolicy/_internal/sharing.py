@@ -31,8 +31,15 @@ class Design:
     key: Hashable
     variables: Sequence[keras.Variable | tf.Variable]
 
+    def is_distributed(self) -> bool:
+        """Such variables have a handle on each device, so their functions are not shared by design."""
+        return any(isinstance(one, tf.distribute.DistributedValues) for one in self._values())
+
     def handles(self) -> list[Tensor]:
-        return [(one.value if isinstance(one, keras.Variable) else one).handle for one in self.variables]
+        return [one.handle for one in self._values()]
+
+    def _values(self) -> list[tf.Variable]:
+        return [one.value if isinstance(one, keras.Variable) else one for one in self.variables]
 
 
 class Traced(NamedTuple):

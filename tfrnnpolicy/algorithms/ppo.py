@@ -57,6 +57,7 @@ class PPO(OnPolicyLearner):
     """
 
     batch_fields = ("log_prob", "advantages", "value_targets")
+    _chooses_optimizer = True
     _uses_muon = False
 
     discount = Setting.number(0, 1)

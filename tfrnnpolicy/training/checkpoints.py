@@ -214,13 +214,13 @@ class Checkpoints:
             raise ResumeError(self.path, str(error)) from error
 
 
-def stored_adam_rate(folder: files.PathLike, call: int) -> float | None:
-    """The learning rate that a folder's run was given, if this call to `fit` began there with Adam."""
+def stored_optimizer(folder: files.PathLike, call: int) -> tuple[str, float] | None:
+    """The optimiser's class and given rate, if this call to `fit` is under way in the folder."""
     # What cannot be read is for `Checkpoints.restore` to explain.
     with contextlib.suppress(*checkpoint_file.UNREADABLE):
         stored = checkpoint_file.read(files.local_path(folder) / FILE_NAME)
-        if (stored["model"]["optimizer"], stored["call"]) == ("Adam", call):
-            return stored["learning_rates"][0] if stored["learning_rates"] else _VERSION_1_RATE
+        if stored["call"] == call:
+            return stored["model"]["optimizer"], (stored["learning_rates"] or [_VERSION_1_RATE])[0]
     return None
 
 

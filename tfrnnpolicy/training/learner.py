@@ -25,7 +25,7 @@ from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.training import arguments
 from tfrnnpolicy.training.arguments import Data, LogOptions
 from tfrnnpolicy.training.batches import ShapeBuckets
-from tfrnnpolicy.training.checkpoints import Checkpoints, Position, stored_adam_rate
+from tfrnnpolicy.training.checkpoints import Checkpoints, Position, stored_optimizer
 from tfrnnpolicy.training.means import Logs
 from tfrnnpolicy.training.model import LearnerModel
 from tfrnnpolicy.training.muon import Muon
@@ -75,6 +75,7 @@ class Learner(LearnerModel):
 
     _envs: EnvBatch | None = None
     _shapes: ShapeBuckets | None = None
+    _chooses_optimizer = False
     _fit_calls = 0
     _reviewed = False
 
@@ -286,15 +287,18 @@ class Learner(LearnerModel):
     __call__ = call = export = predict_on_batch = predict_step = predict
 
     def _adopt_optimizer(self, checkpoint_dir: files.PathLike) -> None:
-        """A run that began with Adam, the only default of version 1, goes on with it."""
-        if not (self._has_default_optimizer and isinstance(self.optimizer, Muon)):
+        """If the learner chooses between Adam and Muon, a stored run goes on with its own."""
+        if not (self._has_default_optimizer and self._chooses_optimizer):
             return
-        rate = stored_adam_rate(checkpoint_dir, self._fit_calls)
-        if rate is not None:
-            self.learning_rate = rate
-            self._compile(
-                LearnerModel.default_optimizer(self, rate), self._engine.mode, self._given_metrics()
-            )
+        name, rate = stored_optimizer(checkpoint_dir, self._fit_calls) or ("", 0.0)
+        if {name, type(self.optimizer).__name__} != {"Adam", "Muon"}:
+            return
+        if name == "Adam":
+            self.learning_rate = rate  # ours was chosen for Muon
+        kind = keras.optimizers.Adam if name == "Adam" else Muon
+        with self._scope():
+            optimizer = kind(self.learning_rate, epsilon=self.optimizer.epsilon)
+        self._compile(optimizer, self._engine.mode, self._given_metrics())
 
     def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> Source:
         raise NotImplementedError(
