@@ -10,6 +10,8 @@ PLANTS = {"room": "Heated room", "pendulum": "Pendulum", "cartpole": "CartPole",
 
 
 def by_seed(values: list[float]) -> str:
+    if not values:
+        return "not run"
     seeds = f" ({', '.join(map(number, values))})" if len(values) > 1 else ""
     return number(median(values)) + seeds
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import harness
 from harness import in_process, waiting
 
-ROUNDS, TURNS, FEW_TURNS = 3, 7, 3
+ROUNDS, TURNS, FEW_TURNS = 3, 5, 3
 RELEASE = {"PYTHONPATH": str(harness.HERE.parent / ".peers" / "release")}
 SHOWN_PEERS = ("sb3_contrib", "torch", "jax", "ray[rllib]", "popgym")
 JAX_PROJECTIONS = ("inside", "hoisted")

@@ -22,7 +22,7 @@ _SIZES = {"sequence_length": 3, "burn_in": 0, "batch_size": 32}
 BUDGETS = {
     "PPO": ({**_ROLLOUTS, "learning_rate": 0.01}, {"env_steps": 15_000, "num_envs": 64, "batch_size": 64}),
     "BC": ({"learning_rate": 0.01}, {"epochs": 60}),
-    "IQL": ({"learning_rate": 0.01}, {"epochs": 24}),
+    "IQL": ({"learning_rate": 0.005}, {"epochs": 40}),
     "MARWIL": ({"beta": 2, "learning_rate": 0.005}, {"epochs": 24}),
     "SAC": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 3000, **_SIZES}),
     "R2D2": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 6000, **_SIZES}),
