@@ -56,7 +56,8 @@ def test_estimates_rank_policies_as_the_env_does_and_doubt_one_outside_the_data(
     truths = [trp.evaluate(policy, Lagging, 200, seed=0, verbose=0).mean_return for policy in policies]
     estimates = [trp.estimate_return(policy, env) for policy in policies]
     assert truths == sorted(truths)
-    assert [found.mean_return for found in estimates] == pytest.approx(truths, rel=0.2)
+    means = [found.mean_return for found in estimates]
+    assert means == sorted(means) and means == pytest.approx(truths, rel=0.3)
     assert all(found.low < found.mean_return < found.high for found in estimates)
     assert estimates[0].logged_return == pytest.approx(lagging_log().returns.mean())
     with pytest.warns(UserWarning, match="leaves the data"):

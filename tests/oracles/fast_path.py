@@ -117,7 +117,7 @@ def check_training():
     """PPO learns on the accelerator, and everything that it is asked afterwards equals the CPU's answer."""
     with tf.device(ACCELERATOR):
         policy = trp.Policy.from_env("CartPole-v1", units=32, seed=0)
-        learner = trp.PPO(policy, learning_rate=3e-3)
+        learner = trp.PPO(policy, **{**trp.presets.get("cartpole").learner_options, "learning_rate": 3e-3})
         returns = learner.fit("CartPole-v1", 20_480, verbose=0, seed=0).history["episode_return"]
     assert returns[-1] > 100, returns
     assert "XLA_CPU" in learner._engine.updater.compiled_updates.device

@@ -160,7 +160,8 @@ def test_a_run_folder_opens_and_resumes(version, tmp_path):
     assert_as_stored(run_outputs(folder), version, "run")
     assert _tfrnnpolicy_main.main([*TRAIN, "--run", str(folder), "--env-steps", "1024"]) == 0
     assert_as_stored(run_outputs(folder), version, "run")
-    assert _tfrnnpolicy_main.main([*TRAIN, "--run", str(folder), "--env-steps", "2048"]) == 0
+    one_rollout_more = "2048" if version == "v1" else "4096"
+    assert _tfrnnpolicy_main.main([*TRAIN, "--run", str(folder), "--env-steps", one_rollout_more]) == 0
     assert len((folder / "metrics.csv").read_text().splitlines()) == 3
 
 
