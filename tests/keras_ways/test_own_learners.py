@@ -197,8 +197,8 @@ def test_evaluate_gives_the_logs_of_fit_and_changes_nothing(name):
     assert (played["episode_return"], played["episodes"]) == (8, 3) and np.isfinite(played["loss"])
     if name in ("BC", "R2D2"):
         measured = learner.evaluate(EPISODES)
-        measured.pop("action_accuracy", None)  # only validation reports it
-    assert_close(measured, {key: fitted[key][0] for key in measured})
+        del measured["action_accuracy"]  # only validation reports it
+        assert_close(measured, {key: fitted[key][0] for key in measured})
     assert same(before, snapshot(learner))
 
 

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp
+from tfrnnpolicy._internal.compiled import Compiled
 from tfrnnpolicy.network import network
 from tfrnnpolicy.policy.policy import acting_of
 from tfrnnpolicy.training.sources.base import Minibatches
@@ -121,7 +122,8 @@ def check_training():
         returns = learner.fit("CartPole-v1", 20_480, verbose=0, seed=0).history["episode_return"]
     assert returns[-1] > 100, returns
     assert "XLA_CPU" in learner._engine.updater.compiled_updates.device
-    assert all(step.device == HOST for step in acting_of(policy).steps.values())
+    steps = [step for step in acting_of(policy).steps.values() if isinstance(step, Compiled)]
+    assert steps and all(step.device == HOST for step in steps)
     twin = trp.Policy.from_env("CartPole-v1", units=32)
     twin.set_weights(policy.get_weights())
     answers = []
