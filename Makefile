@@ -25,6 +25,7 @@ docs: .venv/docs.installed
 
 # Speed, memory and latency beside the peers. Run nothing else meanwhile.
 benchmark: .venv/test.installed peers
+	$(BIN)/python -m pip install --quiet --no-deps opencv-python-headless  # for Breakout's frames
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/report_logs.py
