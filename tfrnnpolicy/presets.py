@@ -89,9 +89,9 @@ def get(name: str) -> Preset:
     return copy.deepcopy(_PRESETS[checks.one_of("name", name, _PRESETS)])
 
 
-# The settings that each preset's own were tuned around.
-_BASE = {"rollout_length": 64, "update_epochs": 4, "discount": 0.99, "gae_lambda": 0.9}
-_BASE |= {"entropy_weight": 0.003, "learning_rate": 1e-3}
+# PPO's settings that most presets were tuned around. Run folders of version 1 have them as defaults.
+ADAM_SETTINGS = {"rollout_length": 64, "update_epochs": 4, "discount": 0.99, "gae_lambda": 0.9}
+ADAM_SETTINGS |= {"entropy_weight": 0.003, "learning_rate": 1e-3}
 
 
 def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options: float) -> Preset:
@@ -100,7 +100,13 @@ def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options
     Later rewards are then only noise in an action's advantage, so the discount is 0. A rollout is one
     episode, so that every gradient reaches back to the episode's start.
     """
-    learning = {**_BASE, "discount": 0.0, "rollout_length": episode, "update_epochs": 2, "target_kl": None}
+    learning = {
+        **ADAM_SETTINGS,
+        "discount": 0.0,
+        "rollout_length": episode,
+        "update_epochs": 2,
+        "target_kl": None,
+    }
     learning |= {"entropy_weight": 0.05, "learning_rate": 2e-3, **options}
     rollout = num_envs * episode
     fitting = {"env_steps": env_steps // rollout * rollout, "num_envs": num_envs}
@@ -109,12 +115,12 @@ def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options
 
 _PRESETS = {
     "cartpole": Preset(
-        "tfrnnpolicy/CartPoleNoVelocity-v0", learner_options=_BASE, fit_options={"env_steps": 98_304}
+        "tfrnnpolicy/CartPoleNoVelocity-v0", learner_options=ADAM_SETTINGS, fit_options={"env_steps": 98_304}
     ),
     "pendulum": Preset(
         "tfrnnpolicy/PendulumNoVelocity-v0",
         learner_options={
-            **_BASE,
+            **ADAM_SETTINGS,
             "discount": 0.95,
             "rollout_length": 200,
             "update_epochs": 8,
@@ -123,7 +129,9 @@ _PRESETS = {
         fit_options={"env_steps": 297_600, "sequence_length": 20},
     ),
     "position-only-cartpole-easy": Preset(
-        "popgym-PositionOnlyCartPoleEasy-v0", learner_options=_BASE, fit_options={"env_steps": 299_008}
+        "popgym-PositionOnlyCartPoleEasy-v0",
+        learner_options=ADAM_SETTINGS,
+        fit_options={"env_steps": 299_008},
     ),
     "repeat-previous-easy": _quiz("RepeatPreviousEasy", 51, 200_000),
     "repeat-first-easy": _quiz("RepeatFirstEasy", 51, 500_000),
@@ -140,7 +148,7 @@ _PRESETS = {
     "tmaze-100": Preset(
         "tfrnnpolicy/TMaze100-v0",
         "linear",
-        learner_options={**_BASE, "rollout_length": 101, "update_epochs": 2, "learning_rate": 2e-3},
+        learner_options={**ADAM_SETTINGS, "rollout_length": 101, "update_epochs": 2, "learning_rate": 2e-3},
         fit_options={"env_steps": 969_600},
     ),
 }

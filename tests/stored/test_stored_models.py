@@ -4,6 +4,7 @@ The policies here are those whose rules differ between format versions.
 `python tests/stored/test_stored_models.py vN` adds `vN/models`, after `test_stored_files.py` has made `vN`.
 """
 
+import csv
 import functools
 import json
 import shutil
@@ -160,9 +161,20 @@ def test_a_run_folder_opens_and_resumes(version, tmp_path):
     assert_as_stored(run_outputs(folder), version, "run")
     assert _tfrnnpolicy_main.main([*TRAIN, "--run", str(folder), "--env-steps", "1024"]) == 0
     assert_as_stored(run_outputs(folder), version, "run")
-    one_rollout_more = "2048" if version == "v1" else "4096"
-    assert _tfrnnpolicy_main.main([*TRAIN, "--run", str(folder), "--env-steps", one_rollout_more]) == 0
-    assert len((folder / "metrics.csv").read_text().splitlines()) == 3
+    # A rollout is as long as it was by default when the run began.
+    one_rollout_more = 2048 if version == "v1" else 4096
+    assert _tfrnnpolicy_main.main([*TRAIN, "--run", str(folder), "--env-steps", str(one_rollout_more)]) == 0
+    rows = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    assert [float(row["env_steps"]) for row in rows] == [one_rollout_more / 2, one_rollout_more]
+    assert json.loads((folder / "settings.json").read_text())["format_version"] == int(version[1:])
+
+
+@pytest.mark.slow
+def test_a_first_release_run_resumes_when_its_defaults_are_spelled_out_as_presets_now_do(tmp_path):
+    folder = shutil.copytree(HERE / "v1" / "models" / "run", tmp_path / "run")
+    resume = [*TRAIN, "--run", str(folder), "--env-steps", "1024", "--learner-option"]
+    assert _tfrnnpolicy_main.main([*resume, "discount=0.98"]) != 0
+    assert _tfrnnpolicy_main.main([*resume, "discount=0.99"]) == 0
 
 
 def write(folder):

@@ -57,8 +57,7 @@ class PPO(OnPolicyLearner):
     """
 
     batch_fields = ("log_prob", "advantages", "value_targets")
-    _chooses_optimizer = True
-    _uses_muon = False
+    _optimizer_choices = (keras.optimizers.Adam, Muon)
 
     discount = Setting.number(0, 1)
     gae_lambda = Setting.number(0, 1)
@@ -112,15 +111,10 @@ class PPO(OnPolicyLearner):
         self.warmup_rollouts = warmup_rollouts
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
         if learning_rate is None and policy.network.is_built_in and not policy.is_trained:
-            self._uses_muon = True
+            self._optimizer_class = Muon
             rate = _TRANSFORMER_RATE if isinstance(policy.core, Transformer) else _MUON_RATE
             self.learning_rate = rate * math.sqrt(64 / max(getattr(policy.core, "units", 64), 64))
             self.compile()
-
-    def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
-        return (
-            Muon(learning_rate, epsilon=1e-6) if self._uses_muon else super().default_optimizer(learning_rate)
-        )
 
     def chosen_settings(self) -> str:
         entropy = (

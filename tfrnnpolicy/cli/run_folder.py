@@ -15,11 +15,14 @@ from tfrnnpolicy.cli import sources
 from tfrnnpolicy.export import description
 from tfrnnpolicy.plotting import epochs_of
 from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.presets import ADAM_SETTINGS
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.training import checkpoint_file
 from tfrnnpolicy.training.checkpoints import ResumeError
 
-_FORMAT_VERSION = 1
+# A run keeps the version that it began with, since that says which defaults its learner has.
+_FORMAT_VERSION = 2
+_VERSION_1_DEFAULTS: dict[str, Mapping[str, Any]] = {"ppo": ADAM_SETTINGS, "marwil": {"gae_lambda": 1}}
 # All that may change when a run is resumed.
 _ADJUSTABLE = (
     "fit_options.env_steps",
@@ -49,6 +52,7 @@ class RunFolder:
     def __init__(self, folder: Path):
         self.folder = folder
         self.paths = {role: folder / name for role, name in _FILES.items()}
+        self._version = _FORMAT_VERSION
 
     @contextlib.contextmanager
     def claimed(self, settings: Mapping[str, Any]) -> Iterator[None]:
@@ -73,12 +77,19 @@ class RunFolder:
                 "another --run."
             ) from None
         files.check_format_version(str(file), version, _FORMAT_VERSION)
+        if self.paths["checkpoint"].exists():
+            self._version = version
         return stored
+
+    def learner_options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of these settings, with any default that has changed since the claimed run began."""
+        earlier = _VERSION_1_DEFAULTS.get(settings.get("learner", ""), {}) if self._version == 1 else {}
+        return {**earlier, **settings.get("learner_options", {})}
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:
         _write(
             self.paths["settings"],
-            json.dumps({"format_version": _FORMAT_VERSION, **settings}, indent=2) + "\n",
+            json.dumps({"format_version": self._version, **settings}, indent=2) + "\n",
         )
 
     def write_metrics(self, history: Mapping[str, list[float]]) -> None:
@@ -105,7 +116,10 @@ class RunFolder:
                 raise ResumeError(self.paths["checkpoint"], cause)
 
     def _check_settings(self, settings: dict[str, Any]) -> None:
-        before, now = _flat(self.read_settings()), _flat(settings)
+        before, now = (
+            _flat({**one, "learner_options": self.learner_options(one)})
+            for one in (self.read_settings(), settings)
+        )
         changes = [
             f"{key} was {before.get(key, 'not set')} and is now {now.get(key, 'not set')}"
             for key in {**before, **now}

@@ -35,6 +35,7 @@ def train(arguments: Namespace) -> Result:
     run = RunFolder(files.local_path(arguments.run or f"runs/{name}-{preset.learner}-{preset.core}"))
     settings = _settings(arguments, preset)
     with run.claimed(settings):
+        preset = dataclasses.replace(preset, learner_options=run.learner_options(settings))
         learner, history = _fit(arguments, preset, run, settings, from_log)
         run.write_metrics(history)
         learner.policy.save(run.paths["policy"])

@@ -28,7 +28,6 @@ from tfrnnpolicy.training.batches import ShapeBuckets
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position, stored_optimizer
 from tfrnnpolicy.training.means import Logs
 from tfrnnpolicy.training.model import LearnerModel
-from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.sources.base import Context, Cut, EnvOptions, Minibatches, Source
 from tfrnnpolicy.training.sources.logs import LogSource, log_source
 from tfrnnpolicy.training.trainer import Trainer, Validation
@@ -75,7 +74,6 @@ class Learner(LearnerModel):
 
     _envs: EnvBatch | None = None
     _shapes: ShapeBuckets | None = None
-    _chooses_optimizer = False
     _fit_calls = 0
     _reviewed = False
 
@@ -287,18 +285,18 @@ class Learner(LearnerModel):
     __call__ = call = export = predict_on_batch = predict_step = predict
 
     def _adopt_optimizer(self, checkpoint_dir: files.PathLike) -> None:
-        """If the learner chooses between Adam and Muon, a stored run goes on with its own."""
-        if not (self._has_default_optimizer and self._chooses_optimizer):
+        """If the learner chose its optimiser itself, a stored run goes on with the one that it began with."""
+        ours = type(self.optimizer)
+        if not (self._has_default_optimizer and ours in self._optimizer_choices):
             return
         name, rate = stored_optimizer(checkpoint_dir, self._fit_calls) or ("", 0.0)
-        if {name, type(self.optimizer).__name__} != {"Adam", "Muon"}:
+        theirs = next((kind for kind in self._optimizer_choices if kind.__name__ == name), ours)
+        if theirs is ours:
             return
-        if name == "Adam":
-            self.learning_rate = rate  # ours was chosen for Muon
-        kind = keras.optimizers.Adam if name == "Adam" else Muon
-        with self._scope():
-            optimizer = kind(self.learning_rate, epsilon=self.optimizer.epsilon)
-        self._compile(optimizer, self._engine.mode, self._given_metrics())
+        if ours is not keras.optimizers.Adam:
+            self.learning_rate = rate  # ours was chosen with the optimiser, and not given
+        self._optimizer_class = theirs
+        self._compile(None, self._engine.mode, self._given_metrics())
 
     def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> Source:
         raise NotImplementedError(
