@@ -19,25 +19,26 @@ PRESETS = {
     "repeat-previous-easy": ("1.000 at 15M", 3),
     "repeat-first-easy": ("1.000 at 15M", 3),
     "repeat-previous-medium": ("0.789 at 15M", 3),
+    "repeat-previous-hard": ("0.75 (R2I)", 3),
     "count-recall-easy": ("0.509 at 15M", 1),
     "autoencode-easy": ("-0.283 at 15M", 1),
     "tmaze-100": ("1.0 at 2M", 3),
 }
-# POPGym's Easy tasks on which the defaults are scored, at a tenth of the published budget.
-SUITE = (
-    "RepeatPrevious",
-    "RepeatFirst",
-    "PositionOnlyCartPole",
-    "NoisyPositionOnlyCartPole",
-    "PositionOnlyPendulum",
-    "NoisyPositionOnlyPendulum",
-    "CountRecall",
-    "Autoencode",
-    "HigherLower",
-    "Concentration",
-    "MineSweeper",
-    "MultiarmedBandit",
-)
+# POPGym's Easy tasks, on which the defaults are scored: the published GRU's score after 15M steps.
+SUITE = {
+    "RepeatPrevious": 1.0,
+    "RepeatFirst": 1.0,
+    "PositionOnlyCartPole": 1.0,
+    "NoisyPositionOnlyCartPole": 0.995,
+    "PositionOnlyPendulum": 0.913,
+    "NoisyPositionOnlyPendulum": 0.894,
+    "CountRecall": 0.177,
+    "Autoencode": -0.283,
+    "HigherLower": 0.529,
+    "Concentration": -0.039,
+    "MineSweeper": 0.693,
+    "MultiarmedBandit": 0.619,
+}
 LONGER_MAZES = (250, 500)
 CORES = ("lstm", "gru", "transformer", "linear")
 # The presets on which the cores are compared: (what the task takes, env steps)
@@ -70,6 +71,8 @@ TASKS = {
         for name, (env, goal) in OVERLAPPED.items()
         for mode in ("plain", "overlap")
     },
+    "default-repeat-previous-medium": (3, "by_default", "RepeatPreviousMedium", "transformer", 1_499_136),
+    "minigrid-memory": (3, "minigrid"),
     "cloned-maze": (3, "cloned_maze", "linear"),
     "dispatch-lstm": (3, "dispatch", "lstm"),
     "dispatch-transformer": (3, "dispatch", "transformer"),

@@ -127,6 +127,15 @@ def example(name: str, seed: int) -> dict:
         return {"return": example_module(name).main(seed=seed)}
 
 
+def minigrid(seed: int) -> dict:
+    """The example's policy, and its memoryless control, which does better when it samples."""
+    script = example_module("minigrid_memory")
+    with contextlib.redirect_stdout(io.StringIO()):
+        policy, control = script.train(2_000_000, seed)
+    without = trp.evaluate(control, script.Memory, seed=FRESH + 100 * seed, greedy=False)
+    return {"return": score(policy, script.Memory, seed), "control": without.mean_return}
+
+
 def expert(learner: str, file: str, env: str, seed: int) -> dict:
     """Default settings on one of Stable Baselines' expert logs."""
     logs = trp.Episodes.load(Path(os.environ["EXPERT_LOGS"]) / file)
@@ -183,6 +192,7 @@ if __name__ == "__main__":
         dispatch,
         steps_to_goal,
         example,
+        minigrid,
         expert,
         mixed_logs,
         head_start,

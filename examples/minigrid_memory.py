@@ -30,11 +30,17 @@ class Memory(gym.Wrapper):
         return observation["image"][..., 0], *rest
 
 
-def main(env_steps: int = 2_000_000, seed: int = 0) -> float:
+def train(env_steps: int, seed: int) -> tuple[trp.Policy, trp.Policy]:
+    """A policy with memory, and a control without, which levels off much sooner."""
     policy = trp.LSTMPolicy.from_env(Memory, previous_action=True, seed=seed)
     trp.PPO(policy).fit(Memory, env_steps=env_steps, seed=seed)
     control = trp.Policy.from_env(Memory, seed=seed)
     trp.PPO(control).fit(Memory, env_steps=env_steps // 10, seed=seed, verbose=0)
+    return policy, control
+
+
+def main(env_steps: int = 2_000_000, seed: int = 0) -> float:
+    policy, control = train(env_steps, seed)
     result = trp.evaluate(policy, Memory, seed=seed + 1000)
     print(f"With memory: {result}")
     print(f"Without:     {trp.evaluate(control, Memory, seed=seed + 1000, greedy=False)}")
