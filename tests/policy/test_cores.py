@@ -7,7 +7,7 @@ import tensorflow as tf
 from gymnasium import spaces
 from support import CORES, assert_close, perturbed
 
-from tfrnnpolicy import cores
+from tfrnnpolicy import GRUPolicy, cores
 
 RNG = np.random.default_rng(0)
 INPUTS = RNG.normal(size=(2, 11, 3)).astype("float32")
@@ -51,6 +51,16 @@ def test_gated_cores_equal_keras(kind, num_layers):
         with_gradients(lambda x: core(x, core.initial_state(2), mask & False, mask)[0], core.weights),
         with_gradients(theirs, [weight for layer in layers for weight in layer.weights]),
     )
+
+
+@pytest.mark.parametrize(("horizon", "lifetimes"), [(2, [2, 2, 2]), (200, [2, 20, 200])])
+def test_a_new_gru_forgets_over_the_lifetimes_of_its_horizon(horizon, lifetimes):
+    saved = GRUPolicy(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), units=3, horizon=horizon).get_config()
+    core = GRUPolicy.from_config(saved).core
+    core.recurrent_kernels[0].assign(np.zeros((3, 9)))
+    silence, real = tf.zeros([1, 5, core.kernels[0].shape[0]]), tf.ones([1, 5], bool)
+    outputs, _ = core(silence, ((tf.ones([1, 3]),),), ~real, real)
+    assert_close(outputs[0, -1], (1 - 1 / np.array(lifetimes)) ** 5)
 
 
 def dense(read, layer, x):

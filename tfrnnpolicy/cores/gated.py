@@ -104,12 +104,29 @@ class LSTM(_Stack):
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class GRU(_Stack):
-    """`num_layers` GRU layers of `units` each, with the reset gate applied after the matmul."""
+    """GRU layers, with the reset gate applied after the matmul.
+
+    Args:
+        units: The width of each layer.
+        num_layers: The number of layers.
+        horizon: The units start out keeping things for between 2 steps and this many, as in the chrono
+            initialisation of Tallec and Ollivier 2018. At 2, they start as Keras' own layer does.
+    """
 
     _gates, _state_parts = 3, 1
 
+    def __init__(self, units: int = 64, num_layers: int = 1, horizon: int = 2, **kwargs: Any):
+        super().__init__(units, num_layers, **kwargs)
+        self.horizon = checks.whole("horizon", horizon, "time steps", 2)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "horizon": self.horizon}
+
     def _initial_bias(self) -> np.ndarray:
-        return np.zeros((2, 3 * self.units), "float32")
+        lifetimes = np.geomspace(2, self.horizon, self.units)
+        bias = np.zeros((2, 3 * self.units), "float32")
+        bias[0, : self.units] = np.log(lifetimes - 1)  # the keep gate is then 1 - 1 / lifetime
+        return bias
 
     def _add_bias(self, projected: Tensor, bias: Tensor) -> Tensor:
         # The candidate's recurrent bias sits inside the reset gate, so it rides along as a fourth block.

@@ -40,7 +40,9 @@ class LSTMPolicy(_WithBuiltInCore):
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class GRUPolicy(_WithBuiltInCore):
-    """A `Policy` whose memory is `num_layers` GRU layers of `units`. `options` are those of `Policy`."""
+    """A `Policy` whose memory is a `cores.GRU`, which at first reaches back `horizon` steps."""
+
+    _core_options = ("num_layers", "horizon")
 
     def __init__(
         self,
@@ -49,11 +51,11 @@ class GRUPolicy(_WithBuiltInCore):
         *,
         units: int = 64,
         num_layers: int = 1,
+        horizon: int = 2,
         **options: Any,
     ):
-        super().__init__(
-            observation_space, action_space, cores.GRU(units, num_layers), units=units, **options
-        )
+        core = cores.GRU(units, num_layers, horizon)
+        super().__init__(observation_space, action_space, core, units=units, **options)
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
