@@ -39,15 +39,8 @@ SUITE = {
     "MineSweeper": 0.693,
     "MultiarmedBandit": 0.619,
 }
-LONGER_MAZES = (250, 500)
-CORES = ("lstm", "gru", "transformer", "linear")
-# The presets on which the cores are compared: (what the task takes, env steps)
-COMPARED = {
-    "cartpole": ("The last few steps", 98_304),
-    "repeat-previous-medium": ("One step, 31 back", 296_640),
-    "repeat-first-easy": ("The first of 51 steps", 293_760),
-    "count-recall-easy": ("Counting", 489_600),
-}
+MAZE_SEEDS = {500: 3, 1500: 1}
+SUITE_CORES = ("lstm", "transformer")
 # The tasks on which `overlap` is compared: (the env, the return to reach)
 OVERLAPPED = {
     "CartPole": (CARTPOLE, 475),
@@ -64,7 +57,7 @@ TASKS = {
     **{
         f"suite-{task}-{core}": (1, "by_default", f"{task}Easy", core, 1_499_136)
         for task in SUITE
-        for core in ("lstm", "transformer")
+        for core in SUITE_CORES
     },
     **{
         f"{mode}-{name}": (3, "steps_to_goal", env, goal, 204_800, mode)
@@ -73,7 +66,7 @@ TASKS = {
     },
     "default-repeat-previous-medium": (3, "by_default", "RepeatPreviousMedium", "transformer", 1_499_136),
     "minigrid-memory": (3, "minigrid"),
-    "cloned-maze": (3, "cloned_maze", "linear"),
+    "cloned-maze": (3, "cloned_maze", "gru"),
     "dispatch-lstm": (3, "dispatch", "lstm"),
     "dispatch-transformer": (3, "dispatch", "transformer"),
     "dispatch-none": (1, "dispatch", "none"),
@@ -86,12 +79,7 @@ TASKS = {
     "r2d2-cartpole": (3, "example", "cartpole_r2d2"),
     **{f"preset-{name}": (seeds, "named", name) for name, (*_, seeds) in PRESETS.items()},
     **{f"control-{name}": (1, "control", name) for name in PRESETS},
-    **{f"tmaze-{length}": (3, "maze", length) for length in LONGER_MAZES},
-    **{
-        f"core-{name}-{core}": (1, "with_core", name, core, steps)
-        for name, (_, steps) in COMPARED.items()
-        for core in CORES
-    },
+    **{f"tmaze-{length}": (seeds, "maze", length) for length, seeds in MAZE_SEEDS.items()},
 }
 
 PLANTS = ("room", "pendulum", "cartpole", "tanks")

@@ -1,13 +1,43 @@
-"""Rewrites the tables and the chart of docs/results.md and docs/cores.md from results/learning/."""
+"""Rewrites the tables and the charts of docs/results.md from results/learning/."""
 
 import math
 from statistics import mean
 
 import harness
-from learning import COMPARED, CORES, LONGER_MAZES, OVERLAPPED, PRESETS, TASKS
+from learning import MAZE_SEEDS, OVERLAPPED, PRESETS, SUITE, SUITE_CORES, TASKS
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from pages import DOCS, OURS, fill, middle, number, table
+from pages import DOCS, OURS, PEER, fill, middle, number, table
 
+SUITE_COLOURS = {"lstm": OURS, "transformer": "#d9730d"}
+# task: (label, figure to show, the published figure)
+HARDER = {
+    "default-repeat-previous-medium": (
+        "POPGym RepeatPreviousMedium; the default Transformer, 1.5M steps",
+        "best_epoch",
+        "0.789 at 15M",
+    ),
+    "preset-repeat-previous-hard": (
+        "POPGym RepeatPreviousHard; a Transformer's [preset](#presets), 0.5M steps",
+        "best_epoch",
+        "0.191 at 15M; R2I 0.75",
+    ),
+    "minigrid-memory": ("MiniGrid MemoryS9; the default LSTM, 2M steps", "return", "0.88 at 2M"),
+    "minigrid-memory:control": ("The same without memory, 0.2M steps", "control", ""),
+    **{
+        f"tmaze-{length}": (
+            f"Passive T-maze of length {length:,}; a GRU, 3,000 episodes",
+            "return",
+            "Length 1,500 at 10M",
+        )
+        for length in MAZE_SEEDS
+    },
+    "cloned-maze": (
+        "Passive T-maze of length 10,000; the default GRU, cloned by BC from lengths up to 100",
+        "return",
+        "ELMUR 1.0; RATE 0.72",
+    ),
+}
 # task: (label, figure to show)
 LEARNING = {
     "default-cartpole-lstm": ("CartPole without velocities; PPO, LSTM, 300k steps", "return"),
@@ -36,50 +66,49 @@ def runs(task: str) -> list[dict]:
     return [found for seed in range(TASKS[task][0]) if (found := harness.load(f"learning/{task}/{seed}"))]
 
 
+def by_seed(found: list[dict], key: str) -> list[str]:
+    """Two cells: the median, and each seed's figure."""
+    return [f"**{number(middle(found, key))}**", ", ".join(number(run[key]) for run in found)]
+
+
+def suite_table() -> str:
+    scores = {
+        task: [published]
+        + [runs(f"suite-{task}-{core}")[0][key] for key in ("best_epoch", "return") for core in SUITE_CORES]
+        for task, published in SUITE.items()
+    }
+    rows = [[task, *(f"{score:.3f}" for score in row)] for task, row in scores.items()]
+    rows.append(["**Mean**", *(f"**{mean(column):.3f}**" for column in zip(*scores.values()))])
+    return table("Easy task|Published GRU|LSTM|Transformer|LSTM, greedy|Transformer, greedy", rows)
+
+
+def harder_table() -> str:
+    rows = [
+        [label, *by_seed(found, key), published]
+        for name, (label, key, published) in HARDER.items()
+        if (found := runs(name.partition(":")[0]))
+    ]
+    return table("Run|Median|Seeds|Published", rows)
+
+
 def learning_table() -> str:
-    rows = []
-    for name, (label, key) in LEARNING.items():
-        if found := runs(name.partition(":")[0]):
-            seeds = ", ".join(number(run[key]) for run in found)
-            seconds = "" if ":" in name else number(middle(found, "seconds"))
-            rows.append(
-                [
-                    label,
-                    f"**{number(middle(found, key))}**",
-                    seeds,
-                    seconds,
-                ]
-            )
-    return table("Run|Median|Seeds|Seconds", rows)
+    rows = [
+        [label, *by_seed(found, key)]
+        for name, (label, key) in LEARNING.items()
+        if (found := runs(name.partition(":")[0]))
+    ]
+    return table("Run|Median|Seeds", rows)
 
 
 def presets_table() -> str:
     rows = []
     for name, (published, _) in PRESETS.items():
         found, (control,) = runs(f"preset-{name}"), runs(f"control-{name}")
-        final, seeds = middle(found, "return"), ", ".join(number(run["return"]) for run in found)
-        best = number(mean(run["best_epoch"] for run in found))
-        ours = [
-            number(found[0]["env_steps"][-1]),
-            f"**{number(final)}**",
-            seeds,
-            best,
-        ]
-        others = [number(control["return"]), number(middle(found, "seconds"))]
-        rows.append([f"`{name}`", published, *ours, *others])
-    return table("Preset|Published|Our env steps|Median|Seeds|Best epoch|No memory|Seconds", rows)
-
-
-def mazes_table() -> str:
-    rows = []
-    for length in LONGER_MAZES:
-        found = runs(f"tmaze-{length}")
-        returns = [
-            f"**{number(middle(found, 'return'))}**",
-            ", ".join(number(run["return"]) for run in found),
-        ]
-        rows.append([length, number(found[0]["env_steps"][-1]), *returns, number(middle(found, "seconds"))])
-    return table("Length|Env steps|Median|Seeds|Seconds", rows)
+        steps, best = number(found[0]["env_steps"][-1]), number(mean(run["best_epoch"] for run in found))
+        rows.append(
+            [f"`{name}`", published, steps, *by_seed(found, "return"), best, number(control["return"])]
+        )
+    return table("Preset|Published|Our env steps|Median|Seeds|Best epoch|No memory", rows)
 
 
 def overlap_table() -> str:
@@ -92,38 +121,42 @@ def overlap_table() -> str:
     return table("Task|Return|Env steps by seed|With `overlap`|Ratio of the medians", rows)
 
 
-def cores_table() -> str:
-    def cell(name: str, core: str) -> str:
-        (run,) = runs(f"core-{name}-{core}")
-        return f"{number(run['return'])} ({run['seconds']:.0f} s)"
-
-    rows = [
-        [f"`{name}`", needs, number(steps), *(cell(name, core) for core in CORES)]
-        for name, (needs, steps) in COMPARED.items()
-    ]
-    return table("Preset|What it takes|Env steps|LSTM|GRU|Transformer|Linear", rows)
-
-
-def learning_chart() -> None:
-    curves = {
-        task: found
-        for task in TASKS
-        if task.startswith(("preset", "default")) and (found := runs(task)) and "curve" in found[0]
-    }
-    rows = math.ceil(len(curves) / 3)
+def panels(titles: list[str]) -> tuple[Figure, list[Axes]]:
+    """A figure with room for one learning curve under each title."""
+    rows = math.ceil(len(titles) / 3)
     figure = Figure(figsize=(10, 2.3 * rows + 0.3), dpi=100, layout="constrained")
-    for index, (task, found) in enumerate(curves.items()):
+    for index, title in enumerate(titles):
         axes = figure.add_subplot(rows, 3, index + 1)
-        for run in found:
-            axes.plot([steps / 1e3 for steps in run["env_steps"]], run["curve"], color=OURS, alpha=0.7)
-        axes.set_title(task, fontsize=10)
+        axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("thousands of env steps; a line for each seed", fontsize=10)
+    figure.supxlabel("thousands of env steps", fontsize=10)
     figure.supylabel("return of training episodes", fontsize=10)
-    figure.savefig(DOCS / "images" / "learning.png")
+    return figure, figure.axes
+
+
+def draw(axes: Axes, run: dict, **style: object) -> None:
+    axes.plot([steps / 1e3 for steps in run["env_steps"]], run["curve"], **style)
+
+
+def suite_chart() -> None:
+    figure, each = panels(list(SUITE))
+    for axes, (task, published) in zip(each, SUITE.items()):
+        for core, label in zip(SUITE_CORES, ("LSTM", "Transformer")):
+            draw(axes, runs(f"suite-{task}-{core}")[0], color=SUITE_COLOURS[core], label=label)
+        axes.axhline(published, color=PEER, linestyle="--", label="published GRU, after 15M steps")
+    figure.legend(*each[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(DOCS / "images" / "suite.png")
+
+
+def presets_chart() -> None:
+    figure, each = panels(list(PRESETS))
+    for axes, name in zip(each, PRESETS):
+        for run in runs(f"preset-{name}"):
+            draw(axes, run, color=OURS, alpha=0.7)
+    figure.savefig(DOCS / "images" / "presets.png")
 
 
 if __name__ == "__main__":
-    learning_chart()
-    fill("results.md", learning_table, presets_table, mazes_table, overlap_table)
-    fill("cores.md", cores_table)
+    suite_chart()
+    presets_chart()
+    fill("results.md", suite_table, harder_table, learning_table, presets_table, overlap_table)

@@ -45,29 +45,20 @@ def control(name: str, seed: int) -> dict:
     return trained(dataclasses.replace(preset, core="none", policy_options={}, fit_options=short), seed)
 
 
-def with_core(name: str, core: str, env_steps: str, seed: int) -> dict:
-    """The preset with another core and budget. A Transformer gets one layer that spans a rollout."""
-    preset = trp.presets.get(name)
-    span = {"num_layers": 1, "memory": preset.learner_options.get("rollout_length", 32)}
-    options = {"policy_options": span if core == "transformer" else {}}
-    options["fit_options"] = {**preset.fit_options, "env_steps": int(env_steps)}
-    return trained(dataclasses.replace(preset, core=core, **options), seed)
-
-
 def maze(cells: str, seed: int) -> dict:
-    """The T-maze preset, scaled to a longer corridor: about 6,000 episodes, each one rollout."""
-    preset, length, env = trp.presets.get("tmaze-100"), int(cells), f"TMaze{cells}-v0"
+    """PPO and a GRU on a long T-maze, for about 3,000 episodes, each of which is one rollout."""
+    length, env = int(cells), f"TMaze{cells}-v0"
     gym.register(env, trp.envs.TMaze, kwargs={"length": length})
     # An episode must get through every cell without a slip, so exploration thins out with the length.
-    learning = {"rollout_length": length + 1, "entropy_weight": 0, "barrier_weight": 0.25 / length}
-    scaled = dataclasses.replace(
-        preset,
-        env=env,
-        policy_options={"horizon": 2 * length},
-        learner_options={**preset.learner_options, **learning},
-        fit_options={"env_steps": 6000 * (length + 1), "batch_size": 2},
+    exploring = {"entropy_weight": 0, "barrier_weight": 0.25 / length}
+    settings = Preset(
+        env,
+        "gru",
+        policy_options={"units": 32, "horizon": 2 * length},
+        learner_options={"rollout_length": length + 1, "update_epochs": 2, **exploring},
+        fit_options={"env_steps": 2992 * (length + 1), "num_envs": 16, "batch_size": 2},
     )
-    return trained(scaled, seed)
+    return trained(settings, seed)
 
 
 def defaults(env: str, core: str, env_steps: str, seed: int) -> dict:
@@ -184,7 +175,6 @@ if __name__ == "__main__":
     runs = (
         named,
         control,
-        with_core,
         maze,
         cloned_maze,
         defaults,
