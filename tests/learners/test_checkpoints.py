@@ -150,6 +150,20 @@ def test_a_checkpoint_of_another_model_is_refused(saved):
     refused(other, path, "its optimizer is Adam")
 
 
+def test_a_checkpoint_of_other_data_is_refused_with_a_remedy_that_works(saved):
+    (first, path), other_logs = saved, logged([4, 4])
+    learner = learner_for("BC", tiny(None, seed=1))
+    with pytest.raises(ValueError, match="is of other data.*learner.load_checkpoint"):
+        learner.fit(other_logs, epochs=2, checkpoint_dir=path.parent, verbose=0)
+    assert not same(learner.get_weights(), first.get_weights())
+    learner.load_checkpoint(path.parent)
+    assert same(learner.get_weights(), first.get_weights())
+    history = learner.fit(other_logs, epochs=2, checkpoint_dir=path.parent / "next", verbose=0)
+    assert history.epoch == [0, 1]
+    with pytest.raises(FileNotFoundError, match="no checkpoint at"):
+        learner.load_checkpoint(path.parent / "absent")
+
+
 def test_a_damaged_foreign_or_newer_checkpoint_is_refused(saved):
     path, learner = saved[1], learner_for("BC", tiny(None, seed=1))
     content, arrays = path.read_bytes(), dict(np.load(path))

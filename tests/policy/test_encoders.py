@@ -105,3 +105,8 @@ def test_summary_lists_the_parts(capsys):
     policy.summary()
     text, total = capsys.readouterr().out, sum(weight.numpy().size for weight in policy.trainable_weights)
     assert all(part in text for part in ("critic LSTM", "previous_reward", f"{total:,} weights"))
+    with pytest.warns(UserWarning, match="Leave out `expand_nested`"):
+        policy.summary(line_length=30, expand_nested=True)
+    wrapped = capsys.readouterr().out
+    assert max(map(len, wrapped.splitlines())) <= 30 < max(map(len, text.splitlines()))
+    assert "".join(wrapped.split()) == "".join(text.split())

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+
 import keras
 
 from tfrnnpolicy.encoders.images import picture_axes
@@ -9,7 +11,7 @@ from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.spec import describe, leaves
 
 
-def summarize(net: Network, title: str) -> str:
+def summarize(net: Network, title: str, line_length: int | None = None) -> str:
     """The inputs, the state and each part's trainable weights."""
     interface = net.interface
     others = [name for name in interface.input_names if name not in ("observations", "is_first")]
@@ -35,7 +37,10 @@ def summarize(net: Network, title: str) -> str:
         weights = {id(w): w for layer in filter(None, layers) for w in layer.trainable_weights}.values()
         rows.append((name, f"{sum(weight.numpy().size for weight in weights):,} weights"))
     width = max(len(name) for name, _ in rows)
-    return "\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows)])
+    lines = [title, *(f"  {name:<{width}}  {text}" for name, text in rows)]
+    if line_length:
+        lines = [textwrap.fill(line, line_length, subsequent_indent=" " * (width + 4)) for line in lines]
+    return "\n".join(lines)
 
 
 def _pictures(net: Network) -> list[str]:

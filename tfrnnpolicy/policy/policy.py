@@ -349,10 +349,20 @@ class Policy(Supervised):
         return Cluster(self.distribute_strategy).done_by_chief(export)
 
     def summary(
-        self, line_length: int | None = None, print_fn: Callable[..., Any] | None = None, **_: Any
+        self, line_length: int | None = None, print_fn: Callable[..., Any] | None = None, **layout: Any
     ) -> None:
-        """Prints what the policy takes and gives, and the weights of its parts."""
-        (print_fn or print)(summarize(self.network, f"{type(self).__name__} {self.name!r}"))
+        """Prints what the policy takes and gives, and the weights of its parts.
+
+        Args:
+            line_length: The most characters in a line, beyond which a row wraps.
+            print_fn: Called with the text, in place of `print`.
+            **layout: Keras's options for its table of layers. They do not apply, and give a warning.
+        """
+        if asked := [f"`{name}`" for name, value in layout.items() if value]:
+            warnings.warn(
+                f"A policy's summary is not a table of layers. Leave out {', '.join(asked)}.", stacklevel=2
+            )
+        (print_fn or print)(summarize(self.network, f"{type(self).__name__} {self.name!r}", line_length))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **policy_options.config_of(self.network, self.padding_observation)}
