@@ -4,7 +4,7 @@ import math
 from statistics import mean
 
 import harness
-from learning import MAZE_SEEDS, OVERLAPPED, PRESETS, SUITE, SUITE_CORES, TASKS
+from learning import OVERLAPPED, PRESETS, SUITE, SUITE_CORES, TASKS
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from pages import DOCS, OURS, PEER, fill, middle, number, table
@@ -26,11 +26,11 @@ HARDER = {
     "minigrid-memory:control": ("The same without memory, 0.2M steps", "control", ""),
     **{
         f"tmaze-{length}": (
-            f"Passive T-maze of length {length:,}; a GRU, 3,000 episodes",
+            f"Passive T-maze of length {length:,}; a GRU, {steps} steps",
             "return",
             "Length 1,500 at 10M",
         )
-        for length in MAZE_SEEDS
+        for length, steps in ((500, "5M"), (1500, "10M"))
     },
     "cloned-maze": (
         "Passive T-maze of length 10,000; the default GRU, cloned by BC from lengths up to 100",

@@ -46,17 +46,19 @@ def control(name: str, seed: int) -> dict:
 
 
 def maze(cells: str, seed: int) -> dict:
-    """PPO and a GRU on a long T-maze, for about 3,000 episodes, each of which is one rollout."""
+    """PPO and a GRU on a long T-maze, for 10,000 episodes or 10M steps. An episode is one rollout."""
     length, env = int(cells), f"TMaze{cells}-v0"
     gym.register(env, trp.envs.TMaze, kwargs={"length": length})
     # An episode must get through every cell without a slip, so exploration thins out with the length.
     exploring = {"entropy_weight": 0, "barrier_weight": 0.25 / length}
+    rollouts = min(10_000, 10_000_000 // (length + 1)) // 16
     settings = Preset(
         env,
         "gru",
-        policy_options={"units": 32, "horizon": 2 * length},
+        # About half of the units then outlast the corridor. The previous action shows the critic a slip.
+        policy_options={"units": 32, "horizon": 100 * length, "previous_action": True},
         learner_options={"rollout_length": length + 1, "update_epochs": 2, **exploring},
-        fit_options={"env_steps": 2992 * (length + 1), "num_envs": 16, "batch_size": 2},
+        fit_options={"env_steps": rollouts * 16 * (length + 1), "num_envs": 16, "batch_size": 2},
     )
     return trained(settings, seed)
 
