@@ -47,8 +47,6 @@ class SAC(OffPolicyLearner):
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments.
     """
 
-    cuts_long_episodes = True
-
     temperature = Setting(Setting.number(1e-12, optional=True).check)
     tune_temperature = Setting.flag()
     target_entropy = Setting.number(optional=True)
