@@ -20,6 +20,8 @@ _COLLAPSED_NATS = 3.0  # below the start, for each continuous entry
 _LEAST_EXPLAINED = 0.1
 _FAR_LONGER = 10
 _FAR_BELOW = 0.25  # of the return's size
+_CLEAR_GAIN = 5  # times the usual change between epochs
+_SLUMP = 0.4  # of the gain
 
 
 def hints(
@@ -40,6 +42,7 @@ def hints(
         *_entropy_collapsed(history, policy),
         *_critic_is_blind(history),
         *_updates_are_cut_short(history),
+        *_ended_in_a_slump(history),
         *_episodes_are_out_of_reach(policy, sequence_length, episode_length),
     ]
     return [*found, *_greedy_play_is_worse(history)] if greedy else found
@@ -83,6 +86,19 @@ def _updates_are_cut_short(history: History) -> Iterator[str]:
         yield (
             f"The KL limit cut short the updates of {stopped.mean():.0%} of the rollouts. Lower "
             "`learning_rate` or `update_epochs`, or raise `target_kl`."
+        )
+
+
+def _ended_in_a_slump(history: History) -> Iterator[str]:
+    returns = _known(history, "episode_return")
+    if "eval_return" in history or len(returns) < _LEAST_EPOCHS:
+        return
+    best, last = returns.max(), returns[-1]
+    gain = np.sort(returns)[-2] - returns[0]  # The best epoch alone may be luck.
+    if gain > _CLEAR_GAIN * np.median(np.abs(np.diff(returns))) and best - last > _SLUMP * gain > 0:
+        yield (
+            f"The return reached {best:.4g}, and ended at {last:.4g}. To keep the best weights of a run, "
+            "pass `callbacks=[trp.EvaluateInEnv(env)]`."
         )
 
 
