@@ -2,11 +2,15 @@
 
 import functools
 
+import gymnasium as gym
 import keras
 import numpy as np
 import tensorflow as tf
 
 import tfrnnpolicy as trp
+
+# Before Gymnasium 1.4, a graph's nodes and edges can only be a `Box` or a `Discrete`.
+NESTED_GRAPHS = tuple(map(int, gym.__version__.split(".")[:2])) >= (1, 4)
 
 
 @keras.saving.register_keras_serializable("tests")

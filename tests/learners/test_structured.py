@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from learners.kit import learner_for
-from support import CORES, assert_close, perturbed
+from support import CORES, NESTED_GRAPHS, assert_close, perturbed
 
 import tfrnnpolicy as trp
 from tfrnnpolicy._internal import framework, trees
@@ -172,7 +172,7 @@ def test_a_log_of_members_is_read_and_its_faults_are_named(policy):
     "space",
     [
         spaces.Graph(BOX, None),
-        spaces.Graph(spaces.Dict(place=BOX, kind=spaces.Discrete(2)), BOX),
+        spaces.Graph(spaces.Dict(place=BOX, kind=spaces.Discrete(2)) if NESTED_GRAPHS else BOX, BOX),
         spaces.OneOf([BOX, spaces.Discrete(3)]),
         spaces.OneOf([spaces.Discrete(2), spaces.Discrete(3)]),
     ],

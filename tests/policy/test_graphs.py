@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from gymnasium.spaces import GraphInstance
-from support import CORES, assert_close, perturbed
+from support import CORES, NESTED_GRAPHS, assert_close, perturbed
 
 import tfrnnpolicy as trp
 
@@ -77,6 +77,7 @@ def test_a_node_hears_from_as_many_edges_away_as_there_are_rounds(rounds):
     assert (np.abs(logits[0] - logits[1]) > 1e-5).tolist() == [node <= rounds for node in range(6)]
 
 
+@pytest.mark.skipif(not NESTED_GRAPHS, reason="needs Gymnasium 1.4")
 def test_own_layers_and_ignored_keys_reach_into_the_nodes():
     space = spaces.Graph(spaces.Dict(x=BOX, label=spaces.Text(3)), BOX)
     silent = keras.layers.Lambda(lambda edges: 0 * edges)

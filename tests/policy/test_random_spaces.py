@@ -5,7 +5,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import CORES, assert_close, perturbed
+from support import CORES, NESTED_GRAPHS, assert_close, perturbed
 
 import tfrnnpolicy as trp
 from tfrnnpolicy._internal import trees
@@ -48,7 +48,10 @@ class SmallGraph(spaces.Graph):
 
 def graphs_and_alternatives(parts):
     alternatives = st.lists(parts, min_size=1, max_size=3).map(spaces.OneOf)
-    return st.builds(SmallGraph, parts, st.none() | parts) | alternatives
+    members = (
+        parts if NESTED_GRAPHS else parts.filter(lambda part: isinstance(part, spaces.Box | spaces.Discrete))
+    )
+    return st.builds(SmallGraph, members, st.none() | members) | alternatives
 
 
 def batched(space, samples):
