@@ -18,7 +18,7 @@ class Route(gym.Env):
     """
 
     best_return = 1.0
-    observation_space = spaces.Graph(spaces.MultiBinary(2), edge_space=None)
+    observation_space = spaces.Graph(spaces.Box(0, 1, (2,)), edge_space=None)
 
     def __init__(self, nodes=16):
         self.nodes = nodes
@@ -54,7 +54,7 @@ class Route(gym.Env):
         return np.flatnonzero(self.joined @ near & ~near)
 
     def observe(self):
-        nodes = np.zeros((self.nodes, 2), np.int8)
+        nodes = np.zeros((self.nodes, 2), np.float32)
         nodes[self.here, 0] = nodes[self.goal, 1] = 1
         return spaces.GraphInstance(nodes, None, self.links), {"action_mask": self.joined[self.here]}
 

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 import tfrnnpolicy as trp
 
-# Before Gymnasium 1.4, a graph's nodes and edges can only be a `Box` or a `Discrete`.
-NESTED_GRAPHS = tuple(map(int, gym.__version__.split(".")[:2])) >= (1, 4)
+GYMNASIUM_1_4 = tuple(map(int, gym.__version__.split(".")[:2])) >= (1, 4)
+# Before it, a graph's nodes and edges can only be a `Box` or a `Discrete`.
+NESTED_GRAPHS = GYMNASIUM_1_4
 
 
 @keras.saving.register_keras_serializable("tests")

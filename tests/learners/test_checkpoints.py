@@ -150,6 +150,21 @@ def test_a_checkpoint_of_another_model_is_refused(saved):
     refused(other, path, "its optimizer is Adam")
 
 
+def test_a_layer_may_gain_an_option_but_not_change_one(tmp_path, monkeypatch):
+    def learner(**options):
+        return learner_for("BC", tiny(None, encoder=keras.layers.ReLU(**options)))
+
+    learner().fit(EPISODES, epochs=1, checkpoint_dir=tmp_path, verbose=0)
+    refused(learner(max_value=6.0), tmp_path / "checkpoint.npz", '{"max_value": null}.*{"max_value": 6.0}')
+
+    config = keras.layers.ReLU.get_config
+    monkeypatch.setattr(keras.layers.ReLU, "get_config", lambda layer: {**config(layer), "added": 1})
+    begun = []
+    note = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: begun.append(epoch))
+    learner().fit(EPISODES, epochs=2, checkpoint_dir=tmp_path, callbacks=[note], verbose=0)
+    assert begun == [1]
+
+
 def test_a_checkpoint_of_other_data_is_refused_with_a_remedy_that_works(saved):
     (first, path), other_logs = saved, logged([4, 4])
     learner = learner_for("BC", tiny(None, seed=1))

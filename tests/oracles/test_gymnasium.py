@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrap
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from learners.kit import BOX, CHOICE, Counter, learner_for, tiny, watch
-from support import assert_close
+from support import GYMNASIUM_1_4, assert_close
 
 import tfrnnpolicy as trp
 from tfrnnpolicy.envs import EnvBatch, Timestep
@@ -70,6 +70,8 @@ class Witness(VectorWrapper):
     st.booleans(),
 )
 def test_episodes_equal_gymnasiums_statistics(mode, inner, outer, as_list):
+    if mode == AutoresetMode.SAME_STEP and not GYMNASIUM_1_4:
+        pytest.skip("before 1.4, Gymnasium's statistics lose the first step of later episodes in this mode")
     assume(mode != AutoresetMode.SAME_STEP or "flat observation" not in outer)  # Gymnasium refuses it
 
     def single():

@@ -25,6 +25,7 @@ from tfrnnpolicy.training.sources.base import Source, State
 
 # Entries of a layer's config that do not change what its weights mean.
 _INCIDENTAL = ("name", "seed", "trainable")
+_LAYERS = ("core", "encoder", "action_head")
 # PPO's default then, which its checkpoints do not hold.
 _VERSION_1_RATE = 1e-3
 
@@ -188,7 +189,10 @@ class Checkpoints:
     def _check_model(self, stored: dict[str, Any]) -> None:
         self._check_class(stored, "learner")
         self._check_class(stored, "core")
-        if changes := _changes(stored["policy"], self._policy):
+        theirs, ours = dict(stored["policy"]), dict(self._policy)
+        for name in theirs.keys() & _LAYERS:
+            theirs[name], ours[name] = _with_changed_options(theirs[name], ours[name])
+        if changes := _changes(theirs, ours):
             raise ValueError(f"it is of another architecture, or of other spaces: {changes}")
 
     def _check_class(self, stored: dict[str, Any], part: str) -> None:
@@ -227,7 +231,7 @@ def stored_optimizer(folder: files.PathLike, call: int) -> tuple[str, float] | N
 def _describe_policy(policy: keras.Model) -> dict[str, str]:
     """Each option that decides what the policy's weights mean, as JSON."""
     config = plain_config(policy.network, policy.padding_observation)
-    for name, given in zip(("core", "encoder", "action_head"), policy.network.given()):
+    for name, given in zip(_LAYERS, policy.network.given()):
         layers = given.items() if isinstance(given, Mapping) else [("", given)]
         config[name] = {str(key): _describe_layer(layer) for key, layer in layers if layer is not None}
     return {name: json.dumps(value, sort_keys=True) for name, value in config.items()}
@@ -239,9 +243,28 @@ def _describe_layer(layer: keras.layers.Layer) -> list[Any]:
             config = part.get_config()
         except NotImplementedError:
             return {}
-        return {k: v for k, v in config.items() if isinstance(v, int | float | str) and k not in _INCIDENTAL}
+        return {
+            name: value if isinstance(value, int | float | str) else None
+            for name, value in config.items()
+            if name not in _INCIDENTAL
+        }
 
     return [[type(part).__name__, options(part)] for part in framework.sublayers(layer)]
+
+
+def _with_changed_options(before: str, now: str) -> tuple[str, str]:
+    """Two descriptions of layers, with only the options to which both give a value, and not the same.
+
+    So a checkpoint outlives an upgrade that adds an option to a layer, be it ours or Keras's.
+    """
+    theirs, ours = json.loads(before), json.loads(now)
+    for key in theirs.keys() & ours.keys():
+        for (_, old), (_, new) in zip(theirs[key], ours[key]):
+            changed = {name for name in old.keys() & new.keys() if old[name] != new[name]}
+            for options in (old, new):
+                for name in options.keys() - changed:
+                    del options[name]
+    return json.dumps(theirs), json.dumps(ours)
 
 
 def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> str:
