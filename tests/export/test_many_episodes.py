@@ -11,6 +11,7 @@ from support import CORES, assert_close, perturbed
 
 import tfrnnpolicy as trp
 from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.compiled import Compiled
 
 
 def columns(steps):
@@ -51,6 +52,38 @@ def test_a_vector_env_is_served_as_the_policy_would_act():
         assert action in envs.action_space
         assert_close(action, expected)
         observations, *_ = envs.step(action)
+
+
+@pytest.mark.parametrize("core", ["gru", "transformer"])
+def test_a_batch_that_is_filled_up_gives_each_row_its_own_result(cases, format, core):
+    case = cases(core)
+    observations, keywords = columns(case.members(np.random.default_rng(0), 11))
+    for actor in (trp.Actor(case.export(format)), trp.Actor(case.policy)):
+        state = actor.act(observations, actor.initial_state(11), **keywords).state
+        served = actor.act(observations, state, **keywords)
+        assert served.state.shape == state.shape and served.valid.shape == (11,)
+        for rows in (slice(8), slice(8, 11)):  # sizes that are not filled up
+            own = {name: column[rows] for name, column in keywords.items()}
+            assert_close(
+                trees.take(tuple(served), rows), tuple(actor.act(observations[rows], state[rows], **own))
+            )
+
+
+def test_a_policy_meets_few_batch_sizes_and_each_row_keeps_its_seed(monkeypatch):
+    policy = perturbed(CORES["gru"](gym.spaces.Box(-1, 1, (2,)), gym.spaces.Box(-1, 1, (1,))))
+    rng, met, run = np.random.default_rng(0), set(), Compiled.__call__
+    observations, seeds = rng.uniform(-1, 1, (64, 2)), rng.integers(1000, size=(64, 2))
+    whole = policy.act(observations, policy.initial_state(64), seed=seeds)
+
+    def noting(step, inputs):
+        met.add(len(inputs["is_first"]))
+        return run(step, inputs)
+
+    monkeypatch.setattr(Compiled, "__call__", noting)
+    for rows in range(8, 65):
+        part = policy.act(observations[:rows], policy.initial_state(rows), seed=seeds[:rows])
+        assert_close(tuple(part), trees.take(tuple(whole), slice(rows)))
+    assert met == {8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64}
 
 
 def test_a_state_goes_on_in_another_actor(cases):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tfrnnpolicy._internal import batch_sizes
 from tfrnnpolicy._internal.compiled import Argument
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export.graph import tensor_spec
@@ -26,7 +27,8 @@ def live_runner(acting: Acting) -> Runner:
 
         def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
             compiled = acting.for_any_shape(found.name, step, lambda _: specs)
-            return [tensor.numpy() for tensor in compiled({"arrays": tuple(arrays)})]
+            outputs = batch_sizes.run_rounded(compiled, {"arrays": tuple(arrays)}, len(arrays[0]))
+            return [tensor.numpy() for tensor in outputs]
 
         return call
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import framework
+from tfrnnpolicy._internal import batch_sizes, framework
 from tfrnnpolicy.export.graph import GraphDef, output_node
 from tfrnnpolicy.export.signature import Call, Port, Signature
 
@@ -40,7 +41,11 @@ def read(model: bytes, signature: Signature) -> Call:
     feeds = [f"{port.node}:0" for port in signature.inputs.ports]
     fetches = [f"{output_node(signature, port)}:0" for port in signature.outputs.ports]
     call = framework.session_call(tf.compat.v1.Session(graph=graph, config=config), feeds, fetches)
-    return lambda arrays: call(*arrays)
+
+    def step(arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        return tuple(call(*arrays))
+
+    return lambda arrays: list(batch_sizes.run_rounded(step, tuple(arrays), len(arrays[0])))
 
 
 def _tensor_info(port: Port, node: str) -> Any:

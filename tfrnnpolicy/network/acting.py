@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, devices, framework, sharing, tensors, trees
+from tfrnnpolicy._internal import batch_sizes, checks, devices, framework, sharing, tensors, trees
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
@@ -84,7 +84,7 @@ class Acting:
         if not tf.executing_eagerly():
             return self.net.step(inputs, choose)
         step = self.for_any_shape(choose, functools.partial(self.net.step, choose=choose), self._free_shapes)
-        *results, state = step(inputs)
+        *results, state = batch_sizes.run_rounded(step, inputs, len(inputs["is_first"]))
         action, log_prob, value = trees.map_tree(lambda tensor: tensor.numpy(), tuple(results))
         return Decision(dense.to_space_dtypes(self.net.interface.action, action), log_prob, value, state)
 

@@ -46,6 +46,7 @@ class Ordering:
         self._take_final_rows()
         if self.has_ids:
             self._drop_rows_after_ends()
+        del self.places  # its arrays would otherwise stay in memory beside the observations
 
     def doubt(self, unused: list[str]) -> None:
         """Notes each unused column that looks like an end flag, and is set where no episode ends."""

@@ -43,7 +43,7 @@ def read_table(table: Table, request: Request) -> Log:
     ordering = Ordering(Places(table, roles, count, request, notes))
     rows = ordering.rows
     if table.episode_of is None:
-        numbers = np.zeros(count, np.int64)
+        numbers = np.zeros(count, np.min_scalar_type(count))
         numbers[rows.final] = numbers[rows.order] = rows.episodes
         table.episode_of = numbers.__getitem__
     values = Values(table, rows, count, request.missing, notes)

@@ -104,5 +104,5 @@ class Values:
 
 
 def _is_everything(rows: np.ndarray, count: int) -> bool:
-    """Then the column itself will do, which may be memory-mapped."""
-    return len(rows) == count and bool((rows == np.arange(count)).all())
+    """Whether `rows` are all `count` in order. Then the column itself will do, which may be memory-mapped."""
+    return len(rows) == count and rows[0] == 0 and bool((rows[1:] > rows[:-1]).all())
