@@ -162,11 +162,23 @@ def scaling_table() -> str:
     return table("One update|Milliseconds (ratio)|MB (ratio)", rows)
 
 
+def acting_table() -> str:
+    found = harness.load("speed/acting_memory")
+    cases = {
+        "batches": "1 to 1,000 vectors",
+        "plain": "1 to 32 lists of up to 200 items",
+        "padded": "Those lists as `Padded`, of every width up to 200",
+        "padded_without_onednn": "The same without oneDNN",
+    }
+    rows = [[label, *(f"{found[name]['mb'][at]:,.0f}" for at in (1, -1))] for name, label in cases.items()]
+    return table("Each call to `act` takes|MB gained in 2,000 calls|In 6,000", rows)
+
+
 def overheads_list() -> str:
     masks, logs, replay, long = (
         harness.load(f"speed/{name}") for name in ("masks", "logs", "replay", "long_run")
     )
-    acting, big, full = harness.load("speed/acting_memory")["mb"], logs["ten_million"], replay["large"]
+    big, full = logs["ten_million"], replay["large"]
     lines = [
         f"Action masks make an env step take {masks['plain'] / masks['masked']:.2f} times as long.",
         f"Loading a log and one epoch of BC take {logs['million']['seconds']:.1f} s for 1M steps and "
@@ -175,8 +187,6 @@ def overheads_list() -> str:
         f"Sampling a batch from the replay takes {replay['small']['sampling_ms']:.2f} ms with 100k steps "
         f"stored and {full['sampling_ms']:.2f} ms with 1M, beside {full['update_ms']:.0f} ms for R2D2's "
         f"update. Those steps' arrays are {full['arrays_mb']:.0f} MB, and the replay {full['mb']:.0f} MB.",
-        f"A process holds {acting[1]:,.0f} MB after 2,000 calls to `act` with changing sizes, and "
-        f"{acting[-1]:,.0f} MB after 6,000.",
         f"PPO holds {long['mb'][1]:,.0f} MB after 0.2M steps and {long['mb'][-1]:,.0f} MB after 2M. It has "
         f"{long['traces'][0]} compiled functions at the start, and {long['traces'][1]} at the end.",
     ]
@@ -240,4 +250,4 @@ if __name__ == "__main__":
     speed_chart()
     tables = (speed_table, start_table, solved_table, time_table, slow_envs_table, scaling_table)
     lines = (machine_line, pixel_memory_line, sweep_line, overheads_list)
-    fill("performance.md", *tables, *lines, latency_table, workers_table)
+    fill("performance.md", *tables, *lines, acting_table, latency_table, workers_table)

@@ -120,16 +120,35 @@ def masks() -> dict:
     return {name: statistics.median(found[1:]) for name, found in rates.items()}
 
 
-def acting_memory() -> dict:
-    """Memory in MB after each thousand calls to `act`, with batches of 1 to 32 and lists of 0 to 200."""
-    space, rng = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (4,)), stack=True), np.random.default_rng(0)
-    policy, readings = trp.LSTMPolicy(space, gym.spaces.Discrete(2)), []
-    for _ in range(6):
-        for size, width in rng.integers(1, [33, 201], (1000, 2)):
-            padded = trp.Padded(np.ones((size, width, 4), "f"), rng.integers(0, width + 1, size))
-            policy.act(padded, policy.initial_state(size))
-        readings.append(resident())
-    return {"mb": readings}
+def acting_growth(policy: trp.Policy, observations: Callable[[int], object], most_rows: int) -> list[float]:
+    """The MB that the process has gained after each thousand calls to `act`, on batches of random sizes."""
+    policy.act(observations(1), policy.initial_state(1))
+    idle, readings = resident(), []
+    for sizes in np.random.default_rng(0).integers(1, most_rows + 1, (6, 1000)):
+        for rows in sizes:
+            policy.act(observations(rows), policy.initial_state(rows))
+        readings.append(resident() - idle)
+    return readings
+
+
+def acting_on_batches() -> dict:
+    """Batches of 1 to 1,000 vectors."""
+    policy = trp.LSTMPolicy(gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(2))
+    return {"mb": acting_growth(policy, lambda rows: np.ones((rows, 4), "f"), 1000)}
+
+
+def acting_on_lists(form: str) -> dict:
+    """Batches of 1 to 32 lists of 0 to 200 items, as "plain" lists or "padded" to any width."""
+    space, rng = gym.spaces.Sequence(gym.spaces.Box(-1, 1, (4,)), stack=True), np.random.default_rng(1)
+
+    def observations(rows: int) -> object:
+        width = rng.integers(1, 201)
+        items, lengths = np.ones((rows, width, 4), "f"), rng.integers(0, width + 1, rows)
+        if form == "padded":
+            return trp.Padded(items, lengths)
+        return [row[:length] for row, length in zip(items, lengths)]
+
+    return {"mb": acting_growth(trp.LSTMPolicy(space, gym.spaces.Discrete(2)), observations, 32)}
 
 
 def long_run() -> dict:
@@ -298,7 +317,18 @@ def replay() -> dict:
 
 
 MEASUREMENTS = {
-    f.__name__: f for f in (sequences, items, masks, acting_memory, long_run, logs, large_logs, replay)
+    function.__name__: function
+    for function in (
+        sequences,
+        items,
+        masks,
+        acting_on_batches,
+        acting_on_lists,
+        long_run,
+        logs,
+        large_logs,
+        replay,
+    )
 }
 
 if __name__ == "__main__":

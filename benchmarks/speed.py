@@ -15,6 +15,7 @@ from harness import in_process, waiting
 
 ROUNDS, TURNS, FEW_TURNS = 3, 5, 3
 RELEASE = {"PYTHONPATH": str(harness.HERE.parent / ".peers" / "release")}
+WITHOUT_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 SHOWN_PEERS = ("sb3_contrib", "torch", "jax", "ray[rllib]", "popgym")
 JAX_PROJECTIONS = ("inside", "hoisted")
 
@@ -123,8 +124,17 @@ def machine() -> dict:
     return {"processor": processor, "cores": os.cpu_count(), "python": platform.python_version(), **versions}
 
 
-def scaling(name: str):
-    return lambda: in_process("scaling.py", name)
+def scaling(name: str, env: dict | None = None):
+    return lambda: in_process("scaling.py", name, env=env)
+
+
+def acting_memory() -> dict:
+    lists = {form: in_process("scaling.py", "acting_on_lists", form) for form in ("plain", "padded")}
+    return {
+        "batches": in_process("scaling.py", "acting_on_batches"),
+        **lists,
+        "padded_without_onednn": in_process("scaling.py", "acting_on_lists", "padded", env=WITHOUT_ONEDNN),
+    }
 
 
 PARTS = {
@@ -135,19 +145,10 @@ PARTS = {
     "slow_envs": slow_envs,
     "sweep": lambda: in_process("ours.py", "sweep"),
     "until_solved": until_solved,
-    **{
-        name: scaling(name)
-        for name in (
-            "sequences",
-            "items",
-            "masks",
-            "acting_memory",
-            "long_run",
-            "logs",
-            "large_logs",
-            "replay",
-        )
-    },
+    # oneDNN's allocator keeps what an update frees, so the next one would seem to need nothing.
+    **{name: scaling(name, WITHOUT_ONEDNN) for name in ("sequences", "items")},
+    **{name: scaling(name) for name in ("masks", "long_run", "logs", "large_logs", "replay")},
+    "acting_memory": acting_memory,
     "latency": lambda: in_process("latency.py"),
     "workers": lambda: in_process("workers.py"),
 }
