@@ -9,7 +9,7 @@ demo: .venv/plot.installed
 test: lint docs
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
-# Learning, workers, examples, the manual and other processes.
+# Learning, workers, examples, the manual, other processes and long compilations.
 test-slow: .venv/test.installed
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 

@@ -77,6 +77,7 @@ def test_leaves_are_named_by_their_paths(cases):
     ]
 
 
+@pytest.mark.slow
 def test_exports_hold_only_standard_ops(case):
     assert_servable(case.export("tf_saved_model"))
     ops = {op["op_name"] for op in Interpreter(f"{case.export('litert')}/policy.tflite")._get_ops_details()}

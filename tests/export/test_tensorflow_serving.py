@@ -59,6 +59,7 @@ def test_warm_up_records_run_every_signature(case):
 
 
 @pytest.mark.parametrize("signature", ["compact", "compact_sample"])
+@pytest.mark.slow
 def test_a_compact_signature_matches_the_live_policy(transformer, signature):
     (policy, folder), rng = transformer, np.random.default_rng(0)
     strings, state = [b""] * 3, policy.initial_state(3)

@@ -75,6 +75,7 @@ def test_a_stock_loss_and_metrics_see_only_real_steps(loss):
     assert_close(policy.evaluate(X, Y + 5, batch_size=4, return_dict=True, verbose=0), expected)
 
 
+@pytest.mark.slow
 def test_a_users_loss_on_continuous_actions_with_sample_weights(tmp_path):
     policy = perturbed(trp.GRUPolicy(BOX, spaces.Box(-1, 1, (1,)), units=4, seed=0))
     policy.compile("adam", "mse", metrics=["mae"])
@@ -181,6 +182,7 @@ CELLS = {
 
 
 @pytest.mark.parametrize("kind", CELLS)
+@pytest.mark.slow
 def test_a_stock_cell_is_a_core(kind, tmp_path):
     cell = CELLS[kind]()
     policy = trp.Policy(BOX, CHOICE, cell, encoder_units=[], shortcut=False, normalize_observations=False)

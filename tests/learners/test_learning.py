@@ -109,6 +109,7 @@ def pointer(_):
 
 @pytest.mark.parametrize("task", [everything, pointer])
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow
 def test_structured_spaces_train_from_envs_and_logs(name, task):
     env, policy = task(name)
     learner, before = learner_for(name, policy), policy.network.actor.get_weights()

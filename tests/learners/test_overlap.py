@@ -10,6 +10,7 @@ import tfrnnpolicy as trp
 
 
 @pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.slow
 def test_a_run_repeats_from_its_seed_and_differs_from_one_without(name):
     def run(overlap):
         learner = learner_for(name, tiny(None), "graph", overlap=overlap, learning_rate=0.05)

@@ -24,6 +24,7 @@ def test_acting_agrees_with_eager_tensorflow():
 
 
 @pytest.mark.parametrize("name", fast_path.LEARNERS)
+@pytest.mark.slow
 def test_updates_agree_with_eager_tensorflow(name):
     fast_path.check_updates(name, fast_path.HOST, [fast_path.HOST])
 

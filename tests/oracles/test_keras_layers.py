@@ -120,6 +120,7 @@ def test_a_wrapped_optimizer_follows_the_schedule_and_the_clipping(wrap):
 
 @pytest.mark.parametrize("option", ["kernel_regularizer", "activity_regularizer"])
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow
 def test_layer_losses_count_in_every_learner_and_padding_adds_nothing(name, option):
     def loss(strength, steps):
         dense = layers.Dense(2, kernel_initializer="ones", **{option: regularizers.L2(strength)})

@@ -45,6 +45,7 @@ def test_rollouts_do_not_depend_on_the_number_of_workers():
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_training_and_evaluating_do_not_depend_on_it():
     def run(workers):
         learner = learner_for("PPO", tiny(env=gym.make("CartPole-v1")), "graph")

@@ -135,6 +135,7 @@ def test_a_policy_keeps_its_rules(version, name, tmp_path):
 
 @pytest.mark.parametrize("name", LEARNERS)
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.slow
 def test_a_learner(version, name):
     folder = HERE / version / "models"
     loaded, rebuilt = keras.saving.load_model(folder / f"{name}.keras"), new_learner(name, seed=1)
