@@ -14,6 +14,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 
 _LEADING_BITS = 3
+_OnArrays = Callable[[list[np.ndarray]], list[np.ndarray]]
 
 
 def rounded(rows: int) -> int:
@@ -30,3 +31,12 @@ def run_rounded(step: Callable[[Tree], Tree], inputs: Tree, rows: int) -> Tree:
     index = np.minimum(np.arange(size), rows - 1)
     filled = trees.map_tree(lambda array: np.asarray(array)[index], inputs)
     return trees.take(step(filled), slice(rows))
+
+
+def rounding(call: _OnArrays) -> _OnArrays:
+    """`run_rounded` for a step that takes and gives lists of arrays `[B, ...]`."""
+
+    def step(arrays: Tree) -> Tree:
+        return tuple(call(list(arrays)))
+
+    return lambda arrays: list(run_rounded(step, tuple(arrays), len(arrays[0])))

@@ -27,10 +27,9 @@ def live_runner(acting: Acting) -> Runner:
 
         def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
             compiled = acting.for_any_shape(found.name, step, lambda _: specs)
-            outputs = batch_sizes.run_rounded(compiled, {"arrays": tuple(arrays)}, len(arrays[0]))
-            return [tensor.numpy() for tensor in outputs]
+            return [tensor.numpy() for tensor in compiled({"arrays": tuple(arrays)})]
 
-        return call
+        return batch_sizes.rounding(call)
 
     signatures = [signature_of(net, name) for name in (GREEDY, SAMPLE)]
     return Runner("live", net.interface.without_critic(), signatures, prepare, {})

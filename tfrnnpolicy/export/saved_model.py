@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import batch_sizes, framework
@@ -41,11 +40,7 @@ def read(model: bytes, signature: Signature) -> Call:
     feeds = [f"{port.node}:0" for port in signature.inputs.ports]
     fetches = [f"{output_node(signature, port)}:0" for port in signature.outputs.ports]
     call = framework.session_call(tf.compat.v1.Session(graph=graph, config=config), feeds, fetches)
-
-    def step(arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-        return tuple(call(*arrays))
-
-    return lambda arrays: list(batch_sizes.run_rounded(step, tuple(arrays), len(arrays[0])))
+    return batch_sizes.rounding(lambda arrays: call(*arrays))
 
 
 def _tensor_info(port: Port, node: str) -> Any:
