@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint docs peers benchmark results saved-models
+.PHONY: demo test test-slow lint docs peers benchmark suite results saved-models
 
 demo: .venv/plot.installed
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/cartpole_lstm.py
@@ -30,7 +30,11 @@ benchmark: .venv/test.installed peers
 	$(BIN)/python benchmarks/report_speed.py
 	$(BIN)/python benchmarks/report_logs.py
 
-# The learning results that benchmarks/results/learning lacks.
+# The control and memory tasks that guard the defaults. `make suite ARGS="--trial NAME"` judges a change.
+suite: .venv/test.installed .venv/control.installed .peers/sb3/installed
+	$(BIN)/python benchmarks/suite.py $(ARGS)
+
+# The other learning results that benchmarks/results/learning lacks.
 results: .venv/test.installed .peers/d3rlpy/installed
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/report_learning.py

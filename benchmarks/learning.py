@@ -24,41 +24,19 @@ PRESETS = {
     "autoencode-easy": ("-0.283 at 15M", 1),
     "tmaze-100": ("1.0 at 2M", 3),
 }
-# POPGym's Easy tasks, on which the defaults are scored: the published GRU's score after 15M steps.
-SUITE = {
-    "RepeatPrevious": 1.0,
-    "RepeatFirst": 1.0,
-    "PositionOnlyCartPole": 1.0,
-    "NoisyPositionOnlyCartPole": 0.995,
-    "PositionOnlyPendulum": 0.913,
-    "NoisyPositionOnlyPendulum": 0.894,
-    "CountRecall": 0.177,
-    "Autoencode": -0.283,
-    "HigherLower": 0.529,
-    "Concentration": -0.039,
-    "MineSweeper": 0.693,
-    "MultiarmedBandit": 0.619,
-}
 MAZE_SEEDS = {500: 3, 1500: 1}
-SUITE_CORES = ("lstm", "transformer")
 # The tasks on which `overlap` is compared: (the env, the return to reach)
 OVERLAPPED = {
     "CartPole": (CARTPOLE, 475),
     "RepeatPreviousEasy": (REPEAT, 0.9),
     "Dispatch": ("tfrnnpolicy/Dispatch-v0", 0.95),
 }
-ONE_CORE = {"TF_NUM_INTRAOP_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 # name: (seeds, a function of tasks.py, its arguments)
 TASKS = {
     "default-cartpole-lstm": (3, "defaults", CARTPOLE, "lstm", 299_008),
     "default-cartpole-transformer": (3, "defaults", CARTPOLE, "transformer", 299_008),
     "default-repeat-previous-lstm": (3, "defaults", REPEAT, "lstm", 599_040),
-    **{
-        f"suite-{task}-{core}": (1, "by_default", f"{task}Easy", core, 1_499_136)
-        for task in SUITE
-        for core in SUITE_CORES
-    },
     **{
         f"{mode}-{name}": (3, "steps_to_goal", env, goal, 204_800, mode)
         for name, (env, goal) in OVERLAPPED.items()
@@ -95,7 +73,7 @@ TASKS |= ON_LOGS
 
 def run(name: str, seed: int) -> None:
     script = "offline.py" if name in ON_LOGS else "tasks.py"
-    result = harness.in_process(script, *TASKS[name][1:], seed, env=ONE_CORE)
+    result = harness.in_process(script, *TASKS[name][1:], seed, env=harness.ONE_CORE)
     harness.save(f"learning/{name}/{seed}", result)
     print(f"{name}, seed {seed}: return {result['return']:.4g} in {result['seconds']:.0f} s", flush=True)
 

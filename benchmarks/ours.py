@@ -49,6 +49,7 @@ def reference(name: str, variant: str = "") -> tuple[trp.PPO, object]:
     learner = trp.PPO(
         policy, rollout_length=work.rollout, update_epochs=work.passes, target_kl=None, **options
     )
+    learner.compile(keras.optimizers.Adam(1e-3, epsilon=1e-6))
     return learner, env
 
 

@@ -1,15 +1,11 @@
 """Rewrites the tables and the charts of docs/results.md from results/learning/."""
 
-import math
 from statistics import mean
 
 import harness
-from learning import OVERLAPPED, PRESETS, SUITE, SUITE_CORES, TASKS
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from pages import DOCS, OURS, PEER, fill, middle, number, table
+from learning import OVERLAPPED, PRESETS, TASKS
+from pages import DOCS, OURS, draw, fill, middle, number, panels, table
 
-SUITE_COLOURS = {"lstm": OURS, "transformer": "#d9730d"}
 # task: (label, figure to show, the published figure)
 HARDER = {
     "default-repeat-previous-medium": (
@@ -71,17 +67,6 @@ def by_seed(found: list[dict], key: str) -> list[str]:
     return [f"**{number(middle(found, key))}**", ", ".join(number(run[key]) for run in found)]
 
 
-def suite_table() -> str:
-    scores = {
-        task: [published]
-        + [runs(f"suite-{task}-{core}")[0][key] for key in ("best_epoch", "return") for core in SUITE_CORES]
-        for task, published in SUITE.items()
-    }
-    rows = [[task, *(f"{score:.3f}" for score in row)] for task, row in scores.items()]
-    rows.append(["**Mean**", *(f"**{mean(column):.3f}**" for column in zip(*scores.values()))])
-    return table("Easy task|Published GRU|LSTM|Transformer|LSTM, greedy|Transformer, greedy", rows)
-
-
 def harder_table() -> str:
     rows = [
         [label, *by_seed(found, key), published]
@@ -121,33 +106,6 @@ def overlap_table() -> str:
     return table("Task|Return|Env steps by seed|With `overlap`|Ratio of the medians", rows)
 
 
-def panels(titles: list[str]) -> tuple[Figure, list[Axes]]:
-    """A figure with room for one learning curve under each title."""
-    rows = math.ceil(len(titles) / 3)
-    figure = Figure(figsize=(10, 2.3 * rows + 0.3), dpi=100, layout="constrained")
-    for index, title in enumerate(titles):
-        axes = figure.add_subplot(rows, 3, index + 1)
-        axes.set_title(title, fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("thousands of env steps", fontsize=10)
-    figure.supylabel("return of training episodes", fontsize=10)
-    return figure, figure.axes
-
-
-def draw(axes: Axes, run: dict, **style: object) -> None:
-    axes.plot([steps / 1e3 for steps in run["env_steps"]], run["curve"], **style)
-
-
-def suite_chart() -> None:
-    figure, each = panels(list(SUITE))
-    for axes, (task, published) in zip(each, SUITE.items()):
-        for core, label in zip(SUITE_CORES, ("LSTM", "Transformer")):
-            draw(axes, runs(f"suite-{task}-{core}")[0], color=SUITE_COLOURS[core], label=label)
-        axes.axhline(published, color=PEER, linestyle="--", label="published GRU, after 15M steps")
-    figure.legend(*each[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
-    figure.savefig(DOCS / "images" / "suite.png")
-
-
 def presets_chart() -> None:
     figure, each = panels(list(PRESETS))
     for axes, name in zip(each, PRESETS):
@@ -157,6 +115,5 @@ def presets_chart() -> None:
 
 
 if __name__ == "__main__":
-    suite_chart()
     presets_chart()
-    fill("results.md", suite_table, harder_table, learning_table, presets_table, overlap_table)
+    fill("results.md", harder_table, learning_table, presets_table, overlap_table)

@@ -17,6 +17,8 @@ BUDGETS = {
     "auxiliary_loss": {},
     "keras_fit": {},
     "own_head": {},
+    "optuna_search": {"env_steps": 2048, "trials": 1, "seeds": 1},
+    "sim_to_real": {"env_steps": 2048, "rounds": 2, "epochs": 1},
     "custom_train_step": {"episodes": 1000, "epochs": 8},
     "logs_to_export": {"episodes": 10, "epochs": 1},
     "sac_from_logs": {"episodes": 2, "epochs": 1},

@@ -12,6 +12,7 @@ from tfrnnpolicy._internal import checks, files
 
 Logs = Mapping[str, Sequence[float]]
 History: TypeAlias = keras.callbacks.History | Logs
+Runs: TypeAlias = History | Sequence[History]
 
 _RETURNS = {
     "episode_return": "training episodes",
@@ -22,7 +23,7 @@ _LOSSES = {"loss": "training", "val_loss": "validation"}
 
 
 def plot_history(
-    history: History | Sequence[History],
+    history: Runs | Mapping[str, Runs],
     path: files.PathLike | None = None,
     *,
     title: str | None = None,
@@ -32,28 +33,27 @@ def plot_history(
 
     Args:
         history: What `fit` returned, or its `history` dict. For a list of them, as of several seeds, the line
-            is their median and a band spans them all.
+            is their median and a band spans them all. A dict of either draws each under its own label.
         path: If given, the picture is saved there, in the format of its suffix.
         title: The figure's title, shown as it is.
         keys: The logs to draw, each in a panel of its own. By default the return, and on logs the loss.
     """
-    given = history if isinstance(history, Sequence) else [history]
-    runs: list[Logs] = [run.history if isinstance(run, keras.callbacks.History) else run for run in given]
-    if not runs:
-        raise ValueError("`history` is an empty list: expected what one or more calls to `fit` returned.")
+    groups = _groups(history)
+    runs = [run for group in groups.values() for run in group]
     online = all("env_steps" in run for run in runs)
     known = [key for key in runs[0] if all(key in run for run in runs)]
     panels = _default_panels(runs, known, online) if keys is None else _chosen_panels(keys, known)
     figure, grid = _figure(len(panels))
     for axes, (label, curves) in zip(grid, panels.items()):
         for key, name in curves.items():
-            _draw(axes, runs, key, name, online)
+            for group_label, group in groups.items():
+                _draw(axes, group, key, _curve_label(group_label, name, len(curves)), online)
         axes.set_xlabel("env steps" if online else "epoch")
         axes.set_ylabel(label, parse_math=False)
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.locator_params(axis="x", integer=True, nbins=6)
-        if keys is None or len(curves) > 1 or len(runs) > 1:
-            axes.legend(frameon=False)
+        if keys is None or len(curves) > 1 or len(runs) > 1 or None not in groups:
+            _legend(axes)
     return _finished(figure, path, title)
 
 
@@ -114,6 +114,44 @@ def check_path(path: files.PathLike) -> None:
     formats = _figure(1)[0].canvas.get_supported_filetypes()
     checks.one_of(f"the suffix of {path}", files.local_path(path).suffix[1:].lower() or "png", formats)
     files.check_writable("path", path)
+
+
+def _groups(history: Any) -> dict[str | None, list[Logs]]:
+    """The logs of each run, by their group's label. Runs that were given no label are under None."""
+
+    def listed(runs: Any) -> list[Any]:
+        return list(runs) if isinstance(runs, Sequence) else [runs]
+
+    # A single run's logs are a dict too, but of numbers.
+    is_labelled = isinstance(history, Mapping) and any(
+        isinstance(run, keras.callbacks.History | Mapping)
+        for runs in history.values()
+        for run in listed(runs)
+    )
+    given = {str(label): runs for label, runs in history.items()} if is_labelled else {None: history}
+    groups: dict[str | None, list[Logs]] = {}
+    for label, runs in given.items():
+        groups[label] = [
+            run.history if isinstance(run, keras.callbacks.History) else run for run in listed(runs)
+        ]
+        if not groups[label] or not all(isinstance(run, Mapping) for run in groups[label]):
+            name = "`history`" if label is None else f"`history[{label!r}]`"
+            found = f"{runs!r:.80}" if groups[label] else "an empty list"
+            raise ValueError(f"{name} is {found}: expected what one or more calls to `fit` returned.")
+    return groups
+
+
+def _curve_label(group: str | None, curve: str, curves_in_panel: int) -> str:
+    if group is None:
+        return curve
+    return group if curves_in_panel == 1 else f"{group}, {curve}"
+
+
+def _legend(axes: Any) -> None:
+    """Shows each label as it is. Matplotlib would read "$" as mathematics, and skip a leading "_"."""
+    legend = axes.legend(axes.lines, [line.get_label() for line in axes.lines], frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
 
 
 def _default_panels(runs: list[Logs], known: list[str], online: bool) -> dict[str, dict[str, str]]:

@@ -90,8 +90,8 @@ def get(name: str) -> Preset:
 
 
 # PPO's settings that most presets were tuned around. Run folders of version 1 have them as defaults.
-ADAM_SETTINGS = {"rollout_length": 64, "update_epochs": 4, "discount": 0.99, "gae_lambda": 0.9}
-ADAM_SETTINGS |= {"entropy_weight": 0.003, "learning_rate": 1e-3}
+VERSION_1_PPO = {"rollout_length": 64, "update_epochs": 4, "discount": 0.99, "gae_lambda": 0.9}
+VERSION_1_PPO |= {"entropy_weight": 0.003, "value_weight": 1.0, "learning_rate": 1e-3}
 
 
 def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options: float) -> Preset:
@@ -101,7 +101,7 @@ def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options
     episode, so that every gradient reaches back to the episode's start.
     """
     learning = {
-        **ADAM_SETTINGS,
+        **VERSION_1_PPO,
         "discount": 0.0,
         "rollout_length": episode,
         "update_epochs": 2,
@@ -115,12 +115,12 @@ def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options
 
 _PRESETS = {
     "cartpole": Preset(
-        "tfrnnpolicy/CartPoleNoVelocity-v0", learner_options=ADAM_SETTINGS, fit_options={"env_steps": 98_304}
+        "tfrnnpolicy/CartPoleNoVelocity-v0", learner_options=VERSION_1_PPO, fit_options={"env_steps": 98_304}
     ),
     "pendulum": Preset(
         "tfrnnpolicy/PendulumNoVelocity-v0",
         learner_options={
-            **ADAM_SETTINGS,
+            **VERSION_1_PPO,
             "discount": 0.95,
             "rollout_length": 200,
             "update_epochs": 8,
@@ -130,7 +130,7 @@ _PRESETS = {
     ),
     "position-only-cartpole-easy": Preset(
         "popgym-PositionOnlyCartPoleEasy-v0",
-        learner_options=ADAM_SETTINGS,
+        learner_options=VERSION_1_PPO,
         fit_options={"env_steps": 299_008},
     ),
     "repeat-previous-easy": _quiz("RepeatPreviousEasy", 51, 200_000),
@@ -148,7 +148,7 @@ _PRESETS = {
     "tmaze-100": Preset(
         "tfrnnpolicy/TMaze100-v0",
         "linear",
-        learner_options={**ADAM_SETTINGS, "rollout_length": 101, "update_epochs": 2, "learning_rate": 2e-3},
+        learner_options={**VERSION_1_PPO, "rollout_length": 101, "update_epochs": 2, "learning_rate": 2e-3},
         fit_options={"env_steps": 969_600},
     ),
 }

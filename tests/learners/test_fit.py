@@ -234,6 +234,16 @@ def test_history_progress_bar_and_file_callbacks(tmp_path, capsys):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_labelled_groups_are_drawn_as_medians_under_their_own_labels():
+    runs = [{"env_steps": [1, 2], "episode_return": [0, top]} for top in (1, 2, 9)]
+    (axes,) = trp.plot_history({"_rate $1$": runs, "one": runs[2]}).axes
+    assert [line.get_ydata().tolist() for line in axes.lines] == [[0, 2], [0, 9]]
+    first, second = (text.get_text() for text in axes.get_legend().get_texts())
+    assert first.startswith("_rate $1$") and second == "one"
+    with pytest.raises(ValueError, match=r"`history\['none'\]` is an empty list"):
+        trp.plot_history({"some": runs, "none": []})
+
+
 def test_plots_of_logs():
     figure = trp.plot_history({"loss": [2, 1], "val_loss": [3, 2], "eval_return": [0, 1]})
     assert [len(axes.lines) for axes in figure.axes] == [1, 2]

@@ -74,14 +74,15 @@ class Storable(keras.Model):
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Sets what `get_weights` gave, in this release or an earlier one."""
-        earlier = versions.version_1_weights(self)
         with all_or_nothing(self):
-            if len(weights) == len(earlier):
-                for weight, value in zip(earlier, weights):
-                    weight.assign(value)
-                versions.behave_as_version_1(self)
-            else:
-                super().set_weights(weights)
+            for version in range(versions.FORMAT_VERSION, 0, -1):
+                stored = versions.weights_in_version(self, version)
+                if len(stored) == len(weights) < len(self.weights):
+                    for weight, value in zip(stored, weights):
+                        weight.assign(value)
+                    versions.behave_as_version(self, version)
+                    return
+            super().set_weights(weights)
 
     def quantize(self, *_: Any, **__: Any) -> None:
         """Not supported: the cores compute with their float32 weights directly."""

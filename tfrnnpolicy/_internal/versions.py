@@ -1,8 +1,9 @@
-"""Format versions of policies and learners, and how the weights of version 1 fit today's layers."""
+"""Format versions of policies and learners, and how the weights of earlier versions fit today's layers."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import ClassVar
 
 import keras
 import numpy as np
@@ -10,49 +11,56 @@ from numpy.typing import ArrayLike
 
 from tfrnnpolicy._internal import framework
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
-class SinceVersion2(keras.layers.Layer):
-    """A layer of state that version 1 files lack. Loading one gives it the values that behave as that did.
+class AddedState(keras.layers.Layer):
+    """A layer of state that older files lack. Loading such a file sets the values that behave as it did.
 
     A rule that is a weight follows its model through every kind of saving, and into functions traced earlier.
+
+    Attributes:
+        since_version: The first format version that stores this layer.
     """
+
+    since_version: ClassVar[int]
 
     def __init__(self) -> None:
         super().__init__(autocast=False)
-        self._version_1_values: list[np.ndarray] = []
+        self._older_values: list[np.ndarray] = []
         self.built = True
 
     def add_state(
-        self, value: ArrayLike, in_version_1: ArrayLike | None = None, dtype: str = "float32"
+        self, value: ArrayLike, in_older_files: ArrayLike | None = None, dtype: str = "float32"
     ) -> keras.Variable:
-        """A weight that is not trained. By default it starts as version 1 needs it."""
+        """A weight that is not trained. By default, older files get its starting value too."""
         start = np.asarray(value, dtype)
-        self._version_1_values.append(start if in_version_1 is None else np.asarray(in_version_1, dtype))
+        self._older_values.append(start if in_older_files is None else np.asarray(in_older_files, dtype))
         return self.add_weight(start.shape, lambda *_, **__: start, dtype, trainable=False)
 
     def load_own_variables(self, store: Mapping[str, np.ndarray]) -> None:
         if len(store):
             super().load_own_variables(store)
         else:
-            self.behave_as_version_1()
+            self.behave_as_older_file()
 
-    def behave_as_version_1(self) -> None:
-        for weight, value in zip(self.weights, self._version_1_values):
+    def behave_as_older_file(self) -> None:
+        for weight, value in zip(self.weights, self._older_values):
             weight.assign(value)
 
 
-def version_1_weights(model: keras.layers.Layer) -> list[keras.Variable]:
-    """`model.weights` as version 1 listed them."""
-    added = {id(weight) for layer in _added_layers(model) for weight in layer.weights}
+def weights_in_version(model: keras.layers.Layer, version: int) -> list[keras.Variable]:
+    """`model.weights` as that format version listed them."""
+    added = {id(weight) for layer in _added_after(model, version) for weight in layer.weights}
     return [weight for weight in model.weights if id(weight) not in added]
 
 
-def behave_as_version_1(model: keras.layers.Layer) -> None:
-    for layer in _added_layers(model):
-        layer.behave_as_version_1()
+def behave_as_version(model: keras.layers.Layer, version: int) -> None:
+    """Sets the state that this format version lacks."""
+    for layer in _added_after(model, version):
+        layer.behave_as_older_file()
 
 
-def _added_layers(model: keras.layers.Layer) -> list[SinceVersion2]:
-    return [layer for layer in framework.sublayers(model) if isinstance(layer, SinceVersion2)]
+def _added_after(model: keras.layers.Layer, version: int) -> list[AddedState]:
+    layers = framework.sublayers(model)
+    return [layer for layer in layers if isinstance(layer, AddedState) and layer.since_version > version]

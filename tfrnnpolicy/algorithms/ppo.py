@@ -25,12 +25,33 @@ from tfrnnpolicy.toolkit import (
 )
 
 # Once every episode goes equally well, advantages are only the critic's noise. Blown up to unit size, they
-# would walk a solved policy away from its solution. This is in units where returns are about 1.
-_LEAST_DEVIATION = 0.1
-_ADAM_RATE, _MUON_RATE, _TRANSFORMER_RATE = 1e-3, 5e-3, 2.5e-3
-# The default bonus rises as the entropy falls below this share of its greatest, and is full after the ramp.
-_SETTLING, _RAMP = 0.55, 0.1
-_LEAST_BONUS, _MOST_BONUS = 0.003, 0.1
+# would walk a solved policy away from its solution. This is in units where returns deviate by about 1.
+_LEAST_DEVIATION = 0.02
+_SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
+_LARGEST_LAMBDA = 0.95
+_ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
+_FLOOR_WEIGHT = 0.1
+
+
+def _automatic_discount(learner: PPO) -> float:
+    """Looks one episode ahead. A shorter horizon misses late rewards, and a longer one only adds noise."""
+    return 1 - 1 / min(max(learner.recent_episode_length, _SHORTEST_HORIZON), _LONGEST_HORIZON)
+
+
+def _automatic_lambda(learner: PPO) -> float:
+    """Sums the rewards of `sqrt(horizon)` steps.
+
+    The noise of the rewards grows with the steps summed. The critic's errors pile up with the number of such
+    sums in a horizon. The square root makes the two counts equal.
+    """
+    return min(1 - math.sqrt(1 - learner.discount), _LARGEST_LAMBDA)
+
+
+def _default_learning_rate(policy: Policy) -> float:
+    if policy.is_trained or not policy.network.is_built_in:
+        return 1e-3  # Its weights may already know something.
+    rate = 2.5e-3 if isinstance(policy.core, Transformer) else 5e-3
+    return rate * math.sqrt(64 / max(getattr(policy.core, "units", 64), 64))
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -39,28 +60,29 @@ class PPO(OnPolicyLearner):
 
     Args:
         policy: The policy to train.
-        discount: The discount per step.
-        gae_lambda: The trace of generalised advantage estimation.
+        discount: The discount per step. By default it follows the data: the horizon `1 / (1 - discount)` is
+            the length of recent episodes, kept between 50 and 1,000 steps.
+        gae_lambda: The trace of generalised advantage estimation. By default `1 - sqrt(1 - discount)`, and at
+            most 0.95.
         clip: How far the probability ratio may move from 1.
-        entropy_weight: The weight of the entropy bonus. By default 0.003, and up to 0.1 while discrete
-            choices are settling; both fall to 0 over each call to `fit`.
+        entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
+            entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.
         barrier_weight: The weight of `-mean(log p)` over the allowed discrete choices. Unlike the entropy
             bonus, it brings back a choice that has become very unlikely.
         value_weight: The weight of the value loss.
         target_kl: A rollout's updates stop once a batch's KL passes 1.5 times this. None never stops.
-        scale_rewards: Whether to divide rewards by the running deviation of the discounted return.
+        scale_rewards: Whether to shift and scale the rewards so that values have mean 0 and deviation 1.
         warmup_rollouts: If the policy was trained before, by `BC` say, only its value learns for this many
             rollouts, and the learning rate then rises over twice as many, so that it keeps what it knows.
-        learning_rate: If given, the optimiser is Adam. By default a new policy of built-in layers gets
-            `Muon`, at a rate that suits its core and width, and any other Adam at 0.001.
+        learning_rate: Of `Muon`. By default 0.005; half that for a Transformer, less for a core of over 64
+            units, and 0.001 for a policy that is trained already, or has images or layers of your own.
         rollout_length: As in `OnPolicyLearner`, like the remaining arguments.
     """
 
     batch_fields = ("log_prob", "advantages", "value_targets")
-    _optimizer_choices = (keras.optimizers.Adam, Muon)
 
-    discount = Setting.number(0, 1)
-    gae_lambda = Setting.number(0, 1)
+    discount = Setting.number(0, 1, automatic=_automatic_discount)
+    gae_lambda = Setting.number(0, 1, automatic=_automatic_lambda)
     clip = Setting.number(0)
     entropy_weight = Setting.number(0, optional=True)
     barrier_weight = Setting.number(0)
@@ -75,9 +97,10 @@ class PPO(OnPolicyLearner):
         *,
         rollout_length: int = 128,
         update_epochs: int = 3,
+        noise_horizon: int = 1,
         overlap: bool = False,
-        discount: Number = 0.98,
-        gae_lambda: Number = 0.85,
+        discount: Number | None = None,
+        gae_lambda: Number | None = None,
         clip: Number = 0.2,
         entropy_weight: Number | None = None,
         barrier_weight: Number = 0.001,
@@ -94,8 +117,9 @@ class PPO(OnPolicyLearner):
             policy,
             rollout_length=rollout_length,
             update_epochs=update_epochs,
+            noise_horizon=noise_horizon,
             overlap=overlap,
-            learning_rate=_ADAM_RATE if learning_rate is None else learning_rate,
+            learning_rate=0.0 if learning_rate is None else learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
             name=name,
@@ -108,26 +132,23 @@ class PPO(OnPolicyLearner):
         self.value_weight = value_weight
         self.target_kl = target_kl
         self.scale_rewards = scale_rewards
+        self.centers_rewards = True
         self.warmup_rollouts = warmup_rollouts
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
-        if learning_rate is None and policy.network.is_built_in and not policy.is_trained:
-            self._optimizer_class = Muon
-            rate = _TRANSFORMER_RATE if isinstance(policy.core, Transformer) else _MUON_RATE
-            self.learning_rate = rate * math.sqrt(64 / max(getattr(policy.core, "units", 64), 64))
-            self.compile()
+        self._flawless_steps = 0
+        if learning_rate is None:
+            self.learning_rate = self._default_rate = _default_learning_rate(policy)
+
+    def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
+        return Muon(learning_rate, epsilon=1e-6)
 
     def chosen_settings(self) -> str:
-        entropy = (
-            ", and the entropy's weight follows how far the policy has settled"
-            if self.entropy_weight is None
-            else ""
-        )
-        optimizer = type(self.optimizer).__name__
-        return f"The optimiser is {optimizer} at a rate of {self.learning_rate:.2g}{entropy}."
+        return f"Optimiser: {type(self.optimizer).__name__}, learning rate {self.learning_rate:.2g}."
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
         rewards = self.scaled_rewards(rollout, self.discount) if self.scale_rewards else rollout["rewards"]
+        self._count_flawless_steps(rewards, rollout["mask"])
         ended = rollout["terminated"] | rollout["truncated"]
         advantages = returns.generalized_advantages(
             rewards,
@@ -139,8 +160,11 @@ class PPO(OnPolicyLearner):
             rollout["mask"],
         )
         least_deviation = _LEAST_DEVIATION if self.scale_rewards else 0.0
+        mean, deviation = self.mean_and_deviation(advantages, rollout["mask"])
+        deviation = max(deviation, least_deviation) or 1.0
         return {
-            "advantages": self.standardized(advantages, rollout["mask"], least_deviation),
+            "advantages": (advantages - mean) / deviation,
+            "advantage_deviation": np.full(advantages.shape, deviation),
             "value_targets": advantages + rollout["value"],
             "remaining": np.full(advantages.shape, 1 - self.progress),
         }
@@ -153,10 +177,14 @@ class PPO(OnPolicyLearner):
         proximal = batch.get("proximal_log_prob", batch["log_prob"])
         advantages = batch["advantages"] * losses.importance_weights(proximal - batch["log_prob"])
         log_ratio = tf.where(batch["loss_mask"], distribution.score(batch["actions"]) - proximal, 0.0)
+        # The advantages were divided by their deviation. Dividing the value loss too keeps the two gradients
+        # of one size, however small the critic's errors become.
+        value_error = losses.squared_error(outputs.value, batch["value_targets"])
+        value_loss = value_error / tf.where(batch["loss_mask"], batch.get("advantage_deviation", 1.0), 1.0)
         return (
             Losses()
             .add("policy_loss", losses.clipped_surrogate(log_ratio, advantages, self.clip))
-            .add("value_loss", losses.squared_error(outputs.value, batch["value_targets"]), self.value_weight)
+            .add("value_loss", value_loss, self.value_weight)
             .add("entropy", entropy, -self._entropy_weight(batch, distribution, entropy))
             .add("barrier", losses.log_barrier(distribution), self.barrier_weight)
             .add("kl", losses.approximate_kl(log_ratio), 0)
@@ -178,21 +206,41 @@ class PPO(OnPolicyLearner):
         return super().apply_gradients(held_back)
 
     def learning_rate_factor(self, progress: float) -> float:
+        if self._flawless_steps >= self.recent_episode_length:
+            return 0.0
         left, rising = int(self._warmup_left.numpy()), 2 * self.warmup_rollouts
         return super().learning_rate_factor(progress) * (1 if left > rising else 1 - left / (rising + 1))
 
     def _entropy_weight(
         self, batch: Batch, distribution: ActionDistribution, entropy: tf.Tensor
     ) -> tf.Tensor:
-        """A large bonus drowns the first weak signal; a small one lets choices settle before the memory."""
+        """The weight that was given, or else a weight that is 0 while the entropy is above its floor.
+
+        A constant bonus would drown the first weak signal. With none, choices would settle before the memory
+        is learned.
+        """
         if self.entropy_weight is not None:
             return self.entropy_weight
-        mask = batch["loss_mask"]
-        greatest = losses.masked_mean(losses.greatest_entropy(distribution), mask)
-        share = tf.stop_gradient(losses.masked_mean(entropy, mask)) / tf.maximum(greatest, 1e-6)
-        remaining = losses.masked_mean(batch["remaining"], mask) if "remaining" in batch else 1.0
-        settled = tf.where(greatest > 0, tf.clip_by_value((_SETTLING * remaining - share) / _RAMP, 0, 1), 0.0)
-        return remaining * (_LEAST_BONUS + settled * (_MOST_BONUS - _LEAST_BONUS))
+        greatest = losses.greatest_entropy(distribution)
+        remaining = (
+            losses.masked_mean(batch["remaining"], batch["loss_mask"]) if "remaining" in batch else 1.0
+        )
+        floor = _ENTROPY_FLOOR * remaining * greatest
+        is_below = losses.masked_mean(entropy - floor, batch["loss_mask"]) < 0
+        has_choices = losses.masked_mean(greatest, batch["loss_mask"]) > 0
+        return tf.where(is_below & has_choices, _FLOOR_WEIGHT * remaining, 0.0)
+
+    def _count_flawless_steps(self, rewards: np.ndarray, mask: np.ndarray) -> None:
+        """Counts the time steps for which every env has earned the same, above-average reward.
+
+        After a whole episode of that, as when a pole no longer falls, no action is better than another.
+        Updates would only follow the critic's noise away from the solution, so they pause.
+        """
+        mean, deviation = self.mean_and_deviation(rewards, mask)
+        is_centered = self.scale_rewards and self.centers_rewards
+        is_above_average = is_centered and (mean > 0 or self._flawless_steps > 0)
+        is_flawless = is_above_average and deviation <= 1e-6 * abs(mean)
+        self._flawless_steps = self._flawless_steps + mask.shape[1] if is_flawless else 0
 
     def _count_down_warmup(self) -> None:
         if not self.env_steps and self.policy.is_trained:

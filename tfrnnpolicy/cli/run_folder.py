@@ -15,14 +15,18 @@ from tfrnnpolicy.cli import sources
 from tfrnnpolicy.export import description
 from tfrnnpolicy.plotting import epochs_of
 from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.presets import ADAM_SETTINGS
+from tfrnnpolicy.presets import VERSION_1_PPO
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.training import checkpoint_file
 from tfrnnpolicy.training.checkpoints import ResumeError
 
 # A run keeps the version that it began with, since that says which defaults its learner has.
-_FORMAT_VERSION = 2
-_VERSION_1_DEFAULTS: dict[str, Mapping[str, Any]] = {"ppo": ADAM_SETTINGS, "marwil": {"gae_lambda": 1}}
+_FORMAT_VERSION = 3
+_EARLIER_DEFAULTS: dict[tuple[int, str], Mapping[str, Any]] = {
+    (1, "ppo"): VERSION_1_PPO,
+    (1, "marwil"): {"gae_lambda": 1},
+    (2, "ppo"): {"update_epochs": 3, "discount": 0.98, "gae_lambda": 0.85, "value_weight": 1.0},
+}
 # All that may change when a run is resumed.
 _ADJUSTABLE = (
     "fit_options.env_steps",
@@ -83,7 +87,7 @@ class RunFolder:
 
     def learner_options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Those of these settings, with any default that has changed since the claimed run began."""
-        earlier = _VERSION_1_DEFAULTS.get(settings.get("learner", ""), {}) if self._version == 1 else {}
+        earlier = _EARLIER_DEFAULTS.get((self._version, settings.get("learner", "")), {})
         return {**earlier, **settings.get("learner_options", {})}
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:

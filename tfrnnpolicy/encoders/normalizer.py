@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy._internal.versions import FORMAT_VERSION, SinceVersion2
-from tfrnnpolicy.encoders.action_scale import ActionScale
+from tfrnnpolicy._internal.versions import AddedState
+from tfrnnpolicy.encoders.action_scale import ActionRanges, ActionScale
 from tfrnnpolicy.encoders.base import Style
 from tfrnnpolicy.encoders.images import picture_axes
 from tfrnnpolicy.encoders.statistics import Moments, Summary, Total
@@ -29,12 +29,14 @@ _LIMIT = 10.0
 _TELLING_RANGE = 1000.0
 
 
-class Rules(SinceVersion2):
+class Rules(AddedState):
     """The format version under whose rules a policy scales things."""
+
+    since_version = 2
 
     def __init__(self) -> None:
         super().__init__()
-        self.version = self.add_state(FORMAT_VERSION, in_version_1=1)
+        self.version = self.add_state(2, in_older_files=1)
 
     @property
     def are_first(self) -> Tensor:
@@ -48,7 +50,7 @@ class Normalizer(keras.layers.Layer):
         action_scale: The units of continuous actions.
     """
 
-    def __init__(self, interface: Interface, style: Style, enabled: bool):
+    def __init__(self, interface: Interface, style: Style, enabled: bool, action_ranges: ActionRanges):
         super().__init__(name="normalizer")
         self.interface = interface
         self.enabled = enabled
@@ -57,7 +59,7 @@ class Normalizer(keras.layers.Layer):
             self.boxes.append(REWARD)
         self.moments = [_moments_from_bounds(leaf, style) for leaf in self.boxes]
         self.rules = Rules()
-        self.action_scale = ActionScale(interface.action)
+        self.action_scale = ActionScale(interface.action, action_ranges)
         self.built = True
 
     @property

@@ -59,6 +59,7 @@ class EnvBatch(abc.ABC):
         can_wait: Whether it is ever false in the middle of an episode, as while another agent has its turn.
         env_id: The Gymnasium id, if known.
         time_limit: The most steps in an episode, if known.
+        reward_threshold: The return at which the task counts as solved, if the env declares one.
         mask_source: Where the envs put their action masks, once they have been reset; or None.
         mask_shapes: The masks that are tables, as `Policy` takes them, once `gives_masks` has been called.
         critic_keys: Keys of the observation that `Policy.from_env` shows to critics alone.
@@ -74,6 +75,7 @@ class EnvBatch(abc.ABC):
     can_wait: bool = False
     env_id: str | None = None
     time_limit: int | None = None
+    reward_threshold: float | None = None
     mask_source: str | None = None
     mask_shapes: MaskShapes | None = None
     critic_keys: Sequence[str] = ()

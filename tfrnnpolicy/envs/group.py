@@ -18,7 +18,7 @@ from tfrnnpolicy.spaces.spec import MASK_KEY
 
 
 class Description(NamedTuple):
-    """What is known of some envs before they are reset. `EnvBatch` describes the last three."""
+    """What is known of some envs before they are reset. `EnvBatch` describes each field."""
 
     rows: int
     observation_space: gym.Space[Any]
@@ -28,6 +28,7 @@ class Description(NamedTuple):
     agents: tuple[str, ...] = ()
     rows_per_env: int = 1
     critic_keys: tuple[str, ...] = ()
+    reward_threshold: float | None = None
 
 
 class Wanted(NamedTuple):
@@ -105,7 +106,9 @@ class EnvGroup:
         first = self.envs[0]
         env_id = getattr(first.spec, "id", None)
         time_limit = getattr(first.spec, "max_episode_steps", None)
-        return Description(len(self.envs), first.observation_space, first.action_space, env_id, time_limit)
+        threshold = getattr(first.spec, "reward_threshold", None)
+        spaces = first.observation_space, first.action_space
+        return Description(len(self.envs), *spaces, env_id, time_limit, reward_threshold=threshold)
 
     def identities(self) -> list[object]:
         """The envs without their wrappers."""

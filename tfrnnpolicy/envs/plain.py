@@ -29,6 +29,7 @@ class PlainBatch(GymnasiumBatch):
         super().__init__(found.rows, found.observation_space, found.action_space)
         self.env_id = found.env_id
         self.time_limit = found.time_limit
+        self.reward_threshold = found.reward_threshold
         self.agents = found.agents
         self.rows_per_env = found.rows_per_env
         self.critic_keys = found.critic_keys

@@ -44,6 +44,7 @@ class VectorBatch(GymnasiumBatch):
         self.can_idle = self.mode == AutoresetMode.NEXT_STEP
         self.env_id = getattr(env.spec, "id", None)
         self.time_limit = getattr(env.spec, "max_episode_steps", None)
+        self.reward_threshold = getattr(env.spec, "reward_threshold", None)
 
     def reset(self, seed: int | None) -> Timestep:
         step = super().reset(seed)

@@ -93,7 +93,9 @@ class Network(keras.layers.Layer):
         interface = architecture.interface
         self.architecture = architecture
         self.gate = gate
-        self.normalizer = Normalizer(interface, architecture.style, architecture.normalize_observations)
+        self.normalizer = Normalizer(
+            interface, architecture.style, architecture.normalize_observations, architecture.action_ranges
+        )
         # A closure keeps them out of Keras' tracking: the towers own these layers.
         self.given = lambda: given
         self.critic = None if architecture.shared_memory else self.new_tower("critic", points=False)

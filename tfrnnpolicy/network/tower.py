@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfrnnpolicy._internal import framework, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.encoders.action_scale import ActionRanges
 from tfrnnpolicy.encoders.base import Style
 from tfrnnpolicy.encoders.nested import EncodedItems, SetEncoder, encoder_for, items_encoder_for
 from tfrnnpolicy.encoders.normalizer import Normalizer
@@ -37,6 +38,7 @@ class Architecture:
     shortcut: bool
     shared_memory: bool
     normalize_observations: bool
+    action_ranges: ActionRanges
 
     def head_spec(self) -> HeadSpec:
         return HeadSpec(self.interface.action_space, self.interface.action, self.head_units, self.style)

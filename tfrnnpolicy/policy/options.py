@@ -119,6 +119,7 @@ def plain_config(net: Network, padding_observation: Any) -> dict[str, Any]:
         "ignore_keys": list(interface.ignore_keys),
         "critic_keys": list(interface.critic_keys),
         **({"mask_shapes": interface.mask_shapes} if interface.mask_shapes else {}),
+        **({"action_range": architecture.action_ranges} if architecture.action_ranges else {}),
         **({"names": interface.names} if interface.names else {}),
     }
 

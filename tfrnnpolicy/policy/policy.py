@@ -19,6 +19,7 @@ from tfrnnpolicy._internal.seeds import seeded
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.cell import as_core
 from tfrnnpolicy.data.episodes import Episodes, store_of
+from tfrnnpolicy.encoders.action_scale import ActionRange, checked_ranges
 from tfrnnpolicy.encoders.base import MESSAGE_ROUNDS, Style
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.export.exporter import export_network
@@ -72,6 +73,9 @@ class Policy(Supervised):
         mask_shapes: For `heads.Conditional`, the masks that are tables, as in `{"target": [U, T]}`. They are
             found in the observation's space, and by `from_env` and `from_episodes`.
         action_head: One of `tfrnnpolicy.heads`, or your own; by default `Independent()`.
+        action_range: `(low, high)` in the action's units: where useful continuous actions lie, if the bounds
+            are far wider or absent. Exploration starts there, and can still reach the bounds. Each end is a
+            number or an array. For an action of several Boxes, it may be a dict of such pairs by key.
         pointer: Short for `action_head=Pointer(pointer)`: the action picks an item of the list under this
             key.
         previous_action: Whether the action before each observation is an input.
@@ -112,6 +116,7 @@ class Policy(Supervised):
         mask_key: str = MASK_KEY,
         mask_shapes: MaskShapes | None = None,
         action_head: Head | None = None,
+        action_range: ActionRange | None = None,
         pointer: str | None = None,
         previous_action: bool = False,
         previous_reward: bool = False,
@@ -167,6 +172,7 @@ class Policy(Supervised):
             shortcut=bool(shortcut),
             shared_memory=not critic_keys if shared_memory is None else bool(shared_memory),
             normalize_observations=bool(normalize_observations),
+            action_ranges=checked_ranges(interface.action, action_range),
         )
         with seeded(seed):
             self.network = Network(architecture, Gate(interface, padding_observation, mask_value), given)

@@ -22,6 +22,7 @@ from tfrnnpolicy.export import runtime
 from tfrnnpolicy.network import network
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.policy.policy import Policy, acting_of
+from tfrnnpolicy.rollout.noise import ActionNoise
 from tfrnnpolicy.rollout.players import Decided, ExportPlayer, LivePlayer, Player, has_lists
 from tfrnnpolicy.rollout.storage import RolloutStorage
 
@@ -48,6 +49,7 @@ class Collector:
     Attributes:
         envs: Its `batch` is the `EnvBatch`, and its `finished` lists the episodes that have ended.
         extras: More inputs `[N, ...]` for `choose`, such as an epsilon for each env.
+        noise: Set its `horizon` to correlate a live policy's sampling over that many time steps.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class Collector:
         self.extras: Steps = {}
         self._has_snapshot = False
         self._rng = sampling_generator(seed)
+        self.noise = ActionNoise(self._rng)
         self._player: Player
         if isinstance(policy, Policy):
             choose = choose or (network.greedy if greedy else network.sample)
@@ -103,7 +106,7 @@ class Collector:
         for _ in itertools.count() if count is None else range(count):
             state = self._state
             self._player.encode(self.envs.inputs)
-            actions, log_prob, value, following = self._decide(self.envs.inputs, self._state, self._rng)
+            actions, log_prob, value, following = self._decide(self.envs.inputs, self._state, self.noise)
             record = self.envs.step(actions, log_prob=log_prob, value=value, state=state)
             self._state = following
             yield record
@@ -186,9 +189,9 @@ class Collector:
         self._player.encode(inputs)
         return self._decide(inputs, state, None)[2]
 
-    def _decide(self, inputs: Steps, state: Tensor, rng: np.random.Generator | None) -> Decided:
+    def _decide(self, inputs: Steps, state: Tensor, noise: ActionNoise | None) -> Decided:
         given = {name: inputs[name] for name in self._input_names}
         given["state"] = state
         if "encoded" in inputs:
             given["encoded"] = inputs["encoded"]
-        return self._player.decide(given | self.extras if self.extras else given, rng)
+        return self._player.decide(given | self.extras if self.extras else given, noise)

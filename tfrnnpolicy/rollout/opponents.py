@@ -14,6 +14,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.group import Description, mask_in
 from tfrnnpolicy.envs.gymnasium_batch import flat_masks
+from tfrnnpolicy.rollout.noise import ActionNoise
 from tfrnnpolicy.rollout.players import Player
 from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces.fitting import check_fits
@@ -143,7 +144,9 @@ class PolicyOpponent(Opponent):
         inputs = self._inputs(turns)
         for player, rows in self._players(inputs):
             given = {name: inputs[name] for name in self._input_names}
-            actions, _, _, self._state = player.decide(given | {"mask": rows, "state": self._state}, self.rng)
+            actions, _, _, self._state = player.decide(
+                given | {"mask": rows, "state": self._state}, ActionNoise(self.rng)
+            )
             self._actions = trees.where(rows, actions, self._actions)
         return dense.to_samples(self._action, trees.take(self._actions, turns.rows))
 

@@ -14,6 +14,7 @@ from tfrnnpolicy.export import runtime
 from tfrnnpolicy.network.acting import Acting
 from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose
+from tfrnnpolicy.rollout.noise import ActionNoise
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import Items, walk
 
@@ -48,8 +49,8 @@ class LivePlayer:
         elif list(inputs.get("encoded", ())) != self.frozen.fingerprints:
             inputs["encoded"] = self.frozen(inputs)
 
-    def decide(self, inputs: Steps, rng: np.random.Generator | None) -> Decided:
-        inputs["noise"] = self.no_noise if rng is None else rng.random(self.no_noise.shape, np.float32)
+    def decide(self, inputs: Steps, noise: ActionNoise | None) -> Decided:
+        inputs["noise"] = self.no_noise if noise is None else noise.draw(self.no_noise.shape)
         if self.has_lists:
             inputs["observations"] = trees.even_widths(inputs["observations"], 1)
         actions, log_prob, value, state = self.step(inputs)
@@ -73,13 +74,13 @@ class ExportPlayer:
     def encode(self, inputs: Steps) -> None:
         """Its encoders are built in."""
 
-    def decide(self, inputs: Steps, rng: np.random.Generator | None) -> Decided:
+    def decide(self, inputs: Steps, noise: ActionNoise | None) -> Decided:
         rows = len(inputs["state"])
-        if rng is not None and not self.greedy:
-            inputs["seed"] = rng.integers(2**31, size=(rows, 2), dtype=np.int32)
+        if noise is not None and not self.greedy:
+            inputs["seed"] = noise.rng.integers(2**31, size=(rows, 2), dtype=np.int32)
         outputs = self.runner.run(inputs)
         failed = ~outputs["valid"] & inputs.get("mask", True)
-        if rng is not None and failed.any():
+        if noise is not None and failed.any():
             raise ValueError(
                 f"The export gives NaN or infinity in env {failed.argmax()}, for an observation that is "
                 "itself finite. Look for huge values in it."

@@ -12,10 +12,10 @@ from zipfile import BadZipFile, is_zipfile
 import numpy as np
 
 from tfrnnpolicy._internal import files
+from tfrnnpolicy._internal.versions import FORMAT_VERSION
 
 FILE_NAME = "checkpoint.npz"
 FORMAT = "tfrnnpolicy checkpoint"
-FORMAT_VERSION = 2
 # `zipfile` raises RuntimeError for a method or flag that it lacks, which one flipped bit can ask for.
 UNREADABLE = (ValueError, LookupError, TypeError, OSError, EOFError, RuntimeError, BadZipFile, zlib.error)
 

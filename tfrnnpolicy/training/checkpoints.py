@@ -180,11 +180,9 @@ class Checkpoints:
         )
 
     def _assign_weights(self, stored: dict[str, Any]) -> None:
-        if stored["format_version"] > 1:
-            _assign("weights", self.learner.weights, stored["weights"])
-        else:
-            _assign("weights", versions.version_1_weights(self.learner), stored["weights"])
-            versions.behave_as_version_1(self.learner)
+        version = stored["format_version"]
+        _assign("weights", versions.weights_in_version(self.learner, version), stored["weights"])
+        versions.behave_as_version(self.learner, version)
 
     def _check_model(self, stored: dict[str, Any]) -> None:
         self._check_class(stored, "learner")

@@ -1,7 +1,12 @@
-"""Known troubles that a run's logs can show, each with what to try."""
+"""What `fit` says at the end of a run that went badly, and what to try.
+
+A hint needs a symptom in the returns or the actions. A critic that explains nothing, say, is named only as a
+possible cause of such a symptom, since a solved task shows the same.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -9,89 +14,151 @@ import numpy as np
 
 from tfrnnpolicy.cores import Transformer
 from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import leaves
-
-History = Mapping[str, Sequence[float]]
+from tfrnnpolicy.training.play_record import PlayRecord
 
 # A shorter run has not had the time to show anything.
 _LEAST_EPOCHS = 4
+_LEAST_EPISODES = 8  # at each end of the run
+_CLEAR_ERRORS = 3  # standard errors by which the late returns must beat the early ones
+_PLATEAU = 0.1  # of the whole gain, made in the second half
+_NEAR_BEST = 0.02  # of the mean return
+_NARROW_ACTIONS = 0.1  # of the bounds' width
+_FAR_OUT = 10  # times worse at the start than at the end
+_CLEAR_GAIN = 5  # times the usual change between epochs
+_SLUMP = 0.4  # of the gain
+_FAR_BELOW = 0.25  # of the return's size
 _COLLAPSED_SHARE = 0.02  # of the most entropy that discrete actions can have
 _COLLAPSED_NATS = 3.0  # below the start, for each continuous entry
 _LEAST_EXPLAINED = 0.1
 _FAR_LONGER = 10
-_FAR_BELOW = 0.25  # of the return's size
-_CLEAR_GAIN = 5  # times the usual change between epochs
-_SLUMP = 0.4  # of the gain
+
+_EXPLORE = "pass `noise_horizon=30` to the learner, so that exploration keeps going one way"
 
 
-def hints(
-    history: History, policy: Policy, sequence_length: int | None, episode_length: float, *, greedy: bool
-) -> list[str]:
-    """A sentence or two for each trouble.
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A finished call to `fit`.
 
-    Args:
+    Attributes:
         history: The logs of each epoch.
-        policy: The one that was trained.
-        sequence_length: How far gradients reached back, if known.
-        episode_length: The mean of late episodes, or NaN.
-        greedy: Whether any `eval_return` is of greedy play.
+        policy: The policy that was trained.
+        sequence_length: How many time steps gradients reached back, if known.
+        episode_length: The mean time steps of late episodes, or NaN.
+        play: For a run on envs, its first and last episodes; else None.
+        evaluated_greedily: Whether any `eval_return` is of greedy play.
     """
-    if len(history.get("loss", ())) < _LEAST_EPOCHS:
+
+    history: Mapping[str, Sequence[float]]
+    policy: Policy
+    sequence_length: int | None
+    episode_length: float
+    play: PlayRecord | None = None
+    evaluated_greedily: bool = True
+
+    def log(self, name: str) -> np.ndarray:
+        """A log's value in each epoch that has one."""
+        values = np.asarray(self.history.get(name, ()), float)
+        return values[~np.isnan(values)]
+
+
+def hints(run: Run) -> list[str]:
+    """A sentence or two for each trouble that the run shows."""
+    if len(run.history.get("loss", ())) < _LEAST_EPOCHS:
         return []
-    found = [
-        *_entropy_collapsed(history, policy),
-        *_critic_is_blind(history),
-        *_updates_are_cut_short(history),
-        *_ended_in_a_slump(history),
-        *_episodes_are_out_of_reach(policy, sequence_length, episode_length),
+    if run.play is None:
+        return list(_memory_is_too_short(run))
+    stalled = list(_stalled(run, run.play))
+    causes = [
+        *_entropy_collapsed(run),
+        *_critic_is_blind(run),
+        *_kl_limit_binds(run),
+        *_memory_is_too_short(run),
     ]
-    return [*found, *_greedy_play_is_worse(history)] if greedy else found
+    return [*stalled, *(causes if stalled else []), *_ended_in_a_slump(run), *_greedy_play_is_worse(run)]
 
 
-def _known(history: History, name: str) -> np.ndarray:
-    values = np.asarray(history.get(name, ()), float)
-    return values[~np.isnan(values)]
+# Symptoms.
 
 
-def _entropy_collapsed(history: History, policy: Policy) -> Iterator[str]:
-    entropy, action = _known(history, "entropy"), policy.network.interface.action
-    if "env_steps" not in history or len(entropy) < _LEAST_EPOCHS:
+def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
+    """The one best description of a run that made too little progress, if this run did."""
+    early, late = play.early_and_late()
+    if not play.should_improve or len(late) < _LEAST_EPISODES:
         return
-    continuous = sum(leaf.size for leaf in leaves(action) if not leaf.discrete)
-    if continuous:
-        floor = float(policy.network.log_action_size()) - _COLLAPSED_NATS * continuous
-    else:
-        floor = _COLLAPSED_SHARE * sum(math.log(n) for leaf in leaves(action) for n in leaf.choices)
-    # Late in a run, certainty is what success looks like.
-    if (entropy[len(entropy) // 4 :] < floor).all():
+    first, last = (np.array([episode.total_reward for episode in part]) for part in (early, late))
+    start, end, threshold = first.mean(), last.mean(), play.reward_threshold
+    if threshold is not None and end >= threshold:
+        return
+    if end - start <= _CLEAR_ERRORS * math.sqrt((first.var() + last.var()) / len(last)):
+        yield _flat_return(play, start, end)
+        return
+    if last.max() - end <= _NEAR_BEST * abs(end) and threshold is None:
+        return  # Every episode goes as well as the best one.
+
+    has_plateau = _has_plateau(run.log("episode_return"), start)
+    mostly_terminates = np.mean(play.terminations) > 0.5
+    early_length, late_length = (np.mean([episode.length for episode in part]) for part in (early, late))
+    if has_plateau and mostly_terminates and end > 0 and late_length > 2 * early_length:
         yield (
-            f"The entropy collapsed early, to {entropy[-1]:.2g}, and the policy stopped exploring. If the "
-            "task is not solved, raise `entropy_weight` (in SAC, `target_entropy`), or lower `learning_rate`."
+            f"The return levelled off at {end:.4g}, and episodes still end by termination, after about "
+            f"{late_length:,.0f} steps. If that is a failure, the policy may not see it coming: train for "
+            f"longer, or pass `discount={1 - 0.25 / late_length:.5f}`. If it is a time limit, have the env "
+            "return `truncated` instead."
         )
-
-
-def _critic_is_blind(history: History) -> Iterator[str]:
-    explained = _known(history, "explained_variance")
-    if len(explained) >= _LEAST_EPOCHS and explained[len(explained) // 4 :].max() < _LEAST_EXPLAINED:
+    elif has_plateau and threshold is not None and end < (start + threshold) / 2:
         yield (
-            f"The critic explains next to nothing of the returns (`explained_variance` {explained[-1]:.2g}), "
-            "so advantages are mostly noise. Check that observations show what rewards depend on, and try a "
-            "lower `discount` or `gae_lambda`."
+            f"The return levelled off at {end:.4g}, far below the {threshold:.4g} at which the env counts as "
+            f"solved. To leave a local optimum, {_EXPLORE}."
         )
+    elif start < -_FAR_OUT * abs(end):
+        yield from _bounds_are_too_wide(run, play, start)
 
 
-def _updates_are_cut_short(history: History) -> Iterator[str]:
-    stopped = _known(history, "stopped_early")
-    if len(stopped) and stopped.mean() > 0.5:
-        yield (
-            f"The KL limit cut short the updates of {stopped.mean():.0%} of the rollouts. Lower "
-            "`learning_rate` or `update_epochs`, or raise `target_kl`."
+def _flat_return(play: PlayRecord, start: float, end: float) -> str:
+    if play.lowest_reward == play.highest_reward and not any(play.terminations):
+        return (
+            f"Every step paid {play.lowest_reward:.4g}, so there was nothing to learn from. To find sparse "
+            f"rewards, {_EXPLORE}."
         )
+    return (
+        f"The return did not clearly rise: it went from {start:.4g} to {end:.4g}. Train for longer, and "
+        f"check that the reward tells good play from bad. If rewards are sparse, {_EXPLORE}."
+    )
 
 
-def _ended_in_a_slump(history: History) -> Iterator[str]:
-    returns = _known(history, "episode_return")
-    if "eval_return" in history or len(returns) < _LEAST_EPOCHS:
+def _has_plateau(returns: np.ndarray, start: float) -> bool:
+    """Whether the last quarter of the epochs gained little on the second quarter."""
+    if len(returns) < _LEAST_EPOCHS:
+        return False
+    _, second, _, fourth = (part.mean() for part in np.array_split(returns, 4))
+    return bool(fourth - second < _PLATEAU * (fourth - start))
+
+
+def _bounds_are_too_wide(run: Run, play: PlayRecord, start: float) -> Iterator[str]:
+    network = run.policy.network
+    scale = network.normalizer.action_scale
+    rounds = [dense.real_leaves(network.interface.action, actions, real) for actions, real in play.actions]
+    for parts in zip(*rounds):
+        leaf = parts[0][0]
+        if leaf.discrete or not np.all(scale.units(leaf).spans_bounds):
+            continue
+        taken = np.concatenate([actions[real] for _, actions, real in parts])
+        low, high = np.quantile(taken, [0.1, 0.9], axis=0)
+        if np.median((high - low) / (leaf.high - leaf.low)) < _NARROW_ACTIONS:
+            low, high = np.quantile(taken, [0.1, 0.9])
+            yield (
+                f"The bounds of `{leaf.name}` look far wider than its useful values: the first episodes "
+                f"returned {start:.4g}, and late actions lie mostly between {low:.3g} and {high:.3g}, within "
+                f"bounds of {leaf.low.min():.4g} and {leaf.high.max():.4g}. Build the policy with "
+                "`action_range=(low, high)` around the values that you expect, to explore there first."
+            )
+
+
+def _ended_in_a_slump(run: Run) -> Iterator[str]:
+    returns = run.log("episode_return")
+    if "eval_return" in run.history or len(returns) < _LEAST_EPOCHS:
         return
     best, last = returns.max(), returns[-1]
     gain = np.sort(returns)[-2] - returns[0]  # The best epoch alone may be luck.
@@ -102,27 +169,69 @@ def _ended_in_a_slump(history: History) -> Iterator[str]:
         )
 
 
-def _episodes_are_out_of_reach(policy: Policy, sequence_length: int | None, length: float) -> Iterator[str]:
-    core = policy.core
-    if core is not None and sequence_length and length > _FAR_LONGER * sequence_length:
-        yield (
-            f"Episodes last about {length:,.0f} steps, and gradients reach back {sequence_length}. If "
-            "something must be remembered for longer, raise `sequence_length` (in PPO, `rollout_length` too)."
-        )
-    if isinstance(core, Transformer) and length > _FAR_LONGER * (
-        reach := core.num_layers * (core.memory - 1)
-    ):
-        yield (
-            f"Episodes last about {length:,.0f} steps, and attention reaches back {reach}. If something must "
-            "be remembered for longer, raise the Transformer's `memory`."
-        )
-
-
-def _greedy_play_is_worse(history: History) -> Iterator[str]:
-    sampled, greedy = _known(history, "episode_return")[-3:], _known(history, "eval_return")[-3:]
-    if len(sampled) and len(greedy) and sampled.min() - greedy.max() > _FAR_BELOW * abs(sampled.mean()):
+def _greedy_play_is_worse(run: Run) -> Iterator[str]:
+    sampled, greedy = run.log("episode_return")[-3:], run.log("eval_return")[-3:]
+    if not (run.evaluated_greedily and len(sampled) and len(greedy)):
+        return
+    if sampled.min() - greedy.max() > _FAR_BELOW * abs(sampled.mean()):
         yield (
             f"Greedy play returns {greedy.mean():.4g}, and sampled play {sampled.mean():.4g}: the policy "
             "relies on chance, perhaps to get out of loops. Serve it with `greedy=False`, or give it "
             "`previous_action=True`."
         )
+
+
+# Possible causes.
+
+
+def _entropy_collapsed(run: Run) -> Iterator[str]:
+    entropy, action = run.log("entropy"), run.policy.network.interface.action
+    if len(entropy) < _LEAST_EPOCHS:
+        return
+    continuous = sum(leaf.size for leaf in leaves(action) if not leaf.discrete)
+    if continuous:
+        floor = float(run.policy.network.log_action_size()) - _COLLAPSED_NATS * continuous
+    else:
+        floor = _COLLAPSED_SHARE * sum(math.log(n) for leaf in leaves(action) for n in leaf.choices)
+    if (entropy[len(entropy) // 4 :] < floor).all():
+        yield (
+            f"The entropy collapsed early, to {entropy[-1]:.2g}, and the policy stopped exploring. Raise "
+            "`entropy_weight` (in SAC, `target_entropy`), or lower `learning_rate`."
+        )
+
+
+def _critic_is_blind(run: Run) -> Iterator[str]:
+    explained = run.log("explained_variance")
+    if run.play is not None and run.play.lowest_reward == run.play.highest_reward:
+        return  # There may be nothing to explain.
+    if len(explained) >= _LEAST_EPOCHS and explained[len(explained) // 4 :].max() < _LEAST_EXPLAINED:
+        yield (
+            f"The critic explains next to nothing of the returns (`explained_variance` {explained[-1]:.2g}), "
+            "so advantages are mostly noise. Check that observations show what rewards depend on, and try a "
+            "lower `discount`."
+        )
+
+
+def _kl_limit_binds(run: Run) -> Iterator[str]:
+    stopped = run.log("stopped_early")
+    if len(stopped) and stopped.mean() > 0.5:
+        yield (
+            f"The KL limit cut short the updates of {stopped.mean():.0%} of the rollouts. Lower "
+            "`learning_rate` or `update_epochs`, or raise `target_kl`."
+        )
+
+
+def _memory_is_too_short(run: Run) -> Iterator[str]:
+    core, length = run.policy.core, run.episode_length
+    if core is not None and run.sequence_length and length > _FAR_LONGER * run.sequence_length:
+        yield (
+            f"Episodes last about {length:,.0f} steps, and gradients reach back {run.sequence_length}. If "
+            "something must be remembered for longer, raise `sequence_length` (in PPO, `rollout_length` too)."
+        )
+    if isinstance(core, Transformer):
+        reach = core.num_layers * (core.memory - 1)
+        if length > _FAR_LONGER * reach:
+            yield (
+                f"Episodes last about {length:,.0f} steps, and attention reaches back {reach}. If something "
+                "must be remembered for longer, raise the Transformer's `memory`."
+            )

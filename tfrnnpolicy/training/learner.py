@@ -28,6 +28,7 @@ from tfrnnpolicy.training.batches import ShapeBuckets
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position, stored_optimizer
 from tfrnnpolicy.training.means import Logs
 from tfrnnpolicy.training.model import LearnerModel
+from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.sources.base import Context, Cut, EnvOptions, Minibatches, Source
 from tfrnnpolicy.training.sources.logs import LogSource, log_source
 from tfrnnpolicy.training.trainer import Trainer, Validation
@@ -285,18 +286,16 @@ class Learner(LearnerModel):
     __call__ = call = export = predict_on_batch = predict_step = predict
 
     def _adopt_optimizer(self, checkpoint_dir: files.PathLike) -> None:
-        """If the learner chose its optimiser itself, a stored run goes on with the one that it began with."""
-        ours = type(self.optimizer)
-        if not (self._has_default_optimizer and ours in self._optimizer_choices):
+        """A stored run that began with Adam, the default of earlier releases, goes on with Adam."""
+        if not (self._has_default_optimizer and type(self.optimizer) is Muon):
             return
-        name, rate = stored_optimizer(checkpoint_dir, self._fit_calls) or ("", 0.0)
-        theirs = next((kind for kind in self._optimizer_choices if kind.__name__ == name), ours)
-        if theirs is ours:
+        name, stored_rate = stored_optimizer(checkpoint_dir, self._fit_calls) or ("", 0.0)
+        if name != "Adam":
             return
-        if ours is not keras.optimizers.Adam:
-            self.learning_rate = rate  # ours was chosen with the optimiser, and not given
-        self._optimizer_class = theirs
-        self._compile(None, self._engine.mode, self._given_metrics())
+        if self.learning_rate == self._default_rate:
+            self.learning_rate = stored_rate
+        adam = LearnerModel.default_optimizer(self, self.learning_rate)
+        self._compile(adam, self._engine.mode, self._given_metrics())
 
     def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> Source:
         raise NotImplementedError(

@@ -38,9 +38,8 @@ class LearnerModel(Storable):
     learning_rate_schedule = Setting.choice(SCHEDULES)
     max_gradient_norm = Setting.number(1e-12, optional=True)
 
-    # The class of the default optimiser, and those among which a learner chooses it, if it does.
-    _optimizer_class: type[keras.optimizers.Adam] = keras.optimizers.Adam
-    _optimizer_choices: Sequence[type[keras.optimizers.Adam]] = ()
+    # The rate that a learner chose for itself, if it did.
+    _default_rate: float | None = None
 
     def __init__(
         self,
@@ -106,7 +105,7 @@ class LearnerModel(Storable):
 
     def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
         """The optimiser that is used unless `compile` is given another."""
-        return self._optimizer_class(learning_rate, epsilon=1e-6)
+        return keras.optimizers.Adam(learning_rate, epsilon=1e-6)
 
     def chosen_settings(self) -> str:
         """What the learner chose by itself, for `fit` to print."""

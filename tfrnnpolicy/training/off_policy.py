@@ -14,7 +14,7 @@ from tfrnnpolicy._internal import framework, tensors
 from tfrnnpolicy._internal.storable import refresh_constants
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy._internal.versions import SinceVersion2
+from tfrnnpolicy._internal.versions import AddedState
 from tfrnnpolicy.data.batch import Arrays, Steps
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.distributions import ActionDistribution
@@ -31,12 +31,14 @@ from tfrnnpolicy.training.updates import TensorLogs
 _Pairs = list[tuple[keras.Variable, keras.Variable]]
 
 
-class RewardScale(SinceVersion2):
+class RewardScale(AddedState):
     """One over the root mean square of the rewards that were not 0, so that rare rewards of 1 stay 1."""
+
+    since_version = 2
 
     def __init__(self) -> None:
         super().__init__()
-        self.adapts = self.add_state(1, in_version_1=0)
+        self.adapts = self.add_state(1, in_older_files=0)
         self.totals = self.add_state([0, 0], dtype="float64")  # their count, and the sum of their squares
         self.factor = self.add_state(1)
 
@@ -67,6 +69,8 @@ class OffPolicyLearner(Learner):
         priority_exponent: 0 samples evenly; 1 in proportion to each sequence's `Losses.priorities`.
         importance_exponent: How fully importance weights make up for uneven sampling.
         checkpoint_replay: Whether checkpoints hold the replay. Without it, a resumed run warms up again.
+        noise_horizon: The time steps for which exploration noise stays correlated, in the env where it lasts
+            longest. Try 30 if rewards are too sparse for a random policy to find.
         overlap: Whether envs are stepped during the updates, with the weights from before those.
         learning_rate: As in `Learner`, like the remaining arguments.
 
@@ -89,6 +93,7 @@ class OffPolicyLearner(Learner):
     priority_exponent = Setting.number(0, 1)
     importance_exponent = Setting.number(0, 1)
     checkpoint_replay = Setting.flag()
+    noise_horizon = Setting.whole("time steps")
     overlap = Setting.flag()
 
     def __init__(
@@ -105,6 +110,7 @@ class OffPolicyLearner(Learner):
         priority_exponent: Number = 0.0,
         importance_exponent: Number = 0.6,
         checkpoint_replay: bool = False,
+        noise_horizon: int = 1,
         overlap: bool = False,
         learning_rate: Number = 1e-3,
         learning_rate_schedule: str = "constant",
@@ -133,6 +139,7 @@ class OffPolicyLearner(Learner):
         self.priority_exponent = priority_exponent
         self.importance_exponent = importance_exponent
         self.checkpoint_replay = checkpoint_replay
+        self.noise_horizon = noise_horizon
         self.overlap = overlap
         self._reward_scale = RewardScale()
         self._replay: Replay | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import warnings
@@ -19,6 +20,8 @@ KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 Number = float | Callable[[float], float]
 # Gives back a setting's value, or raises an error that names the setting.
 Check = Callable[[str, Any], Any]
+# Computes a setting from the learner that declares it.
+Rule = Callable[[Any], float]
 
 
 class Setting:
@@ -31,21 +34,33 @@ class Setting:
         is_number: Whether it may follow a schedule. Inside `compute_losses` it then reads as a scalar tensor,
             so that a change needs no new compilation. Changing any other setting compiles anew.
         fixed: Whether only the constructor may set it.
+        automatic: A function of the learner. While the setting is set to None, it reads as that function's
+            present value.
     """
 
-    def __init__(self, check: Check, *, is_number: bool = False, fixed: bool = False):
+    def __init__(
+        self, check: Check, *, is_number: bool = False, fixed: bool = False, automatic: Rule | None = None
+    ):
         self.check = check
         self.is_number = is_number
         self.fixed = fixed
+        self._automatic = automatic
 
     @classmethod
-    def number(cls, low: float = -math.inf, high: float = math.inf, *, optional: bool = False) -> Self:
-        """A number from `low` to `high`, a schedule of such, or if `optional` None."""
+    def number(
+        cls,
+        low: float = -math.inf,
+        high: float = math.inf,
+        *,
+        optional: bool = False,
+        automatic: Rule | None = None,
+    ) -> Self:
+        """A number from `low` to `high`, a schedule of such, or None if `optional` or `automatic`."""
 
         def check(name: str, value: Any) -> float | None:
             return None if optional and value is None else checks.within(name, value, low, high)
 
-        return cls(check, is_number=True)
+        return cls(check, is_number=True, automatic=automatic)
 
     @classmethod
     def whole(cls, unit: str, minimum: int = 1, *, fixed: bool = False) -> Self:
@@ -69,7 +84,20 @@ class Setting:
         return self if learner is None else _values_of(learner).read(self.name)
 
     def __set__(self, learner: Any, value: Any) -> None:
+        if value is None and self._automatic is not None:
+            value = _AutomaticSchedule(self._automatic, learner)
         _values_of(learner).write(self, value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AutomaticSchedule:
+    """The schedule of a setting that is left to the learner. Files store it as None."""
+
+    rule: Rule
+    learner: keras.Model
+
+    def __call__(self, progress: float) -> float:
+        return self.rule(self.learner)
 
 
 class SettingValues:
@@ -140,6 +168,8 @@ class SettingValues:
         value = self.given[name]
         if not self.is_scheduled(name):
             return value
+        if isinstance(value, _AutomaticSchedule):
+            return None
         if isinstance(value, KerasSchedule) or value in keras.saving.get_custom_objects().values():
             return keras.saving.serialize_keras_object(value)
         warnings.warn(

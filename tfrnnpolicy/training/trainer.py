@@ -20,11 +20,12 @@ from tfrnnpolicy.training.agreement import only_repeats
 from tfrnnpolicy.training.callbacks import EvaluateInEnv
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position
 from tfrnnpolicy.training.engine import Engine
-from tfrnnpolicy.training.hints import hints
+from tfrnnpolicy.training.hints import Run, hints
 from tfrnnpolicy.training.hooks import Hooks
 from tfrnnpolicy.training.interrupts import Interrupts
 from tfrnnpolicy.training.means import Logs, RunningMeans
 from tfrnnpolicy.training.sources.base import Minibatches, Source, State
+from tfrnnpolicy.training.sources.envs import EnvSource
 from tfrnnpolicy.training.sources.logs import EpisodeSource, LogSource
 
 
@@ -229,7 +230,8 @@ class Trainer:
         greedy = all(
             callback.greedy for callback in self.hooks.all.callbacks if isinstance(callback, EvaluateInEnv)
         )
-        found = hints(history, self.learner.policy, source.sequence_length, length, greedy=greedy)
+        play = source.play if isinstance(source, EnvSource) else None
+        found = hints(Run(history, self.learner.policy, source.sequence_length, length, play, greedy))
         if isinstance(source, EpisodeSource) and only_repeats(self.learner.policy.network, source.windows):
             warnings.warn(
                 "The policy does little but repeat `previous_action`, which predicts the log well and "

@@ -18,6 +18,7 @@ from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.rollout.evaluation import warn_of_absent_keys
 from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.play_record import PlayRecord
 from tfrnnpolicy.training.sources.base import Context, EnvOptions, Minibatches, Source, State
 
 _DEFAULT_EPOCHS = 20
@@ -77,6 +78,7 @@ class EnvSource(Source):
             )
         self.steps = math.ceil(rounds / self.epochs)
         self.done = 0
+        self.play = PlayRecord(should_improve=False)
         self.sums: dict[str, float] = {}  # over the epoch so far
         self._latest = dict.fromkeys(("episode_return", "episode_length", *self.info_keys), math.nan)
 
@@ -108,6 +110,9 @@ class EnvSource(Source):
                 "`masked_actions=True` to obey them.",
                 stacklevel=4,
             )
+        # In a game, returns may stay level while every player improves.
+        should_improve = not (context.policy.is_trained or self.envs.agents)
+        self.play = PlayRecord(should_improve, self.envs.reward_threshold)
         self._has_finished = np.zeros(self.envs.num_envs, bool)
         self._env_steps = context.count_env_steps(0)
         if epoch and not self.done:
@@ -165,8 +170,8 @@ class EnvSource(Source):
         """One round. `restarted`: whether all envs have just begun new episodes.
 
         Returns:
-            The `rewards` and the `mask` of the steps taken, the `episodes` that ended in them, and any more
-            numbers to sum over the epoch.
+            The fields of the steps taken, with the `episodes` that ended in them; and any more numbers to sum
+            over the epoch.
         """
 
     def _is_last_round(self, steps: int) -> bool:
@@ -183,6 +188,7 @@ class EnvSource(Source):
         restarted = self.collector.recover()
         self._has_finished &= not restarted
         taken, own = yield from self._collect_and_learn(restarted)
+        self.play.add(taken, taken["episodes"])
         found = {"steps": taken["mask"].sum(), "reward": taken["rewards"].sum(dtype=np.float64)}
         found |= own | self._episode_sums(taken["episodes"]) | {"seconds": time.perf_counter() - began}
         on_first, *totals = self.context.cluster.total([self._on_first_episode(), *found.values()]).tolist()

@@ -44,6 +44,7 @@ class ReplayAlgorithm(Protocol):
     priority_exponent: float
     importance_exponent: float
     checkpoint_replay: bool
+    noise_horizon: int
     overlap: bool
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None: ...
@@ -126,6 +127,7 @@ class ReplaySource(EnvSource):
         warming_up = self.replay.written < algorithm.warmup_steps
         at_random = warming_up and not self.context.policy.is_trained
         self.collector.extras = algorithm.exploration_inputs(self.envs.num_envs, at_random)
+        self.collector.noise.horizon = algorithm.noise_horizon
         collected: list[_Step] = []
         if algorithm.overlap and self._updates_owed >= self._updates_at_once():
             # The updates that the round before has earned run beside this one's steps.
@@ -161,7 +163,7 @@ class ReplaySource(EnvSource):
             self.replay.add(
                 record, finals, None if self._fresh_state is None else np.asarray(record["state"])
             )
-        names = ("observations", "rewards", "mask")
+        names = ("observations", "actions", "rewards", "terminated", "truncated", "mask")
         return trees.concatenate([{name: record[name] for name in names} for record, _ in steps])
 
     def _drawn(self, updates: int) -> Minibatches:

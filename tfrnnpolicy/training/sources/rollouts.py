@@ -31,6 +31,9 @@ class RolloutAlgorithm(Protocol):
     def update_epochs(self) -> int: ...
     @property
     def overlap(self) -> bool: ...
+    @property
+    def noise_horizon(self) -> int: ...
+    def observe(self, steps: Arrays, real: np.ndarray) -> None: ...
     def process_rollout(self, rollout: Arrays) -> Arrays: ...
 
 
@@ -83,6 +86,7 @@ class RolloutSource(EnvSource):
         """The next rollout, and its updates."""
         sequences, rollout, self._episodes = self._ahead.pop() if self._ahead else self._collect()
         states = rollout.pop("state")
+        self.algorithm.observe(rollout, rollout["mask"])
         rollout |= _checked_fields(self.algorithm.process_rollout(dict(rollout)), rollout["mask"].shape)
         windows = sequences.cut_from(rollout)
         windows["state"] = states.reshape(sequences.count, -1)
@@ -98,6 +102,7 @@ class RolloutSource(EnvSource):
             self.sequences = _Sequences(
                 self.context.name, self.envs.num_envs, self.algorithm.rollout_length, self.cut
             )
+        self.collector.noise.horizon = self.algorithm.noise_horizon
         rollout = self.collector.collect(self.sequences.length, self.sequences.starts, packed=True)
         return _Collected(self.sequences, rollout, self._take_episodes())
 

@@ -1,0 +1,74 @@
+"""What an on-policy learner knows of its recent rollouts: how long episodes last, and how rewards vary."""
+
+from __future__ import annotations
+
+import math
+
+import keras
+import numpy as np
+
+from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal.versions import AddedState
+from tfrnnpolicy.data.batch import Arrays
+from tfrnnpolicy.encoders.statistics import Total
+
+# The means follow about this many rollouts. An earlier policy's rewards may be of quite another size.
+_ROLLOUTS_REMEMBERED = 10
+
+
+class RewardStatistics(AddedState):
+    """Moving averages over the real steps of recent rollouts. Each weight holds a count, and then its means.
+
+    Attributes:
+        centers: 1 if the learner's critic learns centered values.
+    """
+
+    since_version = 3
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.centers = self.add_state(0)
+        self.episode_ends = self.add_state(np.zeros(2), dtype="float64")
+        self.rewards = self.add_state(np.zeros(4), dtype="float64")
+        self.returns = self.add_state(np.zeros(3), dtype="float64")
+
+    @property
+    def episode_length(self) -> float:
+        """Time steps for each episode that ended; infinite if none has."""
+        end_rate = float(tensors.read(self.episode_ends)[1])
+        return 1 / end_rate if end_rate else math.inf
+
+    def count_episodes(self, ended: np.ndarray, total: Total) -> None:
+        """Takes in a flag for each real step, `[steps]`, that is true where an episode ended."""
+        _update_means(self.episode_ends, [ended], total)
+
+    def centered(self, rollout: Arrays, discount: float, total: Total) -> tuple[np.ndarray, float]:
+        """The rewards `[N, T]` with a mean of 0, and the root mean square of the original rewards.
+
+        Subtracting the mean from every step would change what is best: an early end would then cost nothing.
+        Instead one constant is subtracted from every value, which leaves each advantage as it is. A step that
+        goes on gives up `1 - discount` of that constant, and a terminal step gives up all of it.
+        """
+        real, rewards = rollout["mask"], rollout["rewards"].astype(np.float64)
+        terminated = rollout["terminated"]
+        samples = [rewards[real], np.square(rewards[real]), terminated[real]]
+        mean, mean_square, termination_rate = _update_means(self.rewards, samples, total)
+        shares, mean_share = 1 - discount * ~terminated, 1 - discount * (1 - termination_rate)
+        offsets = mean * shares / mean_share if mean_share else mean
+        return np.where(real, rewards - offsets, 0.0), math.sqrt(mean_square)
+
+    def return_deviation(self, returns: np.ndarray, total: Total) -> float:
+        """Takes in the discounted returns of the real steps, `[steps]`, and gives their recent deviation."""
+        mean, mean_square = _update_means(self.returns, [returns, np.square(returns)], total)
+        return math.sqrt(max(mean_square - mean**2, 0.0))
+
+
+def _update_means(state: keras.Variable, samples: list[np.ndarray], total: Total) -> list[float]:
+    """Moves each mean in `state` towards that of its samples, `[steps]`, over all workers."""
+    steps, *sums = total([len(samples[0]), *(values.sum() for values in samples)])
+    rollouts, *means = tensors.read(state)
+    if steps:
+        rate = 1 / min(rollouts + 1, _ROLLOUTS_REMEMBERED)
+        means = [mean + rate * (summed / steps - mean) for mean, summed in zip(means, sums)]
+        state.value.assign(np.array([rollouts + 1, *means]), read_value=False)
+    return [float(mean) for mean in means]
