@@ -56,7 +56,7 @@ else:
         raise ImportError("tfrnnpolicy was imported before its dependencies were installed. Restart Python.")
 
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BC",

@@ -91,7 +91,7 @@ def get(name: str) -> Preset:
 
 # PPO's settings that most presets were tuned around. Run folders of version 1 have them as defaults.
 VERSION_1_PPO = {"rollout_length": 64, "update_epochs": 4, "discount": 0.99, "gae_lambda": 0.9}
-VERSION_1_PPO |= {"entropy_weight": 0.003, "value_weight": 1.0, "learning_rate": 1e-3}
+VERSION_1_PPO |= {"entropy_weight": 0.003, "learning_rate": 1e-3}
 
 
 def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options: float) -> Preset:

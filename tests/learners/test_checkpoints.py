@@ -43,7 +43,8 @@ def test_two_updates_a_reload_and_two_more_equal_four(name, tmp_path):
     straight.save_weights(tmp_path / "learner.weights.h5")
     fresh.load_weights(tmp_path / "learner.weights.h5")
     loaded = keras.saving.load_model(tmp_path / "learner.keras")
-    assert same(snapshot(fresh), snapshot(straight)) and loaded._settings.given == straight._settings.given
+    assert same(snapshot(fresh), snapshot(straight))
+    assert {**loaded.get_config(), "policy": None} == {**straight.get_config(), "policy": None}
     np.testing.assert_equal(two_updates(loaded), two_updates(straight))
 
 

@@ -31,6 +31,7 @@ _SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
 _LARGEST_LAMBDA = 0.95
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
+_WEIGHT_OUTSIDE_FIT = 0.003  # In `train_on_batch`, there is no run over which a floor could fall.
 
 
 def _automatic_discount(learner: PPO) -> float:
@@ -57,6 +58,9 @@ def _default_learning_rate(policy: Policy) -> float:
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class PPO(OnPolicyLearner):
     """On-policy learning from envs.
+
+    Updates pause while every env earns the same, above-average reward for a whole episode, as when a pole no
+    longer falls. They go on at the first failure.
 
     Args:
         policy: The policy to train.
@@ -221,10 +225,10 @@ class PPO(OnPolicyLearner):
         """
         if self.entropy_weight is not None:
             return self.entropy_weight
+        if "remaining" not in batch:
+            return _WEIGHT_OUTSIDE_FIT
         greatest = losses.greatest_entropy(distribution)
-        remaining = (
-            losses.masked_mean(batch["remaining"], batch["loss_mask"]) if "remaining" in batch else 1.0
-        )
+        remaining = losses.masked_mean(batch["remaining"], batch["loss_mask"])
         floor = _ENTROPY_FLOOR * remaining * greatest
         is_below = losses.masked_mean(entropy - floor, batch["loss_mask"]) < 0
         has_choices = losses.masked_mean(greatest, batch["loss_mask"]) > 0

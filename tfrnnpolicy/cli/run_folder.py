@@ -25,7 +25,7 @@ _FORMAT_VERSION = 3
 _EARLIER_DEFAULTS: dict[tuple[int, str], Mapping[str, Any]] = {
     (1, "ppo"): VERSION_1_PPO,
     (1, "marwil"): {"gae_lambda": 1},
-    (2, "ppo"): {"update_epochs": 3, "discount": 0.98, "gae_lambda": 0.85, "value_weight": 1.0},
+    (2, "ppo"): {"discount": 0.98, "gae_lambda": 0.85},
 }
 # All that may change when a run is resumed.
 _ADJUSTABLE = (

@@ -69,14 +69,15 @@ def hints(run: Run) -> list[str]:
         return []
     if run.play is None:
         return list(_memory_is_too_short(run))
-    stalled = list(_stalled(run, run.play))
+    slump = list(_ended_in_a_slump(run))
+    stalled = [] if slump else list(_stalled(run, run.play))
     causes = [
         *_entropy_collapsed(run),
         *_critic_is_blind(run),
         *_kl_limit_binds(run),
         *_memory_is_too_short(run),
     ]
-    return [*stalled, *(causes if stalled else []), *_ended_in_a_slump(run), *_greedy_play_is_worse(run)]
+    return [*stalled, *slump, *(causes if stalled else []), *_greedy_play_is_worse(run)]
 
 
 # Symptoms.

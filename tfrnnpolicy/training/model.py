@@ -251,7 +251,8 @@ class LearnerModel(Storable):
         ):
             raise ValueError("Make the optimiser under the same `strategy.scope()` as its learner.")
         with self._scope():
-            self._has_default_optimizer = optimizer is None
+            keeps_default = self.compiled and optimizer is self.optimizer and self._has_default_optimizer
+            self._has_default_optimizer = optimizer is None or keeps_default
             if optimizer is None:
                 optimizer = self.default_optimizer(self._settings.read("learning_rate"))
             # Weighted, so that padding can be left out by a weight of 0.
