@@ -159,7 +159,7 @@ def where_time_goes(name: str) -> dict:
     with (
         timed(vector.VectorBatch if work.native else plain.PlainBatch, "receive", spent["envs"]),
         timed(trp.Collector, "_decide", spent["acting"]),
-        timed(Updater, "update", spent["updates"]),
+        timed(Updater, "run_updates", spent["updates"]),
     ):
         first = iter([True])
         rate = ppo(name, "", rollouts, lambda _: next(first, False) and [s.clear() for s in spent.values()])

@@ -28,10 +28,9 @@ from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy.data.replay import Replay
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.presets import CORES
-from tfrnnpolicy.training.engine import Engine
-from tfrnnpolicy.training.means import RunningMeans
-from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL
-from tfrnnpolicy.training.updates import Outcome, Updater
+from tfrnnpolicy.training.metrics import RunningMeans
+from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Outcome
+from tfrnnpolicy.training.updates import Updater
 
 PYTHON = w.WORKLOADS["python"]
 
@@ -54,9 +53,9 @@ def update_costs(cases: list[tuple[trp.Policy, dict]], timer=timeit.default_time
     for policy, batch in cases:
         learner = trp.BC(policy)
         learner._get_ready()
-        windows = learner._engine._prepared(learner.check_batch(batch), None, None)
+        windows = learner._updater.prepared(learner.check_batch(batch), None, None)
         rows = np.tile(np.arange(len(windows["mask"])), (UPDATES_PER_CALL, 1))  # as many as `fit` makes
-        updates.append(functools.partial(learner._engine._current_updater().update, windows, rows))
+        updates.append(functools.partial(learner._updater.run_updates, windows, rows))
         updates[-1]()
         before, inputs = reset_peak(), sum(array.nbytes for array in trees.flatten(windows)) / 2**20
         updates[-1]()
@@ -156,7 +155,7 @@ def long_run() -> dict:
     readings = []
 
     def read(learner: trp.PPO) -> None:
-        compiled = [learner._engine.updater.compiled_updates, *learner.policy._acting.steps.values()]
+        compiled = [learner._updater.compiled_updates, *learner.policy._acting.steps.values()]
         compiled = [function for function in compiled if hasattr(function, "traces")]
         readings.append((resident(), sum(len(function.traces) for function in compiled)))
 
@@ -179,7 +178,7 @@ def logs() -> dict:
             path, spent = Path(folder) / f"{steps}.npz", collections.defaultdict(list)
             np.savez(path, **random_logs(steps))
             idle, start = reset_peak(), time.perf_counter()
-            with ours.timed(Windows, "batch", spent["cut"]), ours.timed(Engine, "_prepared", spent["ready"]):
+            with ours.timed(Windows, "batch", spent["cut"]), ours.timed(Updater, "prepared", spent["ready"]):
                 episodes = trp.Episodes.load(path, **spaces)
                 loaded = time.perf_counter()
                 learner.fit(episodes, epochs=1, sequence_length=64, batch_size=32, verbose=0)
@@ -256,7 +255,7 @@ def batch_shapes(longest: int) -> list[tuple[int, ...]]:
         shapes.append(windows["observations"].values.shape[:3])
         return Outcome(RunningMeans({"loss": 1.0}, 1), len(rows), np.ones(rows.shape))
 
-    with mock.patch.object(Updater, "update", count):
+    with mock.patch.object(Updater, "run_updates", count):
         trp.BC(trp.LSTMPolicy.from_episodes(episodes)).fit(episodes, epochs=1, verbose=0)
     return shapes
 
@@ -306,8 +305,8 @@ def replay() -> dict:
         with (
             ours.timed(Replay, "sample", spent[name]["sample"]),
             ours.timed(Replay, "batch", spent[name]["batch"]),
-            ours.timed(Engine, "_prepared", spent[name]["ready"]),
-            ours.timed(Updater, "update", spent[name]["update"]),
+            ours.timed(Updater, "prepared", spent[name]["ready"]),
+            ours.timed(Updater, "run_updates", spent[name]["update"]),
         ):
             fits[name]()
     for name, parts in spent.items():

@@ -58,7 +58,7 @@ def serve() -> None:
         learner.fit(make, steps, epochs=1, num_envs=NUM_ENVS, callbacks=[clock], seed=0, verbose=0)
         rate = stride * TIMED_ROLLOUTS / (ends[-1] - ends[0])
         # An update sums one float32 vector: the gradient, the logged terms and the count of real steps.
-        terms = 0 if alone else len(learner._engine.updater._names)
+        terms = 0 if alone else len(learner._updater._names)
         floats = sum(weight.numpy().size for weight in learner.trainable_weights) + terms + 1
         print(json.dumps({"rate": rate, "bytes": 4 * floats}), flush=True)
 

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from tfrnnpolicy._internal import checks
+from tfrnnpolicy._internal.compat import VERSION_1_PPO
 from tfrnnpolicy.algorithms.bc import BC
 from tfrnnpolicy.algorithms.iql import IQL
 from tfrnnpolicy.algorithms.marwil import MARWIL
@@ -20,7 +21,7 @@ from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.opening import EnvLike
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.variants import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
-from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.fit import Learner
 
 __all__ = ["Preset", "get", "names"]
 
@@ -89,12 +90,9 @@ def get(name: str) -> Preset:
     return copy.deepcopy(_PRESETS[checks.one_of("name", name, _PRESETS)])
 
 
-# PPO's settings that most presets were tuned around. Run folders of version 1 have them as defaults.
-VERSION_1_PPO = {"rollout_length": 64, "update_epochs": 4, "discount": 0.99, "gae_lambda": 0.9}
-VERSION_1_PPO |= {"entropy_weight": 0.003, "learning_rate": 1e-3}
-
-
-def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options: float) -> Preset:
+def _immediate_reward(
+    task: str, episode: int, env_steps: int, num_envs: int = 16, **options: float
+) -> Preset:
     """For a POPGym task that pays for each answer at once, and whose course no answer changes.
 
     Later rewards are then only noise in an action's advantage, so the discount is 0. A rollout is one
@@ -113,6 +111,7 @@ def _quiz(task: str, episode: int, env_steps: int, num_envs: int = 16, **options
     return Preset(f"popgym-{task}-v0", "linear", learner_options=learning, fit_options=fitting)
 
 
+# Most were tuned around the settings that were PPO's defaults in format version 1.
 _PRESETS = {
     "cartpole": Preset(
         "tfrnnpolicy/CartPoleNoVelocity-v0", learner_options=VERSION_1_PPO, fit_options={"env_steps": 98_304}
@@ -133,9 +132,9 @@ _PRESETS = {
         learner_options=VERSION_1_PPO,
         fit_options={"env_steps": 299_008},
     ),
-    "repeat-previous-easy": _quiz("RepeatPreviousEasy", 51, 200_000),
-    "repeat-first-easy": _quiz("RepeatFirstEasy", 51, 500_000),
-    "repeat-previous-medium": _quiz("RepeatPreviousMedium", 103, 600_000),
+    "repeat-previous-easy": _immediate_reward("RepeatPreviousEasy", 51, 200_000),
+    "repeat-first-easy": _immediate_reward("RepeatFirstEasy", 51, 500_000),
+    "repeat-previous-medium": _immediate_reward("RepeatPreviousMedium", 103, 600_000),
     "repeat-previous-hard": Preset(
         "popgym-RepeatPreviousHard-v0",
         "transformer",
@@ -143,8 +142,12 @@ _PRESETS = {
         learner_options={"gae_lambda": 0.5},
         fit_options={"env_steps": 499_712},
     ),
-    "count-recall-easy": _quiz("CountRecallEasy", 51, 1_000_000, num_envs=32, entropy_weight=0.08),
-    "autoencode-easy": _quiz("AutoencodeEasy", 103, 3_000_000, entropy_weight=0.01, value_weight=0.25),
+    "count-recall-easy": _immediate_reward(
+        "CountRecallEasy", 51, 1_000_000, num_envs=32, entropy_weight=0.08
+    ),
+    "autoencode-easy": _immediate_reward(
+        "AutoencodeEasy", 103, 3_000_000, entropy_weight=0.01, value_weight=0.25
+    ),
     "tmaze-100": Preset(
         "tfrnnpolicy/TMaze100-v0",
         "linear",

@@ -4,7 +4,7 @@ from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.training.critic import Critic
-from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.fit import Learner
 from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.objective import Losses
 from tfrnnpolicy.training.off_policy import OffPolicyLearner

@@ -14,7 +14,7 @@ import tfrnnpolicy as trp
 from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import observation_spec
-from tfrnnpolicy.training import batches
+from tfrnnpolicy.training import minibatches
 
 NESTED = spaces.Sequence(spaces.Dict(a=spaces.Discrete(9), b=spaces.Sequence(spaces.Discrete(9))))
 lists_of_lists = st.lists(st.lists(st.integers(0, 8), max_size=3), max_size=3)
@@ -69,7 +69,7 @@ def test_one_long_list_does_not_widen_a_log_or_its_file(tmp_path):
 
 @pytest.mark.parametrize("name", ["BC", "PPO", "R2D2"])
 def test_a_window_with_a_long_list_is_learned_from_by_itself(name, monkeypatch):
-    monkeypatch.setattr(batches, "_HARMLESS_SLOTS", 10_000)
+    monkeypatch.setattr(minibatches, "_HARMLESS_SLOTS", 10_000)
     monkeypatch.setattr(Outlier, "steps", 0)
     learner = learner_for(name, tiny(None, env=Outlier()))
     calls = watch(learner, update=False)

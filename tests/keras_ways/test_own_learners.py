@@ -17,6 +17,7 @@ from learners.kit import (
     same,
     snapshot,
     tiny,
+    updater_of,
 )
 from support import assert_close, perturbed
 
@@ -80,9 +81,9 @@ def test_a_users_learner_is_trained_saved_and_resumed(tmp_path):
 def test_settings_and_attributes_take_effect_when_set():
     learner, batch = in_graph(Guessing(tiny(None))), batch_of(EPISODES)
     first = learner.test_on_batch(batch)
-    updater, learner.guess_weight = learner._engine.updater, 2
+    compiled, learner.guess_weight = updater_of(learner).compiled_updates, 2
     assert learner.test_on_batch(batch)["loss"] == pytest.approx(2 * first["loss"])
-    assert learner._engine.updater is updater
+    assert updater_of(learner).compiled_updates is compiled
     learner.offset = 5.0
     assert learner.test_on_batch(batch)["error"] > first["error"] + 10
     learner.learning_rate, before = 0, learner.get_weights()[2:]

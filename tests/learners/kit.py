@@ -1,7 +1,6 @@
 """What the learners' tests share: small learners, envs and logs."""
 
 import functools
-import types
 
 import gymnasium as gym
 import numpy as np
@@ -9,8 +8,8 @@ from gymnasium import spaces
 from support import CORES
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.training.means import RunningMeans
-from tfrnnpolicy.training.updates import Outcome
+from tfrnnpolicy.training.metrics import RunningMeans
+from tfrnnpolicy.training.sources.base import Outcome
 
 _REPLAY = {"warmup_steps": 0, "replay_capacity": 4000, "updates_per_step": 1 / 128}
 LEARNERS = {
@@ -96,23 +95,28 @@ def batch_of(episodes, steps=None, **options):
 def watch(learner, update=True, before=None):
     """Returns a list that receives the windows, the rows and some settings of each call that makes updates.
 
-    `before` is called with the updater, the windows and the rows.
+    `before` is called with the windows and the rows. The spy stays until the learner is compiled again.
     """
-    calls, current = [], learner._engine._current_updater
+    calls, updater = [], updater_of(learner)
+    run_updates, base_rate = updater.run_updates, learner.learning_rate or 1
 
     def spy(windows, rows, meanwhile=None):
-        rate = learner.optimizer.learning_rate.numpy() / (learner._settings.given["learning_rate"] or 1)
-        calls.append(
-            (windows, rows, {"rate": rate, "behavior_weight": getattr(learner, "cloning_weight", 0)})
-        )
+        rate = learner.optimizer.learning_rate.numpy() / base_rate
+        settings = {"rate": rate, "behavior_weight": getattr(learner, "cloning_weight", 0)}
+        calls.append((windows, rows, settings))
         if before:
-            before(current(), windows, rows)
+            before(windows, rows)
         if update:
-            return current().update(windows, rows, meanwhile)
+            return run_updates(windows, rows, meanwhile)
         return Outcome(RunningMeans({"loss": 1.0}, 1), len(rows), np.ones(rows.shape))
 
-    learner._engine._current_updater = lambda: types.SimpleNamespace(update=spy, test=current().test)
+    updater.run_updates = spy
     return calls
+
+
+def updater_of(learner):
+    """The tests' one way into a learner's compiled steps."""
+    return learner._updater
 
 
 def snapshot(learner):

@@ -8,7 +8,18 @@ import keras
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from learners.kit import OFFLINE, ONLINE, Counter, learner_for, logged, same, snapshot, tiny, watch
+from learners.kit import (
+    OFFLINE,
+    ONLINE,
+    Counter,
+    learner_for,
+    logged,
+    same,
+    snapshot,
+    tiny,
+    updater_of,
+    watch,
+)
 from support import CORES, assert_close, perturbed
 
 import tfrnnpolicy as trp
@@ -27,9 +38,9 @@ def test_every_rollout_is_fresh_and_replays_as_it_was_collected(core, burn_in):
     learner = learner_for("PPO", policy, rollout_length=12, learning_rate=0.05)
     errors = []
 
-    def check_first(updater, windows, rows):
+    def check_first(windows, rows):
         # The mean of `r - 1 - log(r)` is about half the squared difference of the log-probabilities.
-        errors.append(np.sqrt(2 * abs(updater.test(windows, rows[0]).result()["kl"])))
+        errors.append(np.sqrt(2 * abs(updater_of(learner).run_test(windows, rows[0]).result()["kl"])))
 
     calls = watch(learner, before=check_first)
     env = two_counters(lengths=(3, 14))
@@ -255,4 +266,4 @@ def test_a_short_last_call_makes_only_its_own_updates_and_no_new_trace():
     learner = trp.BC(tiny(None))
     learner.fit(logged([3] * 11), epochs=2, batch_size=1, verbose=0)
     assert learner.optimizer.iterations.numpy() == 22
-    assert len(learner._engine.updater.compiled_updates.traces) == 1
+    assert len(updater_of(learner).compiled_updates.traces) == 1

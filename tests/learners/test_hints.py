@@ -97,7 +97,9 @@ def test_greedy_play_that_is_far_worse(policy):
 
 def test_noise_is_seldom_taken_for_a_slump(policy):
     flat = np.random.default_rng(0).normal(size=(200, 20))
-    runs = [Run({"loss": row, "episode_return": row}, policy, 128, math.nan, PlayRecord(False)) for row in flat]
+    runs = [
+        Run({"loss": row, "episode_return": row}, policy, 128, math.nan, PlayRecord(False)) for row in flat
+    ]
     assert sum(len(hints(run)) for run in runs) <= 4
 
 

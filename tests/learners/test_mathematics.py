@@ -208,7 +208,7 @@ def test_targets_start_equal_and_follow_at_their_rate(name):
     learner = learner_for(name, target_rate=0.25)
     watch(learner, update=False)
     learner.fit(logged([3, 2]), epochs=1, verbose=0)
-    del learner._engine._current_updater
+    learner.compile(learner.optimizer, run_eagerly=True)
     targets, sources = zip(*learner._targets.weights)
     before = [target.numpy() for target in targets]
     assert_close(before, sources, 0)

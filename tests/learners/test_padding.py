@@ -18,6 +18,7 @@ from learners.kit import (
     same,
     snapshot,
     tiny,
+    updater_of,
     watch,
 )
 from support import CORES, assert_close, perturbed
@@ -170,7 +171,4 @@ def test_batches_of_changing_sizes_are_all_consumed():
     calls = watch(learner)
     learner.fit(tf.data.Dataset.from_generator(batches, output_signature=signature), epochs=1, verbose=0)
     assert [windows["loss_mask"].sum() for windows, *_ in calls] == [8, 8, 14]
-    assert (
-        learner.optimizer.iterations.numpy() == 3
-        and len(learner._engine.updater.compiled_updates.traces) == 2
-    )
+    assert learner.optimizer.iterations.numpy() == 3 and len(updater_of(learner).compiled_updates.traces) == 2

@@ -24,9 +24,9 @@ def trial(seed, **settings):
 
 
 def test_a_later_trial_traces_nothing_and_trains_only_its_own_weights(monkeypatch):
-    sharing._by_design.clear()
+    sharing._by_key.clear()
     expected = snapshot(trial(2, learning_rate=0.02, entropy_weight=0.5))
-    sharing._by_design.clear()
+    sharing._by_key.clear()
     first = trial(1, learning_rate=0.01, entropy_weight=0.1)
     before = snapshot(first)
     monkeypatch.setattr(Compiled, "concrete", None)

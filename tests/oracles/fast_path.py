@@ -14,6 +14,7 @@ import tensorflow as tf
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from learners.kit import updater_of
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp
@@ -106,12 +107,12 @@ def check_updates(name, device, scopes):
             for learner, where in ((compiled, scope), (eager, HOST)):
                 with tf.device(where):
                     learner._get_ready()
-                    logs = learner._engine.learn(Minibatches(batch), scheduled=False).result()
+                    logs = updater_of(learner).update(Minibatches(batch), in_fit=False).result()
                 results.append([logs, learner.get_weights()])
             assert_close(*results, 1e-4)
 
     check()
-    assert compiled._engine.updater.compiled_updates.mode == "auto"
+    assert updater_of(compiled).compiled_updates.mode == "auto"
 
 
 def check_training():
@@ -121,7 +122,7 @@ def check_training():
         learner = trp.PPO(policy, **{**trp.presets.get("cartpole").learner_options, "learning_rate": 3e-3})
         returns = learner.fit("CartPole-v1", 20_480, verbose=0, seed=0).history["episode_return"]
     assert returns[-1] > 100, returns
-    assert "XLA_CPU" in learner._engine.updater.compiled_updates.device
+    assert "XLA_CPU" in updater_of(learner).compiled_updates.device
     steps = [step for step in acting_of(policy).steps.values() if isinstance(step, Compiled)]
     assert steps and all(step.device == HOST for step in steps)
     twin = trp.Policy.from_env("CartPole-v1", units=32)

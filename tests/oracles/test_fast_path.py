@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from learners.kit import BOX, CHOICE, Counter, batch_of, learner_for, logged, same, snapshot, tiny
+from learners.kit import BOX, CHOICE, Counter, batch_of, learner_for, logged, same, snapshot, tiny, updater_of
 from oracles import fast_path
 from support import assert_close
 
@@ -146,7 +146,7 @@ def test_what_xla_cannot_compile_warns_and_runs_without_it(encoder):
 def test_convolutions_stay_out_of_xla_on_a_cpu(recwarn):
     learner = trp.BC(trp.Policy(spaces.Box(0, 255, (9, 9, 3), np.uint8), CHOICE, units=4))
     learner.train_on_batch({"observations": np.ones((1, 2, 9, 9, 3)), "actions": [[0, 1]]})
-    assert learner._engine.updater.compiled_updates.mode == "graph"
+    assert updater_of(learner).compiled_updates.mode == "graph"
     assert not [one for one in recwarn if "XLA" in str(one.message)]
 
 

@@ -11,7 +11,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from learners.kit import BOX, CHOICE, Counter, learner_for, tiny, watch
+from learners.kit import BOX, CHOICE, Counter, learner_for, tiny, updater_of, watch
 from support import GYMNASIUM_1_4, assert_close
 
 import tfrnnpolicy as trp
@@ -385,4 +385,4 @@ def test_breakout_trains_with_default_settings():
     env = gym.make_vec("ALE/Breakout-v5", 2)
     learner = trp.PPO(trp.LSTMPolicy.from_env(env, seed=0), rollout_length=8)
     assert np.isfinite(learner.fit(env, 32, verbose=0, seed=0).history["loss"]).all()
-    assert learner._engine.updater.compiled_updates.mode == "graph"
+    assert updater_of(learner).compiled_updates.mode == "graph"

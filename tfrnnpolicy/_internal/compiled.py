@@ -34,7 +34,7 @@ class Compiled:
         device: Where to run, as `devices.of` gives it.
         signature: Maps the argument to a matching tree of `tf.TensorSpec`s, where one trace should serve
             many shapes. By default every shape is fixed.
-        design: Gives what `function` depends on, if that is known, so that an earlier trace can serve.
+        trace_key: Gives what `function` depends on, if that is known, so that an earlier trace can serve.
     """
 
     def __init__(
@@ -43,13 +43,13 @@ class Compiled:
         mode: Mode = "auto",
         device: str | None = None,
         signature: Callable[[Argument], Tree] | None = None,
-        design: Callable[[], sharing.Design | None] = lambda: None,
+        trace_key: Callable[[], sharing.TraceKey | None] = lambda: None,
     ):
         self.function = function
         self.mode = mode
         self.device = device
         self.signature = signature
-        self.design = design
+        self.trace_key = trace_key
         self.traces: dict[Hashable, Trace] = {}
 
     def __call__(self, argument: Argument) -> Tree:
@@ -86,15 +86,15 @@ class Compiled:
     def trace(self, argument: Argument) -> Trace:
         """The function for arguments like this one, from their flat arrays."""
         is_direct = framework.has_direct_calls()
-        design = self.design() if is_direct else None
-        if design and design.is_distributed():
-            design = None
+        trace_key = self.trace_key() if is_direct else None
+        if trace_key and trace_key.is_distributed():
+            trace_key = None
         shapes = (shapes_of(argument), self.mode, self.device)
-        traced = sharing.find(design, shapes) if design else None
+        traced = sharing.find(trace_key, shapes) if trace_key else None
         if traced is None:
             traced = self._traced(argument, shares=is_direct)
-            if design:
-                sharing.keep(design, shapes, traced)
+            if trace_key:
+                sharing.keep(trace_key, shapes, traced)
         self.mode = traced.mode
         call = _packed(framework.flat_call(traced.concrete, traced.captured), traced.layout)
         # Only XLA is sure never to return one of its inputs, which the next call would overwrite. Another

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy._internal import framework
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 
@@ -25,14 +24,14 @@ _INCIDENTAL = ("_output_shapes", "_class", "_user_specified_name", "_gradient_op
 
 
 @dataclasses.dataclass(frozen=True)
-class Design:
-    """A promise that any function of an equal `key` computes the same from its `variables`, in order."""
+class TraceKey:
+    """Names a traced function: all functions with an equal `key` compute the same from their `variables`."""
 
     key: Hashable
     variables: Sequence[keras.Variable | tf.Variable]
 
     def is_distributed(self) -> bool:
-        """Such variables have a handle on each device, so their functions are not shared by design."""
+        """Such variables have a handle on each device, so their traces are not shared."""
         return any(isinstance(one, tf.distribute.DistributedValues) for one in self._values())
 
     def handles(self) -> list[Tensor]:
@@ -51,25 +50,25 @@ class Traced(NamedTuple):
     mode: Any
 
 
-# Here `captured` holds the number of each variable in its design.
-_by_design: collections.OrderedDict[Hashable, Traced] = collections.OrderedDict()
+# Here `captured` holds the number of each variable in its `TraceKey`.
+_by_key: collections.OrderedDict[Hashable, Traced] = collections.OrderedDict()
 _by_graph: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
 
-def find(design: Design, shapes: Hashable) -> Traced | None:
-    """What was traced for an equal design, on this one's variables. It spares the tracing too."""
-    found = _by_design.get(_key(design, shapes))
+def find(trace_key: TraceKey, shapes: Hashable) -> Traced | None:
+    """The function that was traced for an equal key, bound to this key's variables; or None."""
+    found = _by_key.get(_key(trace_key, shapes))
     if found is None:
         return None
-    handles = design.handles()
+    handles = trace_key.handles()
     return found._replace(captured=[handles[x] if isinstance(x, int) else x for x in found.captured])
 
 
-def keep(design: Design, shapes: Hashable, traced: Traced) -> None:
-    numbers = {id(handle): number for number, handle in enumerate(design.handles())}
+def keep(trace_key: TraceKey, shapes: Hashable, traced: Traced) -> None:
+    numbers = {id(handle): number for number, handle in enumerate(trace_key.handles())}
     captured = [numbers.get(id(tensor), tensor) for tensor in traced.captured]
     if all(id(tensor) in numbers or tensor.dtype != tf.resource for tensor in traced.captured):
-        _put(_by_design, _key(design, shapes), traced._replace(captured=captured))
+        _put(_by_key, _key(trace_key, shapes), traced._replace(captured=captured))
 
 
 def compiled_alike(concrete: tf.types.experimental.ConcreteFunction) -> Any:
@@ -80,39 +79,9 @@ def compiled_alike(concrete: tf.types.experimental.ConcreteFunction) -> Any:
     return _put(_by_graph, key, _by_graph.get(key, concrete))
 
 
-def is_stock(layer: object) -> bool:
-    """Whether Keras or this package wrote the class, and no method of the object has been replaced."""
-    is_ours = type(layer).__module__.startswith(("keras.", "tfrnnpolicy."))
-    replaced = [name for name, value in vars(layer).items() if callable(value) and hasattr(type(layer), name)]
-    return is_ours and set(replaced) <= {"build"}  # which Keras wraps
-
-
-def outline(model: keras.layers.Layer) -> Hashable | None:
-    """The classes and plain attributes of a model's layers; None unless those say all that it computes."""
-    layers = framework.sublayers(model)
-    if not all(map(is_stock, layers)) or any(w.regularizer or w.constraint for w in model.weights):
-        return None
-    return tuple((*_methods(type(layer)), *_attributes(layer)) for layer in layers)
-
-
-def _methods(kind: type) -> list[Hashable]:
-    """Patching a class changes these."""
-    ours = [base for base in kind.__mro__ if base.__module__.startswith("tfrnnpolicy.")]
-    return [kind, *(value for base in ours for value in vars(base).values() if callable(value))]
-
-
-def _attributes(layer: keras.layers.Layer) -> list[Hashable]:
-    return [
-        (name, value)
-        for name, value in vars(layer).items()
-        if name == "activation"
-        or (isinstance(value, int | float | str) and name not in ("name", "stop_training") and name[0] != "_")
-    ]
-
-
-def _key(design: Design, shapes: Hashable) -> Hashable:
-    variables = tuple((tuple(one.shape), str(one.dtype), one.trainable) for one in design.variables)
-    return design.key, variables, shapes
+def _key(trace_key: TraceKey, shapes: Hashable) -> Hashable:
+    variables = tuple((tuple(one.shape), str(one.dtype), one.trainable) for one in trace_key.variables)
+    return trace_key.key, variables, shapes
 
 
 def _put(kept: collections.OrderedDict[Hashable, Any], key: Hashable, value: Any) -> Any:

@@ -10,23 +10,17 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfrnnpolicy._internal import files
+from tfrnnpolicy._internal import compat, files
 from tfrnnpolicy.cli import sources
 from tfrnnpolicy.export import description
 from tfrnnpolicy.plotting import epochs_of
 from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.presets import VERSION_1_PPO
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
 from tfrnnpolicy.training import checkpoint_file
 from tfrnnpolicy.training.checkpoints import ResumeError
 
 # A run keeps the version that it began with, since that says which defaults its learner has.
 _FORMAT_VERSION = 3
-_EARLIER_DEFAULTS: dict[tuple[int, str], Mapping[str, Any]] = {
-    (1, "ppo"): VERSION_1_PPO,
-    (1, "marwil"): {"gae_lambda": 1},
-    (2, "ppo"): {"discount": 0.98, "gae_lambda": 0.85},
-}
 # All that may change when a run is resumed.
 _ADJUSTABLE = (
     "fit_options.env_steps",
@@ -87,7 +81,7 @@ class RunFolder:
 
     def learner_options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Those of these settings, with any default that has changed since the claimed run began."""
-        earlier = _EARLIER_DEFAULTS.get((self._version, settings.get("learner", "")), {})
+        earlier = compat.EARLIER_DEFAULTS.get((self._version, settings.get("learner", "")), {})
         return {**earlier, **settings.get("learner_options", {})}
 
     def write_settings(self, settings: Mapping[str, Any]) -> None:

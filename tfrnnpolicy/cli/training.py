@@ -21,7 +21,7 @@ from tfrnnpolicy.offline.estimate import EvaluateOnLogs
 from tfrnnpolicy.plotting import plot_history
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.training.checkpoints import ResumeError
-from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.fit import Learner
 
 _DEFAULT_ENV_STEPS = 100_000
 _FIT_FLAGS = ("env_steps", "num_envs", "workers", "epochs", "sequence_length", "batch_size", "burn_in")

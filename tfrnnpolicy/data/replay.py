@@ -6,11 +6,14 @@ import collections
 from typing import Any
 
 import numpy as np
+import psutil
 
 from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy.data.batch import SEEN, Arrays, Steps, gather_with_history
 from tfrnnpolicy.data.priorities import Priorities
 from tfrnnpolicy.data.store import Store
+from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.interface import Interface
 
 _WINDOW = np.dtype([("first", "i8"), ("previous", "i8"), ("burn_in", "i4")])
 
@@ -215,3 +218,37 @@ class Replay:
             self.states[row] = state
         self.priorities.set(np.array([row]), self.priorities.highest)
         return row
+
+
+def new_replay(
+    interface: Interface, capacity: int, sequence_length: int, burn_in: int, lookahead: int, state_size: int
+) -> Replay:
+    """An empty replay for a policy's steps, if it fits in memory. `state_size` is stored per sequence."""
+    example = _example_step(interface)
+    step_bytes = sum(array.nbytes for array in trees.flatten(example)) + 4
+    _check_memory(capacity, step_bytes + 4 * state_size / sequence_length)
+    return Replay(example, capacity, sequence_length, burn_in, lookahead)
+
+
+def _example_step(interface: Interface) -> Steps:
+    step = {
+        "observations": dense.default_sample(interface.observation),
+        "actions": dense.default_sample(interface.action),
+        "rewards": np.zeros((), np.float32),
+        "terminated": np.zeros((), bool),
+        "truncated": np.zeros((), bool),
+    }
+    if interface.masked:
+        step["action_mask"] = np.ones(interface.mask_size, bool)
+    return trees.stack([step])
+
+
+def _check_memory(capacity: int, step_bytes: float) -> None:
+    free = psutil.virtual_memory().available
+    if capacity * step_bytes > free or capacity >= 2**31:
+        raise ValueError(
+            f"`replay_capacity`={capacity:,} steps of {step_bytes:,.0f} bytes need "
+            f"{capacity * step_bytes / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. Lower it to at "
+            f"most {int(min(0.8 * free / step_bytes, 2**31 - 1)):,}, or make observations smaller (uint8 "
+            "images take a byte a value)."
+        )

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy._internal import tensors, trees
+from tfrnnpolicy._internal import fingerprints, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.untracked import Untracked
 from tfrnnpolicy.encoders.base import Encoder
 
 
@@ -33,7 +33,6 @@ class UserEncoder(Encoder):
 
     Attributes:
         has_activity_losses: Whether the layer adds losses that depend on its inputs. Known once it has run.
-        example: Gives the input of that first run.
     """
 
     def __init__(self, layer: keras.layers.Layer, key: str):
@@ -41,9 +40,8 @@ class UserEncoder(Encoder):
         self.layer = layer
         self.key = key
         self.has_activity_losses = False
-        self.example: Callable[[], Tree] = dict
-        self._has_run = False
-        self._last_graph: Callable[[], tf.Graph | None] = lambda: None
+        self._first_input: Untracked[Tree] = Untracked(None)
+        self._last_graph: Untracked[tf.Graph | None] = Untracked(None)
 
     def encode(self, raw: Tree, scaled: Tree, real: Tensor) -> Tensor:
         if isinstance(scaled, Encoded):
@@ -51,31 +49,31 @@ class UserEncoder(Encoder):
         raw = trees.map_tree(lambda x: tf.cast(x, tf.float32) if x.dtype == tf.uint8 else x, raw)
         if real is None or not self.has_activity_losses:
             features = self._features(raw)
-            if not self._has_run:
-                self._has_run = True
-                self.example = lambda: raw
+            if self._first_input.value is None:
+                self._first_input.value = raw
                 self.has_activity_losses = bool(activity_losses(self.layer))
             return features
         # Such a loss may reduce its rows in any way, so padding stays out only if the layer never sees it.
-        graph = tf.compat.v1.get_default_graph()
-        self._last_graph = lambda: graph
+        self._last_graph.value = tf.compat.v1.get_default_graph()
         count = tensors.shape(real)[0]
         rows = tf.where(real | (~tf.reduce_any(real) & (tf.range(count) == 0)))
         features = self._features(trees.map_tree(lambda tensor: tf.gather(tensor, rows[:, 0]), raw))
         return tf.tensor_scatter_nd_update(tf.zeros([count, features.shape[1]]), rows, features)
 
+    def example(self) -> Tree:
+        """The input of the layer's first run; empty until then."""
+        return {} if self._first_input.value is None else self._first_input.value
+
     def fingerprint(self) -> str:
         """Equal for copies that are given the same inputs and hold the same weights."""
         with tf.init_scope():
             shapes = trees.map_tree(lambda tensor: tensor.shape[1:].as_list(), self.example())
-            digests = sorted(
-                hashlib.sha256(weight.numpy().tobytes()).digest() for weight in self.layer.weights
-            )
-        return f"{self.key} {hashlib.sha256(repr((shapes, digests)).encode()).hexdigest()[:16]}"
+            digest = fingerprints.weights_digest(self.layer.weights)
+        return f"{self.key} {hashlib.sha256(repr((shapes, digest)).encode()).hexdigest()[:16]}"
 
     def ran_in_this_graph(self) -> bool:
         """Whether the layer's last call, and so its losses, belong to what is being computed now."""
-        return self._last_graph() is tf.compat.v1.get_default_graph()
+        return self._last_graph.value is tf.compat.v1.get_default_graph()
 
     def _features(self, raw: Tree) -> Tensor:
         features = self.layer(raw, training=False)

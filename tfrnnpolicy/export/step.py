@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import tensors, trees
+from tfrnnpolicy._internal import fingerprints, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export.signature import Signature, signature
@@ -31,10 +30,7 @@ def runs_critic(net: Network) -> bool:
 
 def weights_id(net: Network) -> int:
     """A number that tells these weights from others, from 2 to 2**24 - 1 so that float32 holds it."""
-    checksum = 0
-    for weight in net.weights:
-        checksum = zlib.crc32(np.asarray(weight.numpy()).tobytes(), checksum)
-    return 2 + checksum % (2**24 - 2)
+    return 2 + fingerprints.weights_checksum(net.weights) % (2**24 - 2)
 
 
 def signature_of(net: Network, name: str) -> Signature:

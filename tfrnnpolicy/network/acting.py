@@ -10,7 +10,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import batch_sizes, checks, devices, framework, sharing, tensors, trees
+from tfrnnpolicy._internal import (
+    batch_sizes,
+    checks,
+    devices,
+    fingerprints,
+    framework,
+    sharing,
+    tensors,
+    trees,
+)
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
@@ -58,12 +67,14 @@ class Acting:
             weights = self._copy_weights(device)
             step = _reading(step, list(zip(self.net.weights, weights)))
 
-        def design() -> sharing.Design | None:
+        def trace_key() -> sharing.TraceKey | None:
             is_ours = getattr(choose, "__module__", "").startswith("tfrnnpolicy.")
-            key = self.net.design() if is_ours else None
-            return None if key is None else sharing.Design((key, choose), weights)
+            key = self.net.fingerprint() if is_ours else None
+            return None if key is None else sharing.TraceKey((key, choose), weights)
 
-        return self._kept((choose, mode, device, copied), lambda: Compiled(step, mode, device, design=design))
+        return self._kept(
+            (choose, mode, device, copied), lambda: Compiled(step, mode, device, trace_key=trace_key)
+        )
 
     def frozen_encoders(self, mode: Mode) -> FrozenEncoders:
         """Those of the network as it is now."""
@@ -88,13 +99,9 @@ class Acting:
         action, log_prob, value = trees.map_tree(lambda tensor: tensor.numpy(), tuple(results))
         return Decision(dense.to_space_dtypes(self.net.interface.action, action), log_prob, value, state)
 
-    def constants(self) -> list[bytes]:
-        """What users' layers have derived from their weights, such as a `Normalization`'s mean.
-
-        A trace holds these as they were, so it is out of date once they change.
-        """
-        attributes = (value for layer in self._derives_constants for value in vars(layer).values())
-        return [value.numpy().tobytes() for value in attributes if isinstance(value, tf.Tensor)]
+    def constants(self) -> tuple[bytes, ...]:
+        """The constants that users' layers derive from their weights. A trace is stale once these change."""
+        return fingerprints.derived_constants(self._derives_constants)
 
     def _kept(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
         if self._derives_constants and (constants := self.constants()) != self._constants:

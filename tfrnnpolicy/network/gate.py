@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfrnnpolicy._internal import tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
+from tfrnnpolicy._internal.untracked import Untracked
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.padding import padding_step
@@ -36,13 +37,15 @@ class Gate(keras.layers.Masking):
         )
         self.interface = interface
         self.has_given_padding = padding_observation is not None
-        padding = padding_step(interface, padding_observation)
-        # A closure, so that Keras does not track and rewrap the nest of constants.
-        self.padding = lambda: padding
+        self._padding = Untracked(padding_step(interface, padding_observation))
 
     def __call__(self, batch: Mapping[str, Any], spec: Spec | None = None) -> dict[str, Any]:
         # Keras would convert and inspect every leaf, and attach masks that user layers then warn about.
         return self.call(batch, spec)
+
+    def padding(self) -> dict[str, Tree]:
+        """The dense inputs, without leading axes, that padded steps hold."""
+        return self._padding.value
 
     def padding_action(self) -> Tree:
         """The dense action, without leading axes, that padded steps hold."""

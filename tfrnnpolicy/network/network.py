@@ -9,9 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import framework, sharing, tensors, trees
+from tfrnnpolicy._internal import fingerprints, framework, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.untracked import Untracked
 from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.encoders.normalizer import Normalizer
 from tfrnnpolicy.heads import Conditional, Head, Independent, Pointer
@@ -97,7 +98,7 @@ class Network(keras.layers.Layer):
             interface, architecture.style, architecture.normalize_observations, architecture.action_ranges
         )
         # A closure keeps them out of Keras' tracking: the towers own these layers.
-        self.given = lambda: given
+        self._given = Untracked(given)
         self.critic = None if architecture.shared_memory else self.new_tower("critic", points=False)
         seen = interface.actor_observation
         self.actor = Tower(architecture, seen, given.core, given.encoder, points=True, name="actor")
@@ -151,13 +152,17 @@ class Network(keras.layers.Layer):
         """Whether it has only this package's layers, and no picture larger than a small grid."""
         return not self.user_layers() and all(len(w.shape) < 4 or w.shape[0] <= 2 for w in self.weights)
 
-    def design(self) -> Hashable | None:
+    def given(self) -> GivenLayers:
+        """The layers that the user passed to the policy."""
+        return self._given.value
+
+    def fingerprint(self) -> Hashable | None:
         """All that the outputs depend on, apart from the weights; None if users' layers make that unknown."""
-        outline = None if self.user_layers() else sharing.outline(self)
-        if outline is None:
+        layers = None if self.user_layers() else fingerprints.stock_layers(self)
+        if layers is None:
             return None
         options = {**vars(self.architecture), "interface": self.interface.to_json()}
-        return outline, repr(options), *(array.tobytes() for array in trees.flatten(self.gate.padding()))
+        return layers, repr(options), *(array.tobytes() for array in trees.flatten(self.gate.padding()))
 
     def has_own_encoder(self, leaf: Leaf) -> bool:
         """Whether a user's layer encodes this part of the observation."""

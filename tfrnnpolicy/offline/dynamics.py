@@ -21,7 +21,7 @@ from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.variants import LSTMPolicy
 from tfrnnpolicy.spaces.spec import Items, Leaf, action_spec, leaves, observation_spec, walk
-from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.fit import Learner
 from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.objective import Losses
 

@@ -17,7 +17,7 @@ from tfrnnpolicy.policy.adapting import checked_store
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.evaluation import evaluate
 from tfrnnpolicy.training.callbacks import KeepsBest
-from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.metrics import Metrics
 
 # Shares of a policy's steps outside the data: from the first on it is warned of, and from the second on the
 # models' agreement means nothing.
@@ -112,11 +112,11 @@ class EvaluateOnLogs(KeepsBest):
         self._episodes, self._horizon, self._greedy, self._seed = episodes, horizon, greedy, checks.seed(seed)
         self._every = None if every is None else checks.whole("every", every, "epochs")
 
-    def on_train_begin(self, logs: Logs | None = None) -> None:
+    def on_train_begin(self, logs: Metrics | None = None) -> None:
         super().on_train_begin(logs)
         self._env = _env_for(self.model.policy, self._episodes, self._horizon, self._seed)
 
-    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
         logs, epochs = {} if logs is None else logs, self.params["epochs"]
         logs |= {"estimated_return": math.nan, "outside_data": math.nan}
         if (epoch + 1) % (self._every or -(-epochs // 10)) and epoch + 1 < epochs:
@@ -126,7 +126,7 @@ class EvaluateOnLogs(KeepsBest):
         if found.outside_data <= _UNKNOWN:
             self.consider(found.mean_return)
 
-    def on_train_end(self, logs: Logs | None = None) -> None:
+    def on_train_end(self, logs: Metrics | None = None) -> None:
         super().on_train_end(logs)
         _warn_if_outside(_estimate(self.model.policy, self._env, self._greedy, self._seed))
 

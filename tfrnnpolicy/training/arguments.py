@@ -1,10 +1,10 @@
-"""Which arguments of `fit` go with which source."""
+"""Checks that the arguments of `fit` go with its source, and makes the sources for logs from them."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
-from typing import ClassVar, Protocol, TypeAlias
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -12,14 +12,13 @@ import tensorflow as tf
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.opening import EnvLike
-from tfrnnpolicy.training.sources.base import Cut, EnvOptions, Source
-from tfrnnpolicy.training.sources.logs import LogSource
+from tfrnnpolicy.training.learner import LearnerBase
+from tfrnnpolicy.training.minibatches import BatchSizes
+from tfrnnpolicy.training.sources.base import Source
+from tfrnnpolicy.training.sources.envs import EnvOptions
+from tfrnnpolicy.training.sources.logged import Logged, LogSource, log_source
 
 Data: TypeAlias = EnvLike | Episodes | tf.data.Dataset | Source
-
-
-class LearnsFrom(Protocol):
-    learns_from: ClassVar[Sequence[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +29,40 @@ class LogOptions:
     validation_split: float | None
     validation_data: Episodes | tf.data.Dataset | None
     validation_freq: int | Collection[int] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    """Held-out data, and the epochs after which to measure them: every so many, or these, counted from 1."""
+
+    source: LogSource
+    frequency: int | Collection[int]
+
+    def is_due(self, epoch: int) -> bool:
+        if isinstance(self.frequency, int):
+            return (epoch + 1) % self.frequency == 0
+        return epoch + 1 in self.frequency
+
+
+def log_sources(
+    learner: LearnerBase, data: Logged, epochs: int | None, sizes: BatchSizes, options: LogOptions
+) -> tuple[LogSource, Validation | None]:
+    """The source to train on, and any data to validate on."""
+    held_out = options.validation_data
+    if options.validation_split is not None:
+        if held_out is not None or not isinstance(data, Episodes):
+            raise ValueError("`validation_split` needs `Episodes`, and cannot go with `validation_data`.")
+        data, held_out = data.split(checks.within("validation_split", options.validation_split, 0, 1))
+    source = log_source(learner, data, sizes, "`source`")
+    validation = None
+    if held_out is not None:
+        what = "`validation_data`"
+        measured = log_source(learner, held_out, source.sizes_for(held_out), what)
+        validation = Validation(finite(measured, what), _frequency(options.validation_freq))
+    elif options.validation_freq is not None:
+        raise ValueError("`validation_freq` needs `validation_data` or `validation_split`.")
+    source.set_length(epochs, options.steps_per_epoch)
+    return source, validation
 
 
 def refuse(options: Mapping[str, object], kind: str) -> None:
@@ -44,24 +77,24 @@ def finite(source: LogSource, what: str) -> LogSource:
     return source
 
 
-def frequency(given: int | Collection[int] | None) -> int | Collection[int]:
+def _frequency(given: int | Collection[int] | None) -> int | Collection[int]:
     if isinstance(given, Collection):
         return {checks.whole("validation_freq", epoch, "epochs") for epoch in given}
     return 1 if given is None else checks.whole("validation_freq", given, "epochs")
 
 
 def check_applicable(
-    learner: type[LearnsFrom],
+    learner: type[LearnerBase],
     source: Data,
     epochs: int | None,
-    cut: Cut,
+    sizes: BatchSizes,
     on_envs: EnvOptions,
     on_logs: LogOptions,
 ) -> None:
     """Refuses any argument that does not apply to this kind of source."""
     if isinstance(source, Source):
         refuse(
-            {"epochs": epochs, **vars(cut), **vars(on_envs), **vars(on_logs)},
+            {"epochs": epochs, **vars(sizes), **vars(on_envs), **vars(on_logs)},
             "a `Source`, which cuts and counts its data itself",
         )
     elif isinstance(source, Episodes | tf.data.Dataset):
@@ -72,7 +105,7 @@ def check_applicable(
         refuse(vars(on_logs), "training on an env, whose amount is set by `env_steps`")
 
 
-def check_learns_from(learner: type[LearnsFrom], source: Data, kind: str) -> None:
+def check_learns_from(learner: type[LearnerBase], source: Data, kind: str) -> None:
     if isinstance(source, np.ndarray | Mapping | tf.Tensor | tf.RaggedTensor):
         raise TypeError(
             f"A learner takes an env, Episodes or a dataset, got {source!r:.80}. For padded arrays, use "

@@ -13,7 +13,7 @@ from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.rollout.evaluation import evaluate
-from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
 
 
@@ -29,7 +29,7 @@ class KeepsBest(keras.callbacks.Callback):
         self._filepath = filepath
         self._best_weights: list[np.ndarray] | None = None
 
-    def on_train_begin(self, logs: Logs | None = None) -> None:
+    def on_train_begin(self, logs: Metrics | None = None) -> None:
         """Refuses now what would fail after the first epoch."""
         if self._filepath is not None:
             if not os.fspath(self._filepath).endswith(".keras"):
@@ -47,7 +47,7 @@ class KeepsBest(keras.callbacks.Callback):
             if self._filepath is not None:
                 self.model.policy.save(self._filepath)
 
-    def on_train_end(self, logs: Logs | None = None) -> None:
+    def on_train_end(self, logs: Metrics | None = None) -> None:
         if not self._restore_best:
             return
         if self._best_weights is not None:
@@ -117,12 +117,12 @@ class EvaluateInEnv(KeepsBest):
         self._info_keys = checks.names("info_keys", info_keys)
         self._stop_at = None if stop_at is None else checks.within("stop_at", stop_at, -math.inf)
 
-    def on_train_begin(self, logs: Logs | None = None) -> None:
+    def on_train_begin(self, logs: Metrics | None = None) -> None:
         super().on_train_begin(logs)
         with opened(self._env, default=self._workers or 1, workers=self._workers) as envs:
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
-    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
         policy = self.model.policy
         found = evaluate(
             policy,

@@ -11,7 +11,7 @@ from zipfile import BadZipFile, is_zipfile
 
 import numpy as np
 
-from tfrnnpolicy._internal import files
+from tfrnnpolicy._internal import compat, files
 from tfrnnpolicy._internal.versions import FORMAT_VERSION
 
 FILE_NAME = "checkpoint.npz"
@@ -55,29 +55,5 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError("it is not a tfrnnpolicy checkpoint")
         files.check_format_version("it", header.get("format_version"), FORMAT_VERSION)
         if header["format_version"] == 1:
-            return _from_version_1(header, stored)
+            return compat.checkpoint_from_version_1(header, stored)
         return json.loads(text, object_hook=lambda value: stored[value[_ARRAY]] if _ARRAY in value else value)
-
-
-def _from_version_1(header: dict[str, Any], stored: Any) -> dict[str, Any]:
-    def group(prefix: str) -> dict[str, np.ndarray]:
-        return {
-            name.partition("/")[2]: stored[name] for name in stored.files if name.startswith(f"{prefix}/")
-        }
-
-    source = {"done": header["done"]}
-    if "replay/sizes" in stored:
-        source["replay"] = group("replay")
-    return {
-        **header,
-        "weights": list(group("weights").values()),
-        "optimizer": list(group("optimizer").values()),
-        "source": source,
-        "policy": {},
-        "data": {},
-        "callbacks": {},
-        "sums": {},
-        "steps": 0.0,
-        "metrics": [],
-        "learning_rates": None,
-    }

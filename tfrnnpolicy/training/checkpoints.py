@@ -6,28 +6,23 @@ import contextlib
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 
-from tfrnnpolicy._internal import files, framework, versions
-from tfrnnpolicy._internal.cluster import Cluster
+from tfrnnpolicy._internal import files, fingerprints, versions
 from tfrnnpolicy._internal.storable import all_or_nothing
 from tfrnnpolicy.policy.options import plain_config
 from tfrnnpolicy.spaces.serialize import space_from_json
 from tfrnnpolicy.training import checkpoint_file, optimizers
 from tfrnnpolicy.training.checkpoint_file import FILE_NAME
-from tfrnnpolicy.training.means import RunningMeans
+from tfrnnpolicy.training.learner import LearnerBase, internals_of
+from tfrnnpolicy.training.metrics import RunningMeans
 from tfrnnpolicy.training.sources.base import Source, State
 
-# Entries of a layer's config that do not change what its weights mean.
-_INCIDENTAL = ("name", "seed", "trainable")
 _LAYERS = ("core", "encoder", "action_head")
-# PPO's default then, which its checkpoints do not hold.
-_VERSION_1_RATE = 1e-3
 
 
 class ResumeError(ValueError):
@@ -50,11 +45,13 @@ class ResumeError(ValueError):
 
 @dataclasses.dataclass
 class Position:
-    """How far a call to `fit` has come.
+    """How far a call to `fit` has come. Its source keeps its own place within the epoch.
 
     Attributes:
         epoch: The one under way, or else the next.
-        means: The logs of that epoch so far.
+        means: The metrics of that epoch so far.
+        history: The metrics of this call's finished epochs.
+        other_histories: Those of the script's other calls, by each call's number.
         stopped: Whether a callback has ended the call.
         resumed: Whether it comes from a checkpoint.
         superseded: Whether the checkpoint is of a later call, so that nothing is left to do here.
@@ -65,11 +62,23 @@ class Position:
     epoch: int = 0
     means: RunningMeans = dataclasses.field(default_factory=RunningMeans)
     history: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    other_histories: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
     stopped: bool = False
     resumed: bool = False
     superseded: bool = False
     callbacks: dict[str, State] = dataclasses.field(default_factory=dict)
     metrics: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    def go_to(self, epoch: int) -> None:
+        """Moves to the start of an epoch."""
+        self.epoch, self.means, self.metrics = epoch, RunningMeans(), []
+
+    def make_room_for(self, names: Iterable[str]) -> None:
+        """Gives a new metric NaN for the epochs before a resume, so that the history's rows line up."""
+        finished_epochs = len(self.history.get("loss", []))
+        for name in names:
+            if finished_epochs and name not in self.history and not name.startswith("val_"):
+                self.history[name] = [math.nan] * finished_epochs
 
 
 class Checkpoints:
@@ -78,13 +87,12 @@ class Checkpoints:
     Calls are counted, so that a script with several can be rerun: those already finished return at once.
     """
 
-    def __init__(self, learner: keras.Model, cluster: Cluster, folder: files.PathLike, call: int):
+    def __init__(self, learner: LearnerBase, folder: files.PathLike, call: int):
         self.learner = learner
-        self.cluster = cluster
+        self.cluster = internals_of(learner).cluster
         self.path = files.local_path(folder) / FILE_NAME
         self.call = call
-        self._histories: dict[str, Any] = {}
-        self._given_rates = [float(rate.numpy()) for rate in optimizers.rate_variables(learner.optimizer)]
+        self._policy = _describe_policy(learner.policy)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -98,7 +106,7 @@ class Checkpoints:
             yield
 
     def snapshot(self, source: Source, position: Position) -> State | None:
-        """All that `write` needs, as it is now; None except on the chief."""
+        """The run's present state, for `write`; None except on the chief."""
         if not self.cluster.is_chief:
             return None
         history = {name: list(map(float, values)) for name, values in position.history.items()}
@@ -109,7 +117,7 @@ class Checkpoints:
             "call": self.call,
             "epoch": position.epoch,
             "stopped": position.stopped,
-            "histories": {**self._histories, str(self.call): history},
+            "histories": {**position.other_histories, str(self.call): history},
             "sums": dict(position.means.sums),
             "steps": position.means.steps,
             "learning_rates": self._given_rates,
@@ -124,36 +132,42 @@ class Checkpoints:
         if snapshot is not None:
             checkpoint_file.write(self.path, snapshot)
 
-    def restore(self, source: Source) -> Position:
-        """Loads the checkpoint, if there is one. If it cannot be used, nothing changes."""
-        self._policy = _describe_policy(self.learner.policy)
+    def read(self) -> State | None:
+        """The content of the file, if there is one."""
+        with self._explaining():
+            return checkpoint_file.read(self.path) if self.path.exists() else None
+
+    def restore(self, stored: State | None, source: Source) -> Position:
+        """Loads what `read` gave into the learner and the source. If it cannot be used, nothing changes."""
         self._data = source.identity()
-        position = Position()
-        if self.path.exists():
-            with self._explaining():
-                position = self._resume(checkpoint_file.read(self.path), source)
+        self._given_rates = [
+            float(rate.numpy()) for rate in optimizers.rate_variables(self.learner.optimizer)
+        ]
+        with self._explaining():
+            position = Position() if stored is None else self._resume(stored, source)
         if not self.cluster.agrees(position.epoch, int(self.learner.optimizer.iterations.numpy())):
             raise ValueError(f"Workers see different checkpoints in {self.path.parent}. Use a shared folder.")
         return position
 
     def load_weights(self) -> None:
         """Loads the weights, statistics and counters alone."""
-        if not self.path.exists():
+        stored = self.read()
+        if stored is None:
             raise FileNotFoundError(
                 f"There is no checkpoint at {self.path}. Pass a `checkpoint_dir` of `fit`."
             )
-        self._policy = _describe_policy(self.learner.policy)
         with self._explaining(), all_or_nothing(self.learner):
-            stored = checkpoint_file.read(self.path)
             self._check_model(stored)
             self._assign_weights(stored)
 
-    def _resume(self, stored: dict[str, Any], source: Source) -> Position:
+    def _resume(self, stored: State, source: Source) -> Position:
         self._check_model(stored)
-        self._histories = stored["histories"]
+        histories = stored["histories"]
         if stored["call"] < self.call:
-            return Position()  # an earlier call's; the live learner is at least as far
-        history = self._histories.get(str(self.call), {})
+            return Position(
+                other_histories=histories
+            )  # an earlier call's; the live learner is at least as far
+        history = histories.get(str(self.call), {})
         optimizer = self.learner.optimizer
         with all_or_nothing(self.learner, optimizer.variables):
             self._assign_weights(stored)
@@ -173,18 +187,19 @@ class Checkpoints:
             stored["epoch"],
             RunningMeans(stored["sums"], stored["steps"]),
             history,
+            histories,
             stopped=stored["stopped"],
             resumed=True,
             callbacks=stored["callbacks"],
             metrics=stored["metrics"],
         )
 
-    def _assign_weights(self, stored: dict[str, Any]) -> None:
+    def _assign_weights(self, stored: State) -> None:
         version = stored["format_version"]
         _assign("weights", versions.weights_in_version(self.learner, version), stored["weights"])
         versions.behave_as_version(self.learner, version)
 
-    def _check_model(self, stored: dict[str, Any]) -> None:
+    def _check_model(self, stored: State) -> None:
         self._check_class(stored, "learner")
         self._check_class(stored, "core")
         theirs, ours = dict(stored["policy"]), dict(self._policy)
@@ -193,7 +208,7 @@ class Checkpoints:
         if changes := _changes(theirs, ours):
             raise ValueError(f"it is of another architecture, or of other spaces: {changes}")
 
-    def _check_class(self, stored: dict[str, Any], part: str) -> None:
+    def _check_class(self, stored: State, part: str) -> None:
         theirs, ours = stored["model"][part], self._classes()[part]
         if theirs != ours:
             raise ValueError(f"it is of another model: its {part} is {theirs}, and ours {ours}")
@@ -216,38 +231,15 @@ class Checkpoints:
             raise ResumeError(self.path, str(error)) from error
 
 
-def stored_optimizer(folder: files.PathLike, call: int) -> tuple[str, float] | None:
-    """The optimiser's class and given rate, if this call to `fit` is under way in the folder."""
-    # What cannot be read is for `Checkpoints.restore` to explain.
-    with contextlib.suppress(*checkpoint_file.UNREADABLE):
-        stored = checkpoint_file.read(files.local_path(folder) / FILE_NAME)
-        if stored["call"] == call:
-            return stored["model"]["optimizer"], (stored["learning_rates"] or [_VERSION_1_RATE])[0]
-    return None
-
-
 def _describe_policy(policy: keras.Model) -> dict[str, str]:
     """Each option that decides what the policy's weights mean, as JSON."""
     config = plain_config(policy.network, policy.padding_observation)
     for name, given in zip(_LAYERS, policy.network.given()):
         layers = given.items() if isinstance(given, Mapping) else [("", given)]
-        config[name] = {str(key): _describe_layer(layer) for key, layer in layers if layer is not None}
-    return {name: json.dumps(value, sort_keys=True) for name, value in config.items()}
-
-
-def _describe_layer(layer: keras.layers.Layer) -> list[Any]:
-    def options(part: keras.layers.Layer) -> dict[str, Any]:
-        try:
-            config = part.get_config()
-        except NotImplementedError:
-            return {}
-        return {
-            name: value if isinstance(value, int | float | str) else None
-            for name, value in config.items()
-            if name not in _INCIDENTAL
+        config[name] = {
+            str(key): fingerprints.layer_options(layer) for key, layer in layers if layer is not None
         }
-
-    return [[type(part).__name__, options(part)] for part in framework.sublayers(layer)]
+    return {name: json.dumps(value, sort_keys=True) for name, value in config.items()}
 
 
 def _with_changed_options(before: str, now: str) -> tuple[str, str]:

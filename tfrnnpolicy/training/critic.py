@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal import fingerprints, framework, tensors
 from tfrnnpolicy._internal.seeds import seeded
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.untracked import Untracked
 from tfrnnpolicy.data.batch import Batch
 from tfrnnpolicy.distributions import ActionDistribution, Categorical, parts_of
 from tfrnnpolicy.heads import Features, HeadSpec, Independent, Pointer
 from tfrnnpolicy.heads.base import created
 from tfrnnpolicy.heads.value import ValueHead
+from tfrnnpolicy.network.tower import Tower
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import Leaf
 
 
 class QValues(NamedTuple):
-    """A critic's opinion of some actions.
+    """Q-values of the given actions.
 
     Attributes:
         q: `[B, T]`.
@@ -40,7 +41,7 @@ class QValues(NamedTuple):
 class Critic(keras.layers.Layer):
     """`Q = base(history, continuous action) + sum of score(history, continuous action)[discrete choice]`.
 
-    It has an encoder and a memory of its own, like the policy's, and sees `critic_keys` too. Its memory
+    A critic has an encoder and a memory of its own, like the policy's, and sees `critic_keys` too. Its memory
     starts afresh with each sequence's burn-in.
 
     Args:
@@ -53,7 +54,7 @@ class Critic(keras.layers.Layer):
     def __init__(self, policy: Policy, number: int = 0, *, sees_actions: bool = False):
         super().__init__()
         net = policy.network
-        self._network = lambda: net  # a closure, so that Keras does not count the policy's weights as ours
+        self._network = Untracked(net)
         spec = self._spec()
         pointer = net.interface.pointer
         if net.interface.mask_by:
@@ -61,7 +62,7 @@ class Critic(keras.layers.Layer):
                 "SAC and IQL cannot train a `Conditional` head: their critic values each discrete part of an "
                 "action by itself. Use PPO, BC or MARWIL."
             )
-        with seeded(zlib.crc32(b"".join(w.numpy().tobytes() for w in net.action_head.weights), number)):
+        with seeded(fingerprints.weights_checksum(net.action_head.weights, number)):
             self.tower = net.new_tower("tower", points=True, sees_actions=sees_actions and pointer is None)
             self.base = ValueHead(spec)
             self.scores = None
@@ -78,16 +79,16 @@ class Critic(keras.layers.Layer):
 
     def new_value_head(self) -> ValueHead:
         """A layer whose `value(features)`, `[B, T]`, can learn the value of a history from `features`."""
-        net = self._network()
+        net = self._network.value
         batch = Batch(net.gate.padding_batch(1, 1))
-        with seeded(zlib.crc32(self.base.output_layer.kernel.numpy().tobytes())):
+        with seeded(fingerprints.weights_checksum([self.base.output_layer.kernel])):
             head = ValueHead(self._spec())
             head.value(self.features(Batch(batch, previous_action=batch["actions"])))
         return head
 
     def features(self, batch: Batch) -> Features:
-        """What it makes of each step's history, before it is told an action."""
-        normalizer = self._network().normalizer
+        """The features of each step's history, `[B * T, F]`, which do not depend on the action."""
+        normalizer = self._network.value.normalizer
         columns = self.tower.initial_state(tensors.shape(batch["mask"])[0])
         state = tf.concat(columns, 1) if columns else None
         if "burn_in" in batch and columns:
@@ -136,10 +137,21 @@ class Critic(keras.layers.Layer):
 
     def _spec(self) -> HeadSpec:
         """One layer deeper than the policy's heads."""
-        spec = self._network().architecture.head_spec()
+        spec = self._network.value.architecture.head_spec()
         return dataclasses.replace(spec, hidden_units=[*spec.hidden_units, spec.style.units])
 
     def _leaves(self) -> list[Leaf]:
         """The action's arrays, in the order of `tf.nest.flatten`."""
-        action = self._network().interface.action
+        action = self._network.value.interface.action
         return tf.nest.flatten(dense.map_leaves(lambda leaf, _: leaf, action, dense.default_sample(action)))
+
+
+def sync_copied_layers(learner: keras.Model) -> None:
+    """Freezes critics' copies of users' layers as the originals are. Untrained copies take their values."""
+    policy = learner.policy
+    net = policy.network
+    if net.critic is not None:
+        net.critic.follow(net.actor, values=not policy.is_trained)
+    for tower in framework.sublayers(learner):
+        if isinstance(tower, Tower) and tower is not net.actor and tower is not net.critic:
+            tower.follow(net.critic or net.actor, values=not learner.optimizer.iterations.numpy())

@@ -14,8 +14,8 @@ from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode, Trace
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.training.settings import SettingValues
-from tfrnnpolicy.training.updates import PRIORITIES, Updatable, Updater, weighted_by_steps
+from tfrnnpolicy.training.metrics import PRIORITIES, sums_over_steps
+from tfrnnpolicy.training.updates import Updater
 
 
 class DistributedUpdater(Updater):
@@ -25,17 +25,17 @@ class DistributedUpdater(Updater):
     takes the same decisions.
     """
 
-    def __init__(self, learner: Updatable, settings: SettingValues, mode: Mode, cluster: Cluster):
-        super().__init__(learner, settings, mode, None)
-        self.cluster = cluster
-        self._local_sums = _OnEveryDevice(self._with_settings(self._sums), mode, cluster)
+    def _compile(self, mode: Mode) -> None:
+        self._known_shapes = set()
+        self._compiled_test = Compiled(self._with_settings(self._test_in_graph), mode)
+        self._local_sums = _OnEveryDevice(self._with_settings(self._sums), mode, self.cluster)
         # XLA cannot reach the copies of a variable on several devices.
         self._step = Compiled(self._with_settings(self._apply_sums), "eager" if mode == "eager" else "graph")
         # What the vector holds; known once it has been traced.
         self._names: list[str] = []
         self._variables: list[list[keras.Variable]] = []
 
-    def _updates(self, argument: Argument) -> Tree:
+    def _call(self, argument: Argument) -> Tree:
         fixed = trees.map_tree(tf.convert_to_tensor, argument)
         sums, updates = 0.0, 0
         for rows in argument["rows"][: argument["updates"]]:
@@ -54,7 +54,7 @@ class DistributedUpdater(Updater):
         logs.pop(PRIORITIES, None)
         self._names = list(logs)
         self._variables = [[variable for _, variable in group] for group in gradients]
-        sums = weighted_by_steps(logs, batch)
+        sums = sums_over_steps(logs, batch)
         flat = [
             tf.cast(tf.reshape(gradient, [-1]), tf.float32) for group in gradients for gradient, _ in group
         ]

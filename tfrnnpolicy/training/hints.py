@@ -8,15 +8,22 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
+import keras
 import numpy as np
 
 from tfrnnpolicy.cores import Transformer
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import leaves
+from tfrnnpolicy.training.agreement import only_repeats
+from tfrnnpolicy.training.callbacks import EvaluateInEnv
 from tfrnnpolicy.training.play_record import PlayRecord
+from tfrnnpolicy.training.sources.base import Source
+from tfrnnpolicy.training.sources.envs import EnvSource
+from tfrnnpolicy.training.sources.logged import EpisodeSource
 
 # A shorter run has not had the time to show anything.
 _LEAST_EPOCHS = 4
@@ -61,6 +68,25 @@ class Run:
         """A log's value in each epoch that has one."""
         values = np.asarray(self.history.get(name, ()), float)
         return values[~np.isnan(values)]
+
+
+def hints_after_fit(
+    learner: keras.Model, source: Source, callbacks: Sequence[keras.callbacks.Callback]
+) -> list[str]:
+    """The hints for a call to `fit` that has just ended."""
+    history = learner.history.history
+    episode_length = history.get("episode_length", [math.nan])[-1]
+    if isinstance(source, EpisodeSource):
+        episode_length = source.plan.real_steps / source.plan.episodes
+        if only_repeats(learner.policy.network, source.windows):
+            warnings.warn(
+                "The policy does little but repeat `previous_action`, which predicts the log well and "
+                "controls nothing. Build it without `previous_action`: IQL's critic sees that either way.",
+                stacklevel=4,
+            )
+    greedy = all(callback.greedy for callback in callbacks if isinstance(callback, EvaluateInEnv))
+    play = source.play if isinstance(source, EnvSource) else None
+    return hints(Run(history, learner.policy, source.sequence_length, episode_length, play, greedy))
 
 
 def hints(run: Run) -> list[str]:

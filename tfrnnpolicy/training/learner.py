@@ -1,68 +1,70 @@
-"""What every learner is: a Keras model around a policy, with one `fit` for envs and for logs."""
+"""What a learner is: its settings, the methods that an algorithm defines, and one update on one batch.
+
+`fit.py` adds the training loop, and `updates.py` compiles the steps. Nothing here knows of either.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import warnings
+import dataclasses
+import inspect
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, devices, files, tensors
-from tfrnnpolicy._internal.cluster import DEFAULT_TIMEOUT
-from tfrnnpolicy.data.batch import Arrays
-from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy._internal import checks, files, framework, tensors, trees
+from tfrnnpolicy._internal.cluster import Cluster
+from tfrnnpolicy._internal.compiled import Mode
+from tfrnnpolicy._internal.storable import Storable
+from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.envs.batch import EnvBatch
-from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.batches import checked_batch
-from tfrnnpolicy.network.review import warn_of_troubles
-from tfrnnpolicy.rollout.evaluation import record
-from tfrnnpolicy.spaces.fitting import check_fits
-from tfrnnpolicy.training import arguments
-from tfrnnpolicy.training.arguments import Data, LogOptions
-from tfrnnpolicy.training.batches import ShapeBuckets
-from tfrnnpolicy.training.checkpoints import Checkpoints, Position, stored_optimizer
-from tfrnnpolicy.training.means import Logs
-from tfrnnpolicy.training.model import LearnerModel
-from tfrnnpolicy.training.muon import Muon
-from tfrnnpolicy.training.sources.base import Context, Cut, EnvOptions, Minibatches, Source
-from tfrnnpolicy.training.sources.logs import LogSource, log_source
-from tfrnnpolicy.training.trainer import Trainer, Validation
+from tfrnnpolicy.network.network import Unrolled
+from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.policy.supervised import prediction, target
+from tfrnnpolicy.training import optimizers
+from tfrnnpolicy.training.layer_losses import layer_losses
+from tfrnnpolicy.training.metrics import PRIORITIES, TensorMetrics
+from tfrnnpolicy.training.minibatches import ShapeBuckets
+from tfrnnpolicy.training.objective import Losses, Objective
+from tfrnnpolicy.training.optimizers import Gradients
+from tfrnnpolicy.training.settings import SCHEDULES, LearningRate, Number, Setting, SettingValues
 
 
-class Learner(LearnerModel):
-    """Trains a policy on logs. Subclass it and define `compute_losses`; the rest is shared.
-
-    Layers that a subclass keeps as attributes are trained, saved and checkpointed. Every setting is an
-    attribute that takes effect when set. One that is a number may also be a schedule: a function of the share
-    of the call to `fit` that is done, or one of `keras.optimizers.schedules`, which follow the count of
-    updates.
-
-    Args:
-        policy: The policy to train.
-        learning_rate: Of the default optimiser.
-        learning_rate_schedule: "linear", "cosine" or "constant": what multiplies it over each call to `fit`.
-        max_gradient_norm: Each objective's gradient is clipped to this global norm. None does not clip.
-        name: The model's name.
+@dataclasses.dataclass
+class Internals:
+    """What the training code needs of a learner, beyond its public names. `internals_of` gives it.
 
     Attributes:
-        policy: The policy, which is all that acting and serving need.
-        envs: While `fit` plays envs, their `EnvBatch`, through which a callback can reach them; else None.
-        batch_fields: The fields that a user's own batches must have, beside the policy's inputs and
-            `actions`.
-        lookahead: How many observations past a sequence's loss steps the targets need.
-        reads_previous_action: Whether batches hold `previous_action` even if the policy does not take it.
-        default_updates: About how many updates `fit` makes on logs, unless it is given `epochs`.
-        cuts_long_episodes: Whether `fit`, if it is given no sizes, cuts logged episodes of over 64 steps into
-            short sequences. A critic that sees whole ones learns each one's luck by heart.
-        learns_from: "logs", "envs" or both.
-        default_num_envs: How many envs `fit` makes from an id or a function.
-        plays_greedily: Whether `evaluate` takes the likeliest actions in an env, or samples.
+        settings: The values of the learner's settings.
+        cluster: The workers and replicas of its strategy.
+        seed: An int64 weight, from which all of training's random numbers follow.
+        env_steps: An int64 weight that counts the env steps trained on.
+        envs: The envs that `fit` is playing, if it is.
+        mode: As `compile` was told, like `metrics`.
+        has_default_optimizer: Whether the learner made its optimiser itself.
+        optimized_variables: Those that the optimiser was built for.
     """
+
+    settings: SettingValues
+    cluster: Cluster
+    seed: keras.Variable
+    env_steps: keras.Variable
+    envs: EnvBatch | None = None
+    mode: Mode = "auto"
+    metrics: Sequence[keras.metrics.Metric | str] | None = None
+    has_default_optimizer: bool = True
+    optimized_variables: Sequence[keras.Variable] = ()
+
+
+class LearnerBase(Storable):
+    """All of `Learner` but `fit` and the methods like it. `Learner` describes the attributes."""
 
     batch_fields: Collection[str] = ()
     lookahead: int = 0
@@ -73,177 +75,132 @@ class Learner(LearnerModel):
     default_num_envs: int = 8
     plays_greedily: bool = False
 
-    _envs: EnvBatch | None = None
-    _shapes: ShapeBuckets | None = None
-    _fit_calls = 0
-    _reviewed = False
+    learning_rate = LearningRate.number(0)
+    learning_rate_schedule = Setting.choice(SCHEDULES)
+    max_gradient_norm = Setting.number(1e-12, optional=True)
+
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        learning_rate: Number = 3e-3,
+        learning_rate_schedule: str = "cosine",
+        max_gradient_norm: Number | None = 1.0,
+        name: str | None = None,
+    ):
+        super().__init__(name)
+        if not isinstance(policy, Policy):
+            raise TypeError(
+                f"`policy`: expected a tfrnnpolicy Policy, such as an LSTMPolicy, got {policy!r:.80}."
+            )
+        if policy.distribute_strategy is not self.distribute_strategy:
+            raise ValueError("Make the policy and its learner under the same `strategy.scope()`.")
+        self.policy = policy
+        self._internals = Internals(
+            SettingValues(lambda: int(self.optimizer.iterations.numpy()) if self.compiled else 0),
+            Cluster(self.distribute_strategy),
+            seed=self._counter(checks.seed(None)),
+            env_steps=self._counter(0),
+        )
+        self._shapes = ShapeBuckets()
+        self.learning_rate = learning_rate
+        self.learning_rate_schedule = learning_rate_schedule
+        self.max_gradient_norm = max_gradient_norm
+        self._compile(None, "auto", None)
+        self.built = True
 
     @property
     def envs(self) -> EnvBatch | None:
-        return self._envs
+        return self._internals.envs
 
     @property
     def env_steps(self) -> int:
-        """The real transitions that it has trained on, over all calls to `fit` and all workers."""
-        return int(tensors.read(self._env_steps))
+        """The real transitions that the learner has trained on, over all calls to `fit` and all workers."""
+        return int(tensors.read(self._internals.env_steps))
 
-    def fit(
-        self,
-        source: Data,
-        env_steps: int | None = None,
-        *,
-        epochs: int | None = None,
-        sequence_length: int | None = None,
-        batch_size: int | None = None,
-        burn_in: int | None = None,
-        steps_per_epoch: int | None = None,
-        num_envs: int | None = None,
-        workers: int | None = None,
-        prefill: Episodes | None = None,
-        info_keys: Sequence[str] | None = None,
-        validation_split: float | None = None,
-        validation_data: Episodes | tf.data.Dataset | None = None,
-        validation_freq: int | Collection[int] | None = None,
-        initial_epoch: int = 0,
-        callbacks: Sequence[keras.callbacks.Callback] | None = None,
-        checkpoint_dir: files.PathLike | None = None,
-        checkpoint_seconds: float | None = None,
-        worker_timeout: float = DEFAULT_TIMEOUT,
-        verbose: int | str = "auto",
-        seed: int | None = None,
-    ) -> keras.callbacks.History:
-        """Trains the policy, going on from where the last call stopped.
+    # What an algorithm may define.
+
+    def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
+        """The terms to minimise and to log. It is traced, so branch on tensors with `tf.where` or `tf.cond`.
 
         Args:
-            source: An env (a Gymnasium id, a function that makes one, an env, a vector env or an `EnvBatch`),
-                `Episodes`, a `tf.data.Dataset` of batches, or a `Source`.
-            env_steps: For an env: real transitions in this call, rounded up to whole rollouts.
-            epochs: For an env, the equal parts of `env_steps` after which callbacks fire; for logs, passes.
-            sequence_length: Time steps in each sequence, and so how far gradients reach back.
-            batch_size: Sequences in each update.
-            burn_in: Earlier time steps replayed, without gradients, to warm up each sequence's memory.
-            steps_per_epoch: For logs: updates in each epoch, in place of one pass.
-            num_envs: How many envs to make from an id or a function.
-            workers: How many processes step those. By default this one does. Results do not depend on it.
-            prefill: For a learner with a replay: episodes to put into it first.
-            info_keys: For an env: keys of `info` whose mean at the end of episodes is logged.
-            validation_split: For `Episodes`: the share of episodes to hold out.
-            validation_data: For logs: `Episodes` or a dataset to measure after each epoch.
-            validation_freq: Measures them only every so many epochs, or after these, counted from 1.
-            initial_epoch: The epochs to skip, as in Keras. Schedules start at that place.
-            callbacks: Keras callbacks.
-            checkpoint_dir: A folder for checkpoints. Running the same script again resumes.
-            checkpoint_seconds: The time between checkpoints within an epoch; by default 60.
-            worker_timeout: With several workers, the seconds that one waits for the others before it raises.
-            verbose: 0 for silence, 1 for a progress bar with the headline numbers, 2 for all of them each
-                epoch.
-            seed: Seeds envs, sampling and shuffling. The policy's own `seed` seeds its initial weights.
-
-        Returns:
-            The logs of each epoch. Its `hints` name any known trouble that they show.
+            batch: Gated tensors `[B, T, ...]`.
+            outputs: The policy's outputs on it, after any burn-in.
         """
-        cut = Cut(sequence_length, batch_size, burn_in)
-        on_envs = EnvOptions(env_steps, num_envs, prefill, info_keys, workers)
-        on_logs = LogOptions(steps_per_epoch, validation_split or None, validation_data, validation_freq)
-        arguments.check_applicable(type(self), source, epochs, cut, on_envs, on_logs)
-        seed = None if seed is None else checks.seed(seed)
-        verbose = checks.one_of("verbose", 1 if verbose == "auto" else verbose, [0, 1, 2])
-        initial_epoch = checks.whole("initial_epoch", initial_epoch, "epochs", 0)
-        if checkpoint_seconds is not None and checkpoint_dir is None:
-            raise ValueError("`checkpoint_seconds` needs a `checkpoint_dir`. Pass that too, or leave it out.")
-        seconds = checks.within(
-            "checkpoint_seconds", 60 if checkpoint_seconds is None else checkpoint_seconds, 0
-        )
-        self._cluster.timeout = checks.within("worker_timeout", worker_timeout, 0.001)
-        if checkpoint_dir is not None:
-            self._adopt_optimizer(checkpoint_dir)
-        self._get_ready()
-        self._engine.sync_copies()
-        with contextlib.ExitStack() as cleanup:
-            validation = None
-            if isinstance(source, Source):
-                feed = source
-            elif isinstance(source, Episodes | tf.data.Dataset):
-                feed, validation = self._log_sources(source, epochs, cut, on_logs)
-            else:
-                self._envs = cleanup.enter_context(
-                    opened(source, num_envs, self.default_num_envs, workers=workers)
-                )
-                cleanup.callback(setattr, self, "_envs", None)
-                check_fits(
-                    self.policy.network.interface,
-                    self._envs.observation_space,
-                    self._envs.action_space,
-                    "`env`",
-                )
-                feed = self._env_source(self._envs, epochs, cut, on_envs)
-            cleanup.callback(feed.close)
-            checkpoints, position = None, Position()
-            if checkpoint_dir is not None:
-                checkpoints = Checkpoints(self, self._cluster, checkpoint_dir, self._fit_calls)
-                cleanup.enter_context(checkpoints.claimed())
-                position = checkpoints.restore(feed)
-            if not position.resumed:
-                position.epoch = initial_epoch
-            if seed is not None:
-                self._seed.assign(seed)
-            trainer = Trainer(self._engine, feed, validation, checkpoints, seconds)
-            history = trainer.run(position, callbacks, verbose)
-        self._fit_calls += 1
-        return history
+        raise NotImplementedError(f"{type(self).__name__} must define `compute_losses(batch, outputs)`.")
 
-    def evaluate(
-        self,
-        source: EnvLike | Episodes | tf.data.Dataset,
-        episodes: int | None = None,
-        *,
-        sequence_length: int | None = None,
-        batch_size: int | None = None,
-        burn_in: int | None = None,
-        seed: int | None = None,
-        verbose: int | str = 0,
-        return_dict: bool = True,
-    ) -> Logs:
-        """The logs that `fit` would give, without updates: nothing in the learner changes.
+    def prepare_batch(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
+        """Adds fields of its own to NumPy sequences `[W, T, ...]`, before the updates that draw on them."""
+        return arrays
 
-        Args:
-            source: `Episodes`, a dataset of batches, or an env.
-            episodes: For an env: how many to play; by default 20.
-            sequence_length: As in `fit`, like `batch_size`, `burn_in` and `seed`.
-            verbose: Whether to print the result.
-            return_dict: Must be true: the result is always a dict.
-        """
-        checks.one_of("return_dict", return_dict, [True])
-        cut = Cut(sequence_length, batch_size, burn_in)
-        self._get_ready()
-        if isinstance(source, Episodes | tf.data.Dataset):
-            arguments.refuse({"episodes": episodes}, "logs")
-            logs = self._test_on_log(source, cut)
-        else:
-            count = 20 if episodes is None else episodes
-            played = record(self.policy, source, count, seed=seed, greedy=self.plays_greedily)
-            logs = {
-                "episode_return": float(played.returns.mean()),
-                "episode_length": float(played.lengths.mean()),
-                "episodes": float(len(played)),
-                "reward_per_step": float(played.returns.sum() / played.num_steps),
-                **self._test_on_env(source, played, cut, checks.seed(seed)),
-            }
-        if checks.verbosity(verbose):
-            print(" - ".join(f"{name}: {value:.4g}" for name, value in logs.items()))
-        return logs
+    def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
+        """Sees NumPy steps before it first learns from them, for statistics. Count those that are `real`."""
 
-    def train_on_batch(self, batch: Mapping[str, Any]) -> Logs:
-        """Makes one update on a batch like those of `Episodes.to_dataset`, and returns its masked means."""
-        self._get_ready()
-        self._engine.set_metrics([])
-        logs = self._engine.learn(Minibatches(self.check_batch(batch)), scheduled=False)
-        return logs.result() | self._engine.metric_logs()
+    def before_updates(self, batch: Batch) -> dict[str, Tensor]:
+        """More fields `[W, T, ...]`, computed in the graph from all the sequences of one compiled call."""
+        return {}
 
-    def test_on_batch(self, batch: Mapping[str, Any]) -> Logs:
-        """`train_on_batch` without the update."""
-        self._get_ready()
-        return self._engine.test([Minibatches(self.check_batch(batch))])
+    def after_update(self, logs: TensorMetrics) -> None:
+        """Runs in the graph after each update that was applied, with its logs over all replicas."""
+
+    def should_stop(self, logs: TensorMetrics) -> Tensor:
+        """Whether to skip the remaining updates on these data, as PPO does once its KL is too large."""
+        return False
+
+    def learning_rate_factor(self, progress: float) -> float:
+        """What multiplies the learning rate once this share of a call to `fit` is done."""
+        if self._internals.settings.is_scheduled("learning_rate"):
+            return 1.0
+        return SCHEDULES[self.learning_rate_schedule](progress)
+
+    def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
+        """The optimiser that is used unless `compile` is given another."""
+        return keras.optimizers.Adam(learning_rate, epsilon=1e-6)
+
+    def chosen_settings(self) -> str:
+        """What the learner chose by itself, for `fit` to print."""
+        return ""
+
+    @property
+    def progress(self) -> float:
+        """The share of the present call to `fit` that is done. Read it outside the graph."""
+        return self._internals.settings.progress
+
+    # Keras' steps.
+
+    def train_step(self, batch: Batch) -> TensorMetrics:
+        """Makes one update, and returns its logs as scalars. It is traced, like `compute_losses`."""
+        gradients, logs = self.compute_gradients(batch)
+        return logs | self.apply_gradients(gradients)
+
+    def test_step(self, batch: Batch) -> TensorMetrics:
+        """The logs of a batch, without an update."""
+        return self._objectives(batch)[1]
+
+    def compute_gradients(self, batch: Batch) -> tuple[Gradients, TensorMetrics]:
+        """A list of `(gradient, variable)` pairs for each objective, and the logs."""
+        with tf.GradientTape(persistent=True) as tape:
+            objectives, logs = self._objectives(batch)
+            scaled = [self.optimizer.scale_loss(objective.value) for objective in objectives]
+        gradients = []
+        for loss, (_, only) in zip(scaled, objectives):
+            variables = self.trainable_variables if only is None else [v for v in only if v.trainable]
+            pairs = zip(tape.gradient(loss, variables), variables)
+            group = [(tf.convert_to_tensor(gradient), v) for gradient, v in pairs if gradient is not None]
+            if group:
+                gradients.append(group)
+        if not gradients:
+            raise ValueError(
+                "No trainable weight has a gradient. `compute_losses` must add a term whose weight is not 0, "
+                "and that is computed from `outputs` or from the learner's own layers in TensorFlow ops."
+            )
+        return gradients, logs
+
+    def apply_gradients(self, gradients: Gradients) -> TensorMetrics:
+        """Clips what `compute_gradients` gave, and applies it if it is finite. Logs `gradient_norm`."""
+        known = self._internals.optimized_variables
+        norm = optimizers.clip_and_apply(self.optimizer, gradients, self.max_gradient_norm, known)
+        return {"gradient_norm": norm}
 
     def check_batch(self, batch: Mapping[str, Any]) -> Arrays:
         """A user's batch as checked, dense NumPy arrays, padded to one of a few shapes."""
@@ -251,13 +208,60 @@ class Learner(LearnerModel):
         checked = checked_batch(net.gate, batch, self.batch_fields)
         if batch.get("state") is not None:
             checked["state"] = np.asarray(inputs.checked_state(batch["state"], net.state_size, checked))
-        self._shapes = self._shapes or ShapeBuckets()
         return self._shapes.pad(checked)
 
-    def load_checkpoint(self, checkpoint_dir: files.PathLike) -> None:
-        """Loads the weights and statistics of a run, to train on from them with other data or settings."""
-        self._ensure_built()
-        Checkpoints(self, self._cluster, checkpoint_dir, 0).load_weights()
+    def compile(
+        self,
+        optimizer: Any = None,
+        *,
+        metrics: Sequence[Any] | None = None,
+        run_eagerly: bool = False,
+        jit_compile: bool | str = "auto",
+        **others: Any,
+    ) -> None:
+        """Optional: sets how updates are made. It starts the optimiser afresh.
+
+        Args:
+            optimizer: A Keras optimiser or its name; by default `default_optimizer` at the learner's
+                `learning_rate`.
+            metrics: Keras metrics, over real steps. They compare the batch's actions with each choice's
+                probability, or with the greedy action where that is continuous.
+            run_eagerly: Whether to run without graphs, for debugging.
+            jit_compile: Whether to use XLA. "auto" does, unless it cannot compile one of your layers or would
+                be slower, as it is for convolutions on a CPU.
+        """
+        if others:
+            raise TypeError(
+                f"A learner's `compile` does not take `{next(iter(others))}`. For a loss of your own, "
+                "override `compute_losses`; for a stock Keras loss, use `policy.compile` and `policy.fit`."
+            )
+        checks.one_of("jit_compile", jit_compile, ["auto", True, False])
+        if metrics and self._internals.cluster.replicas > 1:
+            raise ValueError(
+                "`metrics` cannot be summed over replicas. Log the number as a loss term of weight 0."
+            )
+        mode: Mode = "auto" if jit_compile == "auto" else "xla" if jit_compile else "graph"
+        self._build_layers()
+        self._compile(optimizer, "eager" if run_eagerly else mode, metrics)
+        if metrics:
+            batch = example_batch(self)
+            self._update_metrics(batch, self.policy.network.unroll(batch))
+            self.reset_metrics()
+
+    def compute_loss(self, *_: Any, **__: Any) -> NoReturn:
+        """Not called: a learner's loss is a number for each step. Override `compute_losses`."""
+        raise NotImplementedError(_USE_COMPUTE_LOSSES)
+
+    def predict(self, *_: Any, **__: Any) -> NoReturn:
+        """Not a learner's job: it names the policy's methods that do it."""
+        raise NotImplementedError(
+            "A learner only trains. Use its `.policy`: `predict` or `unroll` for sequences, `act` for one "
+            "step, and `export` for serving."
+        )
+
+    __call__ = call = export = predict_on_batch = predict_step = predict
+
+    # Saving.
 
     def save(self, filepath: files.PathLike, overwrite: bool = True, **options: Any) -> None:
         """Writes the policy, settings, critics, optimiser and counters to a `.keras` file; not a replay."""
@@ -276,84 +280,187 @@ class Learner(LearnerModel):
         self._ensure_built()
         super().load_weights(filepath, skip_mismatch, **options)
 
-    def predict(self, *_: Any, **__: Any) -> NoReturn:
-        """Not a learner's job: it names the policy's methods that do it."""
-        raise NotImplementedError(
-            "A learner only trains. Use its `.policy`: `predict` or `unroll` for sequences, `act` for one "
-            "step, and `export` for serving."
-        )
+    def get_config(self) -> dict[str, Any]:
+        config = {**super().get_config(), "policy": keras.saving.serialize_keras_object(self.policy)}
+        config |= self._internals.settings.config()
+        overridden = type(self).get_config is not LearnerBase.get_config
+        for name in [] if overridden else _constructor_names(type(self)) - config.keys():
+            if not hasattr(self, name):
+                raise NotImplementedError(
+                    f"{type(self).__name__} cannot be saved, since its argument `{name}` is not kept. Store "
+                    f"it as `self.{name}`, or override `get_config`."
+                )
+            config[name] = keras.saving.serialize_keras_object(getattr(self, name))
+        return config
 
-    __call__ = call = export = predict_on_batch = predict_step = predict
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        config = cls._checked_config(config)
+        options = {k: keras.saving.deserialize_keras_object(v, custom_objects) for k, v in config.items()}
+        # A subclass may choose settings itself, and not take them.
+        taken = _constructor_names(cls)
+        others = [
+            name for name in options if name not in taken and isinstance(getattr(cls, name, None), Setting)
+        ]
+        later = {name: options.pop(name) for name in others}
+        if "name" not in taken:
+            del options["name"]
+        learner = cls(options.pop("policy"), **options)
+        for name, value in later.items():
+            setattr(learner, name, value)
+        learner._ensure_built()
+        return learner
 
-    def _adopt_optimizer(self, checkpoint_dir: files.PathLike) -> None:
-        """A stored run that began with Adam, the default of earlier releases, goes on with Adam."""
-        if not (self._has_default_optimizer and type(self.optimizer) is Muon):
-            return
-        name, stored_rate = stored_optimizer(checkpoint_dir, self._fit_calls) or ("", 0.0)
-        if name != "Adam":
-            return
-        if self.learning_rate == self._default_rate:
-            self.learning_rate = stored_rate
-        adam = LearnerModel.default_optimizer(self, self.learning_rate)
-        self._compile(adam, self._engine.mode, self._given_metrics())
+    def get_compile_config(self) -> dict[str, Any]:
+        mode = self._internals.mode
+        config = {
+            "optimizer": self.optimizer,
+            "metrics": self._internals.metrics,
+            "run_eagerly": mode == "eager",
+            "jit_compile": {"xla": True, "graph": False}.get(mode, "auto"),
+        }
+        return keras.saving.serialize_keras_object(config)
 
-    def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> Source:
-        raise NotImplementedError(
-            f"{type(self).__name__} cannot learn from envs. Subclass `OnPolicyLearner` or `OffPolicyLearner`."
-        )
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
 
-    def _test_on_env(self, env: EnvLike, played: Episodes, cut: Cut, seed: int) -> Logs:
-        return self._test_on_log(played, cut)
-
-    def _test_on_log(self, data: Episodes | tf.data.Dataset, cut: Cut) -> Logs:
-        arguments.check_learns_from(type(self), data, "logs")
-        return self._engine.test(
-            arguments.finite(log_source(self._context(), self, data, cut, "`source`"), "`source`").one_pass()
-        )
-
-    def _log_sources(
-        self, data: Episodes | tf.data.Dataset, epochs: int | None, cut: Cut, options: LogOptions
-    ) -> tuple[LogSource, Validation | None]:
-        held_out = options.validation_data
-        if options.validation_split is not None:
-            if held_out is not None or not isinstance(data, Episodes):
-                raise ValueError("`validation_split` needs `Episodes`, and cannot go with `validation_data`.")
-            data, held_out = data.split(checks.within("validation_split", options.validation_split, 0, 1))
-        source = log_source(self._context(), self, data, cut, "`source`")
-        validation = None
-        if held_out is not None:
-            what = "`validation_data`"
-            measured = log_source(self._context(), self, held_out, source.cut_for(held_out), what)
-            validation = Validation(
-                arguments.finite(measured, what), arguments.frequency(options.validation_freq)
+    def _compile(self, optimizer: Any, mode: Mode, metrics: Sequence[Any] | None) -> None:
+        internals, strategy = self._internals, framework.strategy_of(self)
+        is_made_by_user = not isinstance(optimizer, str | None)
+        if strategy and is_made_by_user and framework.strategy_of(optimizer) is not strategy:
+            raise ValueError("Make the optimiser under the same `strategy.scope()` as its learner.")
+        with self._scope():
+            keeps_default = self.compiled and optimizer is self.optimizer and internals.has_default_optimizer
+            internals.has_default_optimizer = optimizer is None or keeps_default
+            if optimizer is None:
+                optimizer = self.default_optimizer(self._internals.settings.read("learning_rate"))
+            # Weighted, so that padding can be left out by a weight of 0.
+            Storable.compile(
+                self,
+                optimizer,
+                weighted_metrics=list(metrics) if metrics else None,
+                run_eagerly=mode == "eager",
+                jit_compile=False,
+                auto_scale_loss=False,
             )
-        elif options.validation_freq is not None:
-            raise ValueError("`validation_freq` needs `validation_data` or `validation_split`.")
-        source.set_length(epochs, options.steps_per_epoch)
-        return source, validation
+            if not self.optimizer.built:
+                self.optimizer.build(self.trainable_variables)
+        internals.mode, internals.metrics = mode, metrics
+        internals.optimized_variables = list(self.trainable_variables)
 
-    def _context(self) -> Context:
-        def count_env_steps(steps: int) -> int:
-            self._env_steps.value.assign_add(np.int64(steps), read_value=False)
-            return self.env_steps
+    def _ensure_built(self) -> None:
+        """Builds the layers that a subclass made after this constructor, and tells the optimiser of them."""
+        self._build_layers()
+        internals = self._internals
+        known = set(map(id, internals.optimized_variables))
+        has_new = any(id(variable) not in known for variable in self.trainable_variables)
+        if has_new and internals.has_default_optimizer and not self.optimizer.iterations.numpy():
+            rate = optimizers.learning_rate(self.optimizer)
+            self._compile(None, internals.mode, internals.metrics)
+            self.optimizer.learning_rate = rate
 
-        engine = self._engine
-        return Context(
-            type(self).__name__, self.policy, self._cluster, engine.mode, engine.rng, count_env_steps
+    def _build_layers(self) -> None:
+        """Runs the losses once on made-up data, if any of the learner's own layers has no weights yet."""
+
+        def unbuilt() -> list[keras.layers.Layer]:
+            return [layer for layer in self.layers if not layer.built]
+
+        if unbuilt() and type(self).compute_losses is not LearnerBase.compute_losses:
+            with self._scope():
+                batch = example_batch(self)
+                self.compute_losses(batch, self.policy.network.unroll(batch))
+        if unbuilt() and type(self).train_step is not LearnerBase.train_step:
+            raise ValueError(
+                f"The layer {unbuilt()[0].name!r} is not built, and `compute_losses` does not call it. Build "
+                "it in the constructor, with `layer.build(input_shape)`, so that the optimiser knows its "
+                "weights."
+            )
+
+    def _check_overrides(self) -> None:
+        if type(self).compute_loss is not LearnerBase.compute_loss:
+            raise TypeError(f"{type(self).__name__} overrides `compute_loss`. {_USE_COMPUTE_LOSSES}")
+        if type(self).train_step is not LearnerBase.train_step and self._internals.cluster.replicas > 1:
+            raise TypeError(
+                f"{type(self).__name__} overrides `train_step`, which cannot be split among replicas. "
+                "Override `compute_losses`, `compute_gradients` or `apply_gradients` instead."
+            )
+
+    def _objectives(self, batch: Batch) -> tuple[list[Objective], TensorMetrics]:
+        outputs = self.policy.network.unroll(batch)
+        losses = self.compute_losses(batch, outputs)
+        if not isinstance(losses, Losses):
+            raise TypeError(
+                f"`compute_losses` returned {losses!r:.80}: expected `Losses().add(name, values)`, with "
+                "values of shape [B, T]."
+            )
+        objectives, logs = losses.reduce(batch["loss_mask"], layer_losses(self))
+        if self._internals.metrics:
+            self._update_metrics(batch, outputs)
+        return objectives, logs if losses.priorities is None else {**logs, PRIORITIES: losses.priorities}
+
+    def _update_metrics(self, batch: Batch, outputs: Unrolled) -> None:
+        def steps(tree: Any) -> Any:
+            return tf.nest.map_structure(lambda x: tf.reshape(x, [-1, *x.shape[2:]]), tree)
+
+        distribution = outputs.distribution.given(batch["actions"])
+        actions, predicted = target(distribution, batch["actions"]), prediction(distribution)
+        self.compute_metrics(
+            None, steps(actions), steps(predicted), steps(tf.cast(batch["loss_mask"], tf.float32))
         )
 
-    def _get_ready(self) -> None:
-        self._check_overrides()
-        self._ensure_built()
-        self._engine.refresh()
-        if self._reviewed:
-            return
-        self._reviewed = True
-        warn_of_troubles(self.policy.network)
-        device = devices.of(self.policy)
-        if device is not None and devices.is_host(device) and not devices.is_host(tf.identity(0.0).device):
-            warnings.warn(
-                "The policy's weights are on the CPU, so it trains there. To train on the accelerator, make "
-                "the policy and its learner under the same `tf.device` as `fit`.",
-                stacklevel=3,
-            )
+    def _scope(self) -> contextlib.AbstractContextManager[Any]:
+        strategy = framework.strategy_of(self)
+        return strategy.scope() if strategy else contextlib.nullcontext()
+
+    def _counter(self, start: int) -> keras.Variable:
+        value = np.array(start, np.int64)
+        return self.add_weight(shape=(), initializer=lambda *_, **__: value, dtype="int64", trainable=False)
+
+    def _key_order(self) -> list[str]:
+        return self.policy.network.interface.key_order
+
+
+def internals_of(learner: LearnerBase) -> Internals:
+    """A function and not an attribute, since a learner's public names are kept for ever."""
+    return vars(learner)["_internals"]
+
+
+def generator_for(learner: LearnerBase, *stream: int) -> np.random.Generator:
+    """Random numbers that follow from the learner's seed and counters, which checkpoints hold."""
+    internals = internals_of(learner)
+    counters = (internals.seed, internals.env_steps, learner.optimizer.iterations)
+    return np.random.default_rng([*(int(tensors.read(counter)) for counter in counters), *stream])
+
+
+def example_batch(learner: LearnerBase) -> Batch:
+    """A small batch of padding values, on which a step can run before there are data."""
+    arrays = trees.map_tree(np.asarray, learner.policy.network.gate.padding_batch(2, 3))
+    flags = np.zeros((2, 3), bool)
+    arrays |= {"loss_mask": ~flags, "terminated": flags, "truncated": flags}
+    arrays |= {"rewards": np.zeros((2, 3), np.float32), "previous_action": arrays["actions"]}
+    prepared = learner.prepare_batch(_ZeroFilledBatch(arrays), np.random.default_rng(0))
+    return _ZeroFilledBatch(trees.map_tree(tf.convert_to_tensor, prepared))
+
+
+class _ZeroFilledBatch(Batch):
+    """Gives zeros `[B, T]` for any field that only real data would hold."""
+
+    def __missing__(self, name: str) -> np.ndarray:  # type: ignore[override]
+        return np.zeros(self["mask"].shape, np.float32)
+
+
+_USE_COMPUTE_LOSSES = (
+    "A learner never calls that: override `compute_losses(batch, outputs)`, which gives `Losses`."
+)
+
+
+def _constructor_names(kind: type) -> set[str]:
+    """The named arguments of a learner's constructor, and of its bases' as far as `**options` reach."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if "__init__" in vars(base):
+            parameters = list(inspect.signature(vars(base)["__init__"]).parameters.values())[2:]
+            names |= {one.name for one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+            if all(one.kind != one.VAR_KEYWORD for one in parameters):
+                break
+    return names

@@ -1,8 +1,9 @@
-"""The base of learners that train on a replay, on logs, or on both."""
+"""Off-policy learning: the base class of such learners, and their source, which fills a replay."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import keras
@@ -10,44 +11,31 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy import returns
-from tfrnnpolicy._internal import framework, tensors
-from tfrnnpolicy._internal.storable import refresh_constants
+from tfrnnpolicy._internal import checks, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy._internal.versions import AddedState
 from tfrnnpolicy.data.batch import Arrays, Steps
-from tfrnnpolicy.data.replay import Replay
+from tfrnnpolicy.data.replay import Replay, new_replay
 from tfrnnpolicy.distributions import ActionDistribution
-from tfrnnpolicy.encoders.normalizer import Normalizer
 from tfrnnpolicy.envs.batch import EnvBatch
-from tfrnnpolicy.network import copies, network
+from tfrnnpolicy.network import frozen, network
+from tfrnnpolicy.policy.adapting import all_steps, checked_store
 from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.training.learner import Learner
+from tfrnnpolicy.training.fit import Learner
+from tfrnnpolicy.training.learner import internals_of
+from tfrnnpolicy.training.metrics import TensorMetrics
+from tfrnnpolicy.training.minibatches import BatchSizes
+from tfrnnpolicy.training.reward_statistics import RewardScale
 from tfrnnpolicy.training.settings import Number, Setting
-from tfrnnpolicy.training.sources.base import Cut, EnvOptions
-from tfrnnpolicy.training.sources.replay import ReplaySource
-from tfrnnpolicy.training.updates import TensorLogs
+from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Minibatches, Outcome, State
+from tfrnnpolicy.training.sources.envs import EnvOptions, EnvSource
+from tfrnnpolicy.training.targets import Targets
 
-_Pairs = list[tuple[keras.Variable, keras.Variable]]
-
-
-class RewardScale(AddedState):
-    """One over the root mean square of the rewards that were not 0, so that rare rewards of 1 stay 1."""
-
-    since_version = 2
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.adapts = self.add_state(1, in_older_files=0)
-        self.totals = self.add_state([0, 0], dtype="float64")  # their count, and the sum of their squares
-        self.factor = self.add_state(1)
-
-    def update(self, rewards: np.ndarray) -> None:
-        paid = rewards[rewards != 0].astype(np.float64)
-        if len(paid) and tensors.read(self.adapts):
-            count, squares = totals = tensors.read(self.totals) + [len(paid), np.square(paid).sum()]
-            self.totals.value.assign(totals, read_value=False)
-            self.factor.value.assign(np.float32(np.sqrt(count / squares)), read_value=False)
+_STEPS_PER_ROUND = 128
+# Keeps a sequence without error from never being drawn again. Errors are in the units of scaled rewards.
+_LEAST_PRIORITY = 1e-4
+# A step of every env, and the final inputs of any episodes that it truncated.
+_Step = tuple[Steps, Steps | None]
 
 
 class OffPolicyLearner(Learner):
@@ -82,6 +70,7 @@ class OffPolicyLearner(Learner):
     lookahead = 1
     learns_from: ClassVar[Sequence[str]] = ("envs", "logs")
     stored_state = False
+    _default_sizes: ClassVar[Mapping[str, int]] = {"sequence_length": 32, "batch_size": 32, "burn_in": 8}
 
     updates_per_step = Setting.number(1e-9)
     replay_capacity = Setting.whole("env steps", fixed=True)
@@ -124,10 +113,11 @@ class OffPolicyLearner(Learner):
             max_gradient_norm=max_gradient_norm,
             name=name,
         )
-        if self._cluster.replicas > 1:
+        replicas = self._internals.cluster.replicas
+        if replicas > 1:
             raise ValueError(
-                f"{type(self).__name__} trains on one replica, and this strategy has "
-                f"{self._cluster.replicas}. Make it outside `strategy.scope()`, or use PPO, BC or MARWIL."
+                f"{type(self).__name__} trains on one replica, and this strategy has {replicas}. Make it "
+                "outside `strategy.scope()`, or use PPO, BC or MARWIL."
             )
         self.updates_per_step = updates_per_step
         self.replay_capacity = replay_capacity
@@ -143,7 +133,7 @@ class OffPolicyLearner(Learner):
         self.overlap = overlap
         self._reward_scale = RewardScale()
         self._replay: Replay | None = None
-        self._targets = _Targets()
+        self._targets = Targets()
 
     @property
     def reward_scale(self) -> Tensor:
@@ -189,44 +179,171 @@ class OffPolicyLearner(Learner):
         self._targets.share_statistics()
         return {**arrays, "loss_mask": returns.has_target(arrays)}
 
-    def after_update(self, logs: TensorLogs) -> None:
-        for target, source in self._targets.weights:
-            if source.trainable:
-                target.assign_add(tf.cast(self.target_rate, target.dtype) * (source - target))
+    def after_update(self, logs: TensorMetrics) -> None:
+        self._targets.move(self.target_rate)
 
-    def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> ReplaySource:
-        source = ReplaySource(self._context(), self, self._replay, envs, epochs, cut, options)
-        self._replay = source.replay
+    def _env_source(
+        self, envs: EnvBatch, epochs: int | None, sizes: BatchSizes, options: EnvOptions
+    ) -> ReplaySource:
+        chosen = dict(self._default_sizes)
+        if self._replay is not None:
+            chosen |= {"sequence_length": self._replay.sequence_length, "burn_in": self._replay.burn_in}
+        chosen |= {name: size for name, size in vars(sizes).items() if size is not None}
+        batch_size = checks.whole("batch_size", chosen["batch_size"], "sequences")
+        sequence_length = checks.whole("sequence_length", chosen["sequence_length"], "time steps")
+        burn_in = checks.whole("burn_in", chosen["burn_in"], "time steps", 0)
+        replay = self._replay_for(envs.num_envs, sequence_length, burn_in)
+        source = ReplaySource(self, replay, envs, epochs, batch_size, options)
+        self._replay = replay
         return source
 
-
-class _Targets:
-    """Target networks' weights, each with the one that it follows; held where Keras does not track them."""
-
-    def __init__(self) -> None:
-        self.weights: _Pairs = []
-        self._statistics: _Pairs = []
-        self._layers: list[keras.layers.Layer] = []
-
-    def add(self, target: keras.layers.Layer, source: keras.layers.Layer) -> None:
-        pairs = [(ours, theirs) for theirs, ours in copies.paired_weights(source, target)]
-        if not pairs:
+    def _replay_for(self, num_envs: int, sequence_length: int, burn_in: int) -> Replay:
+        """The replay of the last call to `fit`, if that has steps in it; or else a new one."""
+        held, net = self._replay, self.policy.network
+        if held is not None and len(held):
+            if (sequence_length, burn_in) != (held.sequence_length, held.burn_in):
+                raise ValueError(
+                    f"The replay is already cut with `sequence_length` and `burn_in` "
+                    f"{held.sequence_length, held.burn_in}, got {sequence_length, burn_in}. Keep them, or "
+                    "make a new learner around the same policy."
+                )
+            return held
+        capacity = self.replay_capacity
+        least = 2 * num_envs * (burn_in + sequence_length + self.lookahead + 1)
+        if capacity < least:
             raise ValueError(
-                f"The target {target.name!r} must be built, with the weights' shapes of its source."
+                f"`replay_capacity` counts env steps: {capacity:,} cannot hold two sequences from each of "
+                f"{num_envs} envs. Make it at least {least:,}, or lower `sequence_length` or `num_envs`."
             )
-        self.weights += pairs
-        self._layers.append(target)
-        for ours, theirs in zip(framework.sublayers(target), framework.sublayers(source)):
-            if isinstance(ours, Normalizer):
-                self._statistics += zip(ours.weights, theirs.weights)
+        state_size = net.state_size if self.stored_state else 0
+        return new_replay(net.interface, capacity, sequence_length, burn_in, self.lookahead, state_size)
 
-    def catch_up(self) -> None:
-        for target, source in self.weights:
-            target.assign(source)
-        for layer in self._layers:
-            refresh_constants(layer)
 
-    def share_statistics(self) -> None:
-        """Statistics are not learned, and a lagging copy of them would be in the wrong units."""
-        for target, source in self._statistics:
-            target.value.assign(source.value, read_value=False)
+class ReplaySource(EnvSource):
+    """Each round adds a few steps of every env to the replay, and makes the updates that they have earned."""
+
+    learner: OffPolicyLearner
+
+    def __init__(
+        self,
+        learner: OffPolicyLearner,
+        replay: Replay,
+        envs: EnvBatch,
+        epochs: int | None,
+        batch_size: int,
+        options: EnvOptions,
+    ):
+        net = learner.policy.network
+        self.replay = replay
+        self.batch_size = batch_size
+        self.sequence_length = replay.sequence_length
+        self.choose = learner.explore
+        self.prefill = None
+        if options.prefill is not None:
+            self.prefill = checked_store(net.interface, options.prefill, "`prefill`")
+        self._fresh_state = np.asarray(net.initial_state(1))[0] if learner.stored_state else None
+        self._updates_owed = 0.0
+        self._cache: frozen.FeatureCache | None = None
+        super().__init__(learner, envs, max(_STEPS_PER_ROUND // envs.num_envs, 1), epochs, options)
+
+    def describe(self) -> str:
+        return (
+            f"{super().describe()}\nAfter {self.learner.warmup_steps:,} env steps, one update every "
+            f"{1 / self.learner.updates_per_step:.4g}, on {self.batch_size} sequences of "
+            f"{self.replay.sequence_length} steps with {self.replay.burn_in} of burn-in, from a replay of "
+            f"{self.replay.capacity:,} steps."
+        )
+
+    def start(self, epoch: int, resumed: bool) -> int:
+        first = super().start(epoch, resumed)
+        if self.prefill is not None and not (resumed and len(self.replay)):
+            self.replay.add_episodes(self.prefill)
+            if not resumed:
+                normalizer = self.learner.policy.network.normalizer
+                normalizer.adapt(all_steps(self.prefill), observations=normalizer.is_fresh, actions=False)
+                for steps, real in all_steps(self.prefill):
+                    self.learner.observe(steps, real)
+        self.replay.begin(self.envs.num_envs)
+        return first
+
+    def rounds(self, epoch: int) -> Iterator[Iterable[Minibatches]]:
+        net = self.learner.policy.network
+        self._cache = frozen.renewed(self._cache, net, internals_of(self.learner).mode, self.replay.capacity)
+        return super().rounds(epoch)
+
+    def get_state(self) -> State:
+        kept = {"replay": self.replay.to_arrays()} if self.learner.checkpoint_replay else {}
+        return super().get_state() | kept
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        if "replay" in state and not len(self.replay):
+            self.replay.from_arrays(state["replay"])
+
+    def _collect_and_learn(self, restarted: bool) -> Iterator[Minibatches]:
+        learner, net = self.learner, self.learner.policy.network
+        if restarted:
+            self.replay.begin(self.envs.num_envs)
+        warming_up = self.replay.written < learner.warmup_steps
+        at_random = warming_up and not self.learner.policy.is_trained
+        self.collector.extras = learner.exploration_inputs(self.envs.num_envs, at_random)
+        self.collector.noise.horizon = learner.noise_horizon
+        collected: list[_Step] = []
+        if learner.overlap and self._updates_owed >= self._updates_at_once():
+            # The updates that the round before has earned run beside this one's steps.
+            self.collector.take_snapshot()
+            yield from self._earned_updates(lambda: collected.extend(self._steps()))
+        taken = self._store(collected or list(self._steps()))
+        net.normalizer.update(taken, taken["mask"])
+        learner.observe(taken, taken["mask"])
+        steps = int(taken["mask"].sum())
+        if not warming_up:
+            self._updates_owed += steps * learner.updates_per_step
+        if not learner.overlap or self._is_last_round(steps):
+            yield from self._earned_updates(None)
+        self._count_round(taken, self._take_episodes(), {})
+
+    def _updates_at_once(self) -> int:
+        return int(np.clip(self.stride * self.learner.updates_per_step, 1, UPDATES_PER_CALL))
+
+    def _earned_updates(self, meanwhile: Callable[[], None] | None) -> Iterator[Minibatches]:
+        at_once = self._updates_at_once()
+        while self._updates_owed >= at_once:
+            self._updates_owed -= at_once
+            yield dataclasses.replace(self._drawn(at_once), meanwhile=meanwhile)
+            meanwhile = None
+
+    def _steps(self) -> Iterator[_Step]:
+        for record in self.collector.steps(self.length):
+            truncated = record["truncated"]
+            yield record, self.collector.envs.final_inputs(truncated) if truncated.any() else None
+
+    def _store(self, steps: list[_Step]) -> Steps:
+        for record, finals in steps:
+            self.replay.add(
+                record, finals, None if self._fresh_state is None else np.asarray(record["state"])
+            )
+        names = ("observations", "actions", "rewards", "terminated", "truncated", "mask")
+        return trees.concatenate([{name: record[name] for name in names} for record, _ in steps])
+
+    def _drawn(self, updates: int) -> Minibatches:
+        replay, exponent = self.replay, self.learner.priority_exponent
+        drawn = replay.sample(updates * self.batch_size, self.rng)
+        windows = replay.batch(drawn, self._fresh_state, numbered=self._cache is not None)
+        windows = frozen.with_features(windows, self._cache)
+        rows = np.arange(len(drawn)).reshape(updates, -1)
+        if not exponent:
+            return Minibatches(windows, rows, replay.burn_in)
+        weights = replay.priorities.weights(drawn[rows], self.learner.importance_exponent)
+        windows["weights"] = np.broadcast_to(weights.reshape(-1, 1), windows["mask"].shape).copy()
+
+        def set_priorities(outcome: Outcome) -> None:
+            if outcome.priorities is None:
+                raise ValueError(
+                    f"`priority_exponent` is {exponent:g}, and the update gave no priorities. Set "
+                    "`losses.priorities` in `compute_losses`, or `priority_exponent=0`."
+                )
+            errors = outcome.priorities[: outcome.updates].reshape(-1)
+            replay.priorities.set(drawn[: len(errors)], (errors + _LEAST_PRIORITY) ** exponent)
+
+        return Minibatches(windows, rows, replay.burn_in, set_priorities)

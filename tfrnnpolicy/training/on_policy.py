@@ -1,27 +1,32 @@
-"""The base of learners that train on the rollout that they have just collected."""
+"""On-policy learning: the base class of such learners, and their source of rollouts."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from tfrnnpolicy._internal import checks, tensors
+from tfrnnpolicy._internal import checks, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.encoders.statistics import Moments, Summary
 from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.training.learner import Learner
-from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.fit import Learner
+from tfrnnpolicy.training.metrics import Metrics
+from tfrnnpolicy.training.minibatches import BatchSizes, RolloutWindows, shuffled_rows
 from tfrnnpolicy.training.reward_statistics import RewardStatistics
 from tfrnnpolicy.training.settings import Number, Setting
-from tfrnnpolicy.training.sources.base import Cut, EnvOptions
-from tfrnnpolicy.training.sources.rollouts import RolloutSource
+from tfrnnpolicy.training.sources.base import Minibatches, Outcome
+from tfrnnpolicy.training.sources.envs import EnvOptions, EnvSource
 
 
 class OnPolicyLearner(Learner):
@@ -98,7 +103,7 @@ class OnPolicyLearner(Learner):
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
         ended = steps["terminated"] | steps["truncated"]
-        self._reward_statistics.count_episodes(ended[real], self._cluster.total)
+        self._reward_statistics.count_episodes(ended[real], self._internals.cluster.total)
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
         """More fields for the batches, NumPy `[N, T, ...]`, from `Collector.collect(packed=True)`.
@@ -114,7 +119,7 @@ class OnPolicyLearner(Learner):
 
     def scaled_rewards(self, rollout: Arrays, discount: float) -> np.ndarray:
         """The rewards `[N, T]` over the discounted return's running deviation. Call it once a rollout."""
-        statistics, total = self._reward_statistics, self._cluster.total
+        statistics, total = self._reward_statistics, self._internals.cluster.total
         rewards = rollout["rewards"]
         if self.centers_rewards:
             rewards, typical_reward = statistics.centered(rollout, discount, total)
@@ -134,7 +139,7 @@ class OnPolicyLearner(Learner):
 
     def mean_and_deviation(self, values: np.ndarray, mask: np.ndarray) -> tuple[float, float]:
         """The mean and the standard deviation of `values`, `[N, T]`, on the real steps of all workers."""
-        seen = Summary.empty(()).including(values[mask], self._cluster.total)
+        seen = Summary.empty(()).including(values[mask], self._internals.cluster.total)
         return float(seen.mean), float(np.sqrt(seen.variance))
 
     def _discounted_sums(self, rewards: np.ndarray, rollout: Arrays, discount: float) -> np.ndarray:
@@ -149,24 +154,149 @@ class OnPolicyLearner(Learner):
         self._running_returns = latest
         return sums[rollout["mask"]]
 
-    def _env_source(self, envs: EnvBatch, epochs: int | None, cut: Cut, options: EnvOptions) -> RolloutSource:
-        if self.overlap and self._cluster.replicas > 1:
+    def _env_source(
+        self, envs: EnvBatch, epochs: int | None, sizes: BatchSizes, options: EnvOptions
+    ) -> RolloutSource:
+        if self.overlap and self._internals.cluster.replicas > 1:
             raise ValueError(
                 "`overlap` cannot be used with several replicas. Leave it out, or use `workers`."
             )
-        return RolloutSource(self._context(), self, envs, epochs, cut, options)
+        return RolloutSource(self, envs, epochs, sizes, options)
 
-    def _test_on_env(self, env: EnvLike, played: Episodes, cut: Cut, seed: int) -> Logs:
+    def _test_on_env(self, env: EnvLike, played: Episodes, sizes: BatchSizes, seed: int) -> Metrics:
         """The losses need a rollout, whose processing may change statistics that are then put back."""
         before = [(weight, weight.numpy()) for weight in self.non_trainable_weights]
         running_returns = self._running_returns
-        context = dataclasses.replace(self._context(), rng=lambda *_: np.random.default_rng(seed))
         try:
             with opened(env, None, self.default_num_envs) as envs:
-                source = RolloutSource(context, self, envs, None, cut, EnvOptions(env_steps=1))
-                source.start(0, False)
-                return self._engine.test([source.minibatches()[1]])
+                source = RolloutSource(self, envs, None, sizes, EnvOptions(env_steps=1))
+                source.open_collector(np.random.default_rng(seed))
+                _, minibatches = source.minibatches(source.collect())
+                return self._updater.test([minibatches])
         finally:
             self._running_returns = running_returns
             for weight, value in before:
                 weight.assign(value)
+
+
+class _Collected(NamedTuple):
+    sequences: RolloutWindows
+    rollout: Arrays
+    episodes: list[Finished]
+
+
+class RolloutSource(EnvSource):
+    """Each round collects a rollout with the present weights, and makes a few passes over it."""
+
+    learner: OnPolicyLearner
+
+    def __init__(
+        self,
+        learner: OnPolicyLearner,
+        envs: EnvBatch,
+        epochs: int | None,
+        sizes: BatchSizes,
+        options: EnvOptions,
+    ):
+        name = type(learner).__name__
+        if options.prefill is not None:
+            raise ValueError(
+                f"`prefill` needs a replay, and {name} has none. Train with BC first, or use SAC or R2D2."
+            )
+        self.sizes = sizes
+        self.sequences = RolloutWindows(name, envs.num_envs, learner.rollout_length, sizes)
+        self.sequence_length = self.sequences.span
+        self._next: _Collected | None = None  # with `overlap`, the rollout collected during the last updates
+        self._has_stopped_early = False
+        super().__init__(learner, envs, learner.rollout_length, epochs, options)
+
+    def describe(self) -> str:
+        sequences = self.sequences
+        return (
+            f"{super().describe()}\nEach is followed by {self.learner.update_epochs} pass(es) of "
+            f"{-(-sequences.count // sequences.batch_size)} update(s), on {sequences.batch_size} sequences "
+            f"of {sequences.span} steps{' from each worker' if self.cluster.workers > 1 else ''}."
+        )
+
+    def logs(self) -> Metrics:
+        logs = {**super().logs(), "stopped_early": self._ratio("stopped", "rollouts")}
+        if "target" in self.sums:
+            unexplained, spread = (self._variance(name) for name in ("error", "target"))
+            logs["explained_variance"] = 1 - unexplained / spread if spread > 0 else math.nan
+        return logs
+
+    def _collect_and_learn(self, restarted: bool) -> Iterator[Minibatches]:
+        collected, self._next = self._next or self.collect(), None
+        rollout, minibatches = self.minibatches(collected)
+        real = rollout["mask"]
+        if self.learner.overlap and not self._is_last_round(int(real.sum())):
+            self.collector.take_snapshot()
+            minibatches = dataclasses.replace(minibatches, meanwhile=self._collect_next)
+        yield minibatches
+        # Only now, or the first update would not see what acting saw.
+        self.learner.policy.network.normalizer.update(rollout, real, self.cluster.total)
+        sums = {"rollouts": 1.0, "stopped": float(self._has_stopped_early), **_value_sums(rollout)}
+        self._count_round(rollout, collected.episodes, sums)
+
+    def collect(self) -> _Collected:
+        """Plays one rollout."""
+        learner = self.learner
+        if learner.rollout_length != self.sequences.length:
+            name = type(learner).__name__
+            self.sequences = RolloutWindows(name, self.envs.num_envs, learner.rollout_length, self.sizes)
+        self.collector.noise.horizon = learner.noise_horizon
+        rollout = self.collector.collect(self.sequences.length, self.sequences.starts, packed=True)
+        return _Collected(self.sequences, rollout, self._take_episodes())
+
+    def minibatches(self, collected: _Collected) -> tuple[Arrays, Minibatches]:
+        """The rollout with the fields that `process_rollout` adds, and the updates on it."""
+        learner, (sequences, rollout, _) = self.learner, collected
+        states = rollout.pop("state")
+        learner.observe(rollout, rollout["mask"])
+        rollout |= _checked_fields(learner.process_rollout(dict(rollout)), rollout["mask"].shape)
+        windows = sequences.cut_from(rollout)
+        windows["state"] = states.reshape(sequences.count, -1)
+        rows = shuffled_rows(sequences.count, sequences.batch_size, learner.update_epochs, self.rng)
+        report = functools.partial(self._note_outcome, len(rows))
+        return rollout, Minibatches(windows, rows, sequences.burn_in, report)
+
+    def _collect_next(self) -> None:
+        self._next = self.collect()
+
+    def _note_outcome(self, planned_updates: int, outcome: Outcome) -> None:
+        self._has_stopped_early = outcome.updates < planned_updates
+
+    def _variance(self, name: str) -> float:
+        return self._ratio(f"{name} squared", "steps") - self._ratio(name, "steps") ** 2
+
+
+def _value_sums(rollout: Arrays) -> Metrics:
+    """The sums over real steps from which `explained_variance` is computed."""
+    if "value_targets" not in rollout:
+        return {}
+    real = rollout["mask"]
+    targets = rollout["value_targets"][real].astype(np.float64)
+    sums: Metrics = {}
+    for name, values in (("target", targets), ("error", targets - rollout["value"][real])):
+        # Not `dot`, after which BLAS threads spin on the core that the updates need.
+        sums |= {name: values.sum(), f"{name} squared": np.square(values).sum()}
+    return sums
+
+
+def _checked_fields(fields: object, shape: tuple[int, ...]) -> Arrays:
+    """What `process_rollout` gave, with its floats in float32."""
+    if not isinstance(fields, dict):
+        raise TypeError(f"`process_rollout` returned {fields!r:.80}: expected a dict of arrays [N, T, ...].")
+
+    def checked(name: str, value: object) -> np.ndarray:
+        array = np.asarray(value)
+        if array.shape[:2] != shape:
+            raise ValueError(
+                f"`process_rollout` gave {name!r} of shape {list(array.shape)}: expected the rollout's "
+                f"leading axes, {list(shape)}."
+            )
+        return array.astype(np.float32, copy=False) if array.dtype.kind == "f" else array
+
+    return {
+        name: trees.map_tree(lambda part, name=name: checked(name, part), x) for name, x in fields.items()
+    }

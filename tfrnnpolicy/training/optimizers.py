@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal import fingerprints, tensors
 from tfrnnpolicy._internal.tensors import Tensor
 
 Optimizer: TypeAlias = keras.optimizers.Optimizer
@@ -37,6 +37,17 @@ def learning_rate(optimizer: Optimizer) -> float:
     """The present rate; of a `MultiOptimizer`, that of its first part."""
     rate = innermost(optimizer)[0].learning_rate
     return float(tensors.read(rate) if isinstance(rate, keras.Variable) else rate)
+
+
+def stock_options(optimizer: Optimizer) -> Hashable | None:
+    """The class and the options of a plain, stock optimiser; None if those do not say all that it does."""
+    is_plain = innermost(optimizer) == [optimizer] and rate_variables(optimizer)
+    # Weight decay can exclude variables, which its config does not show.
+    if not (is_plain and fingerprints.is_stock(optimizer)) or optimizer.weight_decay:
+        return None
+    kind: type = type(optimizer)
+    options = {name: x for name, x in optimizer.get_config().items() if name not in ("name", "learning_rate")}
+    return kind, repr(options)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""What an on-policy learner knows of its recent rollouts: how long episodes last, and how rewards vary."""
+"""The statistics by which learners scale their rewards, and choose their horizon."""
 
 from __future__ import annotations
 
@@ -72,3 +72,22 @@ def _update_means(state: keras.Variable, samples: list[np.ndarray], total: Total
         means = [mean + rate * (summed / steps - mean) for mean, summed in zip(means, sums)]
         state.value.assign(np.array([rollouts + 1, *means]), read_value=False)
     return [float(mean) for mean in means]
+
+
+class RewardScale(AddedState):
+    """One over the root mean square of the rewards that were not 0, so that rare rewards of 1 stay 1."""
+
+    since_version = 2
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.adapts = self.add_state(1, in_older_files=0)
+        self.totals = self.add_state([0, 0], dtype="float64")  # their count, and the sum of their squares
+        self.factor = self.add_state(1)
+
+    def update(self, rewards: np.ndarray) -> None:
+        paid = rewards[rewards != 0].astype(np.float64)
+        if len(paid) and tensors.read(self.adapts):
+            count, squares = totals = tensors.read(self.totals) + [len(paid), np.square(paid).sum()]
+            self.totals.value.assign(totals, read_value=False)
+            self.factor.value.assign(np.float32(np.sqrt(count / squares)), read_value=False)

@@ -11,9 +11,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy.training import optimizers
 
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
 # A number; a function of the share of `fit` that is done; or a Keras schedule of the updates made.
@@ -22,6 +25,13 @@ Number = float | Callable[[float], float]
 Check = Callable[[str, Any], Any]
 # Computes a setting from the learner that declares it.
 Rule = Callable[[Any], float]
+
+# What multiplies the learning rate, by the share of `fit` that is done.
+SCHEDULES = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1.0 - done,
+    "cosine": lambda done: 0.5 + 0.5 * math.cos(math.pi * done),
+}
 
 
 class Setting:
@@ -87,6 +97,27 @@ class Setting:
         if value is None and self._automatic is not None:
             value = _AutomaticSchedule(self._automatic, learner)
         _values_of(learner).write(self, value)
+
+
+class LearningRate(Setting):
+    """Reads and sets the optimiser's base rate."""
+
+    def __get__(self, learner: Any, owner: type | None = None) -> Any:
+        given = super().__get__(learner, owner)
+        if learner is None or not learner.compiled or tf.is_tensor(given):
+            return given
+        present = optimizers.learning_rate(learner.optimizer)
+        return given if np.float32(given) == present else present
+
+    def __set__(self, learner: Any, value: Number) -> None:
+        rates = optimizers.rate_variables(learner.optimizer) if learner.compiled else None
+        if rates == []:
+            raise AttributeError(
+                "The optimiser's rate follows a Keras schedule of its own. To change it, `compile` a new one."
+            )
+        super().__set__(learner, value)
+        for rate in rates or ():
+            rate.assign(super().__get__(learner))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,4 +215,4 @@ class SettingValues:
 
 
 def _values_of(learner: Any) -> SettingValues:
-    return vars(learner)["_settings"]
+    return vars(learner)["_internals"].settings

@@ -1,91 +1,149 @@
-"""Running a learner's `train_step`, many times in one compiled call."""
+"""Compiles a learner's `train_step` and runs it on minibatches, many updates in one call."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import devices, fingerprints, framework, trees
 from tfrnnpolicy._internal.cluster import outside_scope
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode, shapes_of
-from tfrnnpolicy._internal.sharing import Design
+from tfrnnpolicy._internal.sharing import TraceKey
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Batch
-from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.policy.policy import acting_of
+from tfrnnpolicy.training import optimizers
 from tfrnnpolicy.training.agreement import agreement
-from tfrnnpolicy.training.means import RunningMeans
-from tfrnnpolicy.training.optimizers import Gradients
-from tfrnnpolicy.training.settings import SettingValues
+from tfrnnpolicy.training.critic import sync_copied_layers
+from tfrnnpolicy.training.layer_losses import needs_real_rows
+from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
+from tfrnnpolicy.training.metrics import (
+    MOST_METRICS,
+    PRIORITIES,
+    KerasMetrics,
+    Metrics,
+    RunningMeans,
+    TensorMetrics,
+    checked_metrics,
+    sums_over_steps,
+)
+from tfrnnpolicy.training.minibatches import Part, fields_for_update, split_burn_in, split_off_long_lists
+from tfrnnpolicy.training.sources.base import Minibatches, Outcome
 
-TensorLogs = dict[str, Tensor]
 Work = Callable[[], None]
-# The key under which a step hands over `Losses.priorities`, the one log that is no scalar.
-PRIORITIES = "priorities"
-# The loop over updates carries this many sums, since it needs their number before it has their names.
-_MOST_LOGS = 64
-
-
-class Updatable(Protocol):
-    """What an `Updater` needs of a learner."""
-
-    policy: Policy
-    optimizer: keras.optimizers.Optimizer
-    trainable_variables: list[keras.Variable]
-
-    def train_step(self, batch: Batch) -> TensorLogs: ...
-    def test_step(self, batch: Batch) -> TensorLogs: ...
-    def compute_gradients(self, batch: Batch) -> tuple[Gradients, TensorLogs]: ...
-    def apply_gradients(self, gradients: Gradients) -> TensorLogs: ...
-    def before_updates(self, batch: Batch) -> dict[str, Tensor]: ...
-    def after_update(self, logs: TensorLogs) -> None: ...
-    def should_stop(self, logs: TensorLogs) -> Tensor: ...
-
-
-class Outcome(NamedTuple):
-    """What came of the updates of one call."""
-
-    logs: RunningMeans
-    updates: int  # fewer than were asked for, if the learner stopped early
-    priorities: np.ndarray | None  # [updates, B], if the losses gave any
 
 
 class Updater:
-    """Compiles a learner's steps. It traces on first use, and must be replaced when the learner changes."""
+    """Makes a learner's updates. Each `compile` makes a new one.
 
-    def __init__(
-        self,
-        learner: Updatable,
-        settings: SettingValues,
-        mode: Mode,
-        device: str | None,
-        design: Callable[[], Design | None] = lambda: None,
-    ):
+    The steps are traced on first use, and again whenever `_traced_values` changes.
+
+    Attributes:
+        keras_metrics: The learner's, as of the last `refresh`.
+    """
+
+    def __init__(self, learner: LearnerBase):
+        internals = internals_of(learner)
         self.learner = learner
-        self.settings = settings
-        self.mode = mode
-        self.device = device
-        self._design = design
+        self.settings = internals.settings
+        self.cluster = internals.cluster
+        self.keras_metrics = KerasMetrics([])
+        self._internals = internals
+        self._layers_fingerprint: Hashable = None
+        self._traced_with: Hashable = None
         self._thread = ThreadPoolExecutor(1, "updates")
-        self._known_shapes: set[Hashable] = set()
-        self.compiled_updates = self.compiled(self._run_updates)
-        self._compiled_test = self.compiled(self._run_test)
 
-    def compiled(self, method: Callable[[Argument], Tree], mode: Mode | None = None) -> Compiled:
-        """One of the updater's methods, which reads the learner's settings from its argument."""
+    def update(self, minibatches: Minibatches, *, in_fit: bool) -> RunningMeans:
+        """Makes the updates, and returns their metrics. Only `in_fit` does the rate follow its schedule."""
+        learner, optimizer = self.learner, self.learner.optimizer
+        rng = generator_for(learner, 1, self.cluster.rank) if in_fit else generator_for(learner)
+        if self.settings.is_scheduled("learning_rate"):
+            for variable in optimizers.rate_variables(optimizer):
+                variable.assign(self.settings.read("learning_rate"))
+        factor = learner.learning_rate_factor(self.settings.progress) if in_fit else 1.0
+        with optimizers.scaled_rate(optimizer, factor) as rate:
+            outcome = self._update_parts(self._parts(minibatches, rng), minibatches.meanwhile)
+        if minibatches.report is not None:
+            minibatches.report(outcome)
+        if in_fit:
+            outcome.logs.sums["learning_rate"] = rate * outcome.logs.steps
+        return outcome.logs
 
-        def design() -> Design | None:
-            found = self._design()
-            return found and Design((method.__qualname__, found.key), found.variables)
+    def test(
+        self, batches: Iterable[Minibatches], callbacks: keras.callbacks.CallbackList | None = None
+    ) -> Metrics:
+        """The metrics of `test_step` over all the batches, and over all workers."""
+        callbacks = callbacks or keras.callbacks.CallbackList()
+        means = RunningMeans()
+        self.keras_metrics.reset()
+        callbacks.on_test_begin()
+        for number, minibatches in enumerate(batches):
+            callbacks.on_test_batch_begin(number)
+            for part in self._parts(minibatches, np.random.default_rng(0)):
+                for rows in part.rows:
+                    means.add(self.run_test(part.windows, rows))
+            callbacks.on_test_batch_end(number, means.result())
+        steps, *sums = self.cluster.total([means.steps, *means.sums.values()]).tolist()
+        metrics = RunningMeans(dict(zip(means.sums, sums)), steps).result() | self.keras_metrics.result()
+        callbacks.on_test_end(metrics)
+        return metrics
 
-        return Compiled(self._with_settings(method), mode or self.mode, self.device, design=design)
+    def refresh(self) -> None:
+        """Takes in changes to the layers: frozen ones, and constants that they derive from their weights."""
+        learner = self.learner
+        if self._fingerprint_layers() == self._layers_fingerprint:
+            return
+        sync_copied_layers(learner)
+        known = set(map(id, self._internals.optimized_variables))
+        for variable in learner.trainable_variables:
+            if id(variable) not in known:
+                raise ValueError(
+                    f"{variable.path} has become trainable since the optimiser was made. Call `compile` "
+                    "again, as in Keras."
+                )
+        self._layers_fingerprint = self._fingerprint_layers()
+        self.keras_metrics = KerasMetrics(learner.metrics)
 
-    def update(self, windows: Arrays, rows: np.ndarray, meanwhile: Work | None = None) -> Outcome:
+    # From a source's minibatches to the arguments of compiled calls.
+
+    def _parts(self, minibatches: Minibatches, rng: np.random.Generator) -> Iterator[Part]:
+        windows, rows = minibatches.windows, minibatches.rows
+        if rows is None:
+            rows = np.arange(len(windows["mask"]))[None]
+        for part in split_off_long_lists(windows, rows, may_split=self.cluster.replicas == 1):
+            yield part._replace(windows=self.prepared(part.windows, minibatches.burn_in, rng))
+
+    def prepared(self, windows: Arrays, burn_in: int | None, rng: np.random.Generator) -> Arrays:
+        """A source's windows as the learner's steps take them."""
+        input_names = self.learner.policy.network.interface.input_names
+        if self.learner.reads_previous_action:
+            input_names.append("previous_action")
+        batch = Batch(split_burn_in(fields_for_update(windows, input_names), burn_in))
+        return dict(self.learner.prepare_batch(batch, rng))
+
+    def _update_parts(self, parts: Iterator[Part], meanwhile: Work | None) -> Outcome:
+        main = next(parts)
+        outcome = self.run_updates(main.windows, main.rows, meanwhile)
+        has_stopped_early = outcome.updates < len(main.rows)
+        if has_stopped_early:
+            return outcome
+        for part in parts:
+            more = self.run_updates(part.windows, part.rows)
+            outcome.logs.add(more.logs)
+            if outcome.priorities is not None and more.priorities is not None:
+                priorities = np.where(part.slots, more.priorities, outcome.priorities)
+                outcome = outcome._replace(priorities=priorities)
+        return outcome
+
+    # The compiled calls.
+
+    def run_updates(self, windows: Arrays, rows: np.ndarray, meanwhile: Work | None = None) -> Outcome:
         """Makes one update for each row of `rows`, or fewer if the learner stops early.
 
         Args:
@@ -93,38 +151,47 @@ class Updater:
             rows: `[updates, B]`, the sequences of each batch; -1 for none.
             meanwhile: What this thread does while they run.
         """
+        self._compile_if_stale()
         # Room for every batch that the windows hold, so that a short last call is not compiled anew.
         room = max(len(rows), len(windows["mask"]) // rows.shape[1])
         argument = self._argument(windows, trees.grow(rows, (room, rows.shape[1])))
         argument["updates"] = np.array(len(rows), np.int32)
         # Outside a strategy's scope, a Keras optimiser changes each copy of a variable and sends nothing.
         sums, updates, priorities, healthy = (
-            self._updates_beside(argument, meanwhile) if meanwhile else outside_scope(self._updates, argument)
+            self._call_beside(argument, meanwhile) if meanwhile else outside_scope(self._call, argument)
         )
+        self._traced_with = self._traced_values()  # A step may have changed them while it was traced.
         if not healthy:
             raise FloatingPointError(
                 "A gradient was NaN or infinite, and was not applied. Lower the learning rate, and look for "
                 "a division by zero in your own layers and losses; `compile(run_eagerly=True)` helps."
             )
         found = None if priorities is None else np.asarray(priorities)[: len(rows)]
-        return Outcome(_running_means(sums), int(updates), found)
+        return Outcome(RunningMeans.from_vector(sums), int(updates), found)
 
-    def test(self, windows: Arrays, rows: np.ndarray) -> RunningMeans:
-        """The logs of one batch, `rows` `[B]`, without an update."""
-        return _running_means(self._compiled_test(self._argument(windows, rows)))
+    def run_test(self, windows: Arrays, rows: np.ndarray) -> RunningMeans:
+        """The metrics of one batch, `rows` `[B]`, without an update."""
+        self._compile_if_stale()
+        sums = self._compiled_test(self._argument(windows, rows))
+        self._traced_with = self._traced_values()
+        return RunningMeans.from_vector(sums)
 
-    def _updates(self, argument: Argument) -> Tree:
+    def _call(self, argument: Argument) -> Tree:
         return self.compiled_updates(argument)
 
-    def _updates_beside(self, argument: Argument, work: Work) -> Tree:
+    def _call_beside(self, argument: Argument, work: Work) -> Tree:
         """Compiled calls release Python's lock. The first of each shape is traced, and so runs alone."""
         shapes = shapes_of(argument)
-        if shapes not in self._known_shapes or self.mode == "eager" or tf.config.functions_run_eagerly():
-            result = outside_scope(self._updates, argument)
+        if (
+            shapes not in self._known_shapes
+            or self._internals.mode == "eager"
+            or tf.config.functions_run_eagerly()
+        ):
+            result = outside_scope(self._call, argument)
             self._known_shapes.add(shapes)
             work()
             return result
-        running = self._thread.submit(self._updates, argument)
+        running = self._thread.submit(self._call, argument)
         try:
             work()
         finally:
@@ -136,6 +203,63 @@ class Updater:
         settings = {tuple(numbers): np.array(list(numbers.values()), np.float32)}
         return {"windows": windows, "rows": rows.astype(np.int32), "settings": settings}
 
+    # When to trace again, and when another learner's trace will serve.
+
+    def _fingerprint_layers(self) -> Hashable:
+        learner = self.learner
+        return tuple(map(id, learner.trainable_variables)), acting_of(learner.policy).constants()
+
+    def _python_values(self) -> Hashable:
+        """What a trace may hold as constants: settings that are no numbers, and the learner's attributes."""
+        on_envs = self.learner.envs is not None
+        return on_envs, *self.settings.constants().items(), *fingerprints.python_attributes(self.learner)
+
+    def _traced_values(self) -> Hashable:
+        """All that the traces depend on, of what can change between two calls."""
+        return self._layers_fingerprint, self._python_values()
+
+    def _compile_if_stale(self) -> None:
+        if self._traced_values() != self._traced_with:
+            self._compile(self._usable_mode())
+
+    def _compile(self, mode: Mode) -> None:
+        self._known_shapes: set[Hashable] = set()
+        self.compiled_updates = self._compiled(self._updates_in_graph, mode)
+        self._compiled_test = self._compiled(self._test_in_graph, mode)
+
+    def _compiled(self, method: Callable[[Argument], Tree], mode: Mode) -> Compiled:
+        device = devices.of(self.learner.policy)
+        return Compiled(
+            self._with_settings(method), mode, device, trace_key=lambda: self._trace_key(method.__name__)
+        )
+
+    def _trace_key(self, method: str) -> TraceKey | None:
+        """All that a method's trace depends on; None unless the learner and its optimiser are stock ones."""
+        learner, optimizer = self.learner, self.learner.optimizer
+        layers = learner.policy.network.fingerprint(), fingerprints.stock_layers(learner)
+        options = optimizers.stock_options(optimizer)
+        has_metrics = any(metric.name != "loss" for metric in learner.metrics)
+        if None in layers or options is None or has_metrics:
+            return None
+        numbers = {id(weight): number for number, weight in enumerate(learner.weights)}
+        optimized = tuple(numbers.get(id(variable)) for variable in self._internals.optimized_variables)
+        key = (method, layers, options, optimized, self._python_values())
+        return TraceKey(key, [*learner.weights, *optimizer.variables])
+
+    def _usable_mode(self) -> Mode:
+        if self._internals.mode not in ("auto", "xla"):
+            return self._internals.mode
+        if not framework.keras_allows_xla(self.learner):
+            reason = "Keras turns it off for a layer without `supports_jit`, and for deterministic ops"
+        elif needs_real_rows(self.learner):
+            reason = "an encoder adds losses of its own, and so runs on the changing number of real steps"
+        else:
+            return self._internals.mode
+        warnings.warn(f"Running without XLA, which is slower: {reason}.", stacklevel=2)
+        return "graph"
+
+    # What runs in the graph.
+
     def _with_settings(self, function: Callable[[Argument], Tree]) -> Callable[[Argument], Tree]:
         def with_settings(argument: Argument) -> Tree:
             ((names, values),) = argument["settings"].items()
@@ -144,15 +268,16 @@ class Updater:
 
         return with_settings
 
-    def _run_test(self, argument: Argument) -> Tree:
+    def _test_in_graph(self, argument: Argument) -> Tree:
         batch = self._batch(argument["windows"], argument["rows"])
-        logs = checked_logs("test_step", self.learner.test_step(batch))
+        logs = checked_metrics("test_step", self.learner.test_step(batch))
         logs.pop(PRIORITIES, None)
         if "log_prob" not in batch:  # a rollout's actions are the policy's own
             logs |= agreement(self.learner.policy.network, batch)
-        return {tuple(logs): weighted_by_steps(logs, batch)}
+        return {tuple(logs): sums_over_steps(logs, batch)}
 
-    def _run_updates(self, argument: Argument) -> Tree:
+    def _updates_in_graph(self, argument: Argument) -> Tree:
+        """Returns the metrics' sums, the updates made, any priorities, and whether all were finite."""
         room, size = argument["rows"].shape
         windows = argument["windows"] | self._fields_before_updates(argument["windows"])
         names: list[str] = []
@@ -161,33 +286,29 @@ class Updater:
         def update(index: Tensor, _: Tensor, sums: Tensor, priorities: Tensor, healthy: Tensor) -> Tree:
             nonlocal has_priorities
             batch = self._batch(windows, argument["rows"][index])
-            logs = checked_logs("train_step", self.learner.train_step(batch))
+            logs = checked_metrics("train_step", self.learner.train_step(batch))
             if has_priorities := PRIORITIES in logs:
                 priorities = tf.where(tf.range(room)[:, None] == index, logs.pop(PRIORITIES), priorities)
             names[:] = logs
             healthy, stop = self._finish(logs)
-            sums += tf.pad(weighted_by_steps(logs, batch), [[0, _MOST_LOGS - len(logs)]])
+            sums += tf.pad(sums_over_steps(logs, batch), [[0, MOST_METRICS - len(logs)]])
             return index + 1, healthy & ~stop, sums, priorities, healthy
 
         def goes_on(index: Tensor, wanted: Tensor, *_: Tensor) -> Tensor:
             return (index < argument["updates"]) & wanted
 
-        start = (tf.constant(0), True, tf.zeros(_MOST_LOGS + 1), tf.zeros([room, size]), True)
+        start = (tf.constant(0), True, tf.zeros(MOST_METRICS + 1), tf.zeros([room, size]), True)
         updates, _, sums, priorities, healthy = (
             update(*start) if room == 1 else tf.while_loop(goes_on, update, start)
         )
-        return (
-            {tuple(names): sums[: len(names) + 1]},
-            updates,
-            priorities if has_priorities else None,
-            healthy,
-        )
+        named_sums = {tuple(names): sums[: len(names) + 1]}
+        return named_sums, updates, priorities if has_priorities else None, healthy
 
     def _fields_before_updates(self, windows: Arrays) -> Arrays:
         everything = self._batch(windows, tf.range(windows["mask"].shape[0]))
         return self.learner.before_updates(everything)
 
-    def _finish(self, logs: TensorLogs) -> tuple[Tensor, Tensor]:
+    def _finish(self, logs: TensorMetrics) -> tuple[Tensor, Tensor]:
         """Does what follows an update. Returns whether that was healthy, and whether to make no more."""
 
         def after_update() -> None:
@@ -207,31 +328,3 @@ class Updater:
         if "burn_in" in windows:
             batch["burn_in"] = self._batch(windows["burn_in"], rows)
         return batch
-
-
-def checked_logs(method: str, logs: object) -> TensorLogs:
-    """What a step returned, as float32 scalars by name, apart from any priorities."""
-    if not isinstance(logs, Mapping) or len(logs) > _MOST_LOGS:
-        raise TypeError(f"`{method}` returned {logs!r:.80}: expected a dict of at most {_MOST_LOGS} scalars.")
-    flat: dict[str, Tensor] = {}
-    for name, value in logs.items():
-        flat |= value if isinstance(value, Mapping) else {name: value}  # as Keras' compiled metrics give them
-    checked = {name: tf.cast(value, tf.float32) for name, value in flat.items()}
-    for name, value in checked.items():
-        if name != PRIORITIES and value.shape.rank:
-            raise ValueError(
-                f"`{method}` returned {name!r} of shape {value.shape.as_list()}: expected a scalar. Reduce "
-                "it with `masked_mean(values, batch['loss_mask'])`."
-            )
-    return checked
-
-
-def weighted_by_steps(logs: TensorLogs, batch: Batch) -> Tensor:
-    """The batch's count of steps, and then each log times that."""
-    return tf.stack([1.0, *logs.values()]) * tf.reduce_sum(tf.cast(batch["loss_mask"], tf.float32))
-
-
-def _running_means(sums: Mapping[tuple[str, ...], Tensor]) -> RunningMeans:
-    ((names, vector),) = sums.items()
-    steps, *values = np.asarray(vector).tolist()
-    return RunningMeans(dict(zip(names, values)), steps)

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfrnnpolicy._internal.cluster import Cluster
-from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy.data.batch import Arrays
-from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.training.means import Logs
-from tfrnnpolicy.training.updates import Outcome
+from tfrnnpolicy.training.metrics import Metrics, RunningMeans
 
 # Each call pays for Python and for fresh scratch memory, whose page faults can add half to an update.
 UPDATES_PER_CALL = 8
 
 # JSON, in which a NumPy array may stand for any value.
 State = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    """What came of the updates of one call."""
+
+    logs: RunningMeans
+    updates: int  # fewer than were asked for, if the learner stopped early
+    priorities: np.ndarray | None  # [updates, B], if the losses gave any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +80,12 @@ class Source(abc.ABC):
         """The share of the whole call that is done, which schedules follow."""
         return (epoch + (self.step or 0) / (self.steps or np.inf)) / self.epochs
 
-    def logs(self) -> Logs:
-        """Its own numbers on the epoch so far."""
+    def logs(self) -> Metrics:
+        """The source's own metrics of the epoch so far."""
         return {}
 
     def end_epoch(self) -> None:  # noqa: B027
-        """Forgets its place in the epoch."""
+        """Forgets the place in the epoch."""
 
     def identity(self) -> dict[str, str]:
         """What the data are. A checkpoint of other data is not resumed."""
@@ -93,45 +96,7 @@ class Source(abc.ABC):
         return {}
 
     def set_state(self, state: State) -> None:  # noqa: B027
-        """Takes that back, before `start`."""
+        """Restores what `get_state` gave. It is called before `start`."""
 
     def close(self) -> None:  # noqa: B027
-        """Frees what it opened."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Context:
-    """What the built-in sources know of the learner that they feed.
-
-    Attributes:
-        name: Its class, for messages.
-        rng: Gives a generator that follows from the seed, the counters and its own arguments.
-        count_env_steps: Adds to the learner's total of env steps, and returns that.
-    """
-
-    name: str
-    policy: Policy
-    cluster: Cluster
-    mode: Mode
-    rng: Callable[..., np.random.Generator]
-    count_env_steps: Callable[[int], int]
-
-
-@dataclasses.dataclass(frozen=True)
-class Cut:
-    """How data are cut into batches, as `fit` was told; None for a default."""
-
-    sequence_length: int | None = None
-    batch_size: int | None = None
-    burn_in: int | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class EnvOptions:
-    """The arguments of `fit` that apply only to envs."""
-
-    env_steps: int | None = None
-    num_envs: int | None = None
-    prefill: Episodes | None = None
-    info_keys: Sequence[str] | None = None
-    workers: int | None = None
+        """Frees what the source opened."""

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import abc
+import dataclasses
 import math
 import time
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.batch import Steps
+from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.batch import EnvBatch
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.rollout.evaluation import warn_of_absent_keys
-from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
+from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.play_record import PlayRecord
-from tfrnnpolicy.training.sources.base import Context, EnvOptions, Minibatches, Source, State
+from tfrnnpolicy.training.sources.base import Minibatches, Source, State
 
 _DEFAULT_EPOCHS = 20
 _OWN_LOGS = (
@@ -32,14 +35,30 @@ _OWN_LOGS = (
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class EnvOptions:
+    """The arguments of `fit` that apply only to envs."""
+
+    env_steps: int | None = None
+    num_envs: int | None = None
+    prefill: Episodes | None = None
+    info_keys: Sequence[str] | None = None
+    workers: int | None = None
+
+
 class EnvSource(Source):
-    """Counts real env steps and episodes, over all workers, around a subclass' rounds.
+    """Counts real env steps and episodes, over all workers. A subclass defines `_collect_and_learn`.
 
     Args:
-        context: Of the learner.
+        learner: Whose policy plays.
         envs: They stay open when the source is closed.
         length: The time steps that a round takes from each env.
         epochs: As given to `fit`, like `options`.
+
+    Attributes:
+        total: The budget of env steps, of which `done` are taken.
+        stride: The env steps of a round, over all workers.
+        sums: Of the epoch so far, from which its metrics are computed.
     """
 
     steps: int
@@ -47,9 +66,10 @@ class EnvSource(Source):
     choose: Choose | None = None
 
     def __init__(
-        self, context: Context, envs: EnvBatch, length: int, epochs: int | None, options: EnvOptions
+        self, learner: LearnerBase, envs: EnvBatch, length: int, epochs: int | None, options: EnvOptions
     ):
-        self.context = context
+        self.learner = learner
+        self.cluster = cluster = internals_of(learner).cluster
         self.envs = envs
         self.length = length
         self.total = checks.whole(
@@ -59,7 +79,6 @@ class EnvSource(Source):
         for key in self.info_keys:
             if key in (*_OWN_LOGS, "loss", "entropy"):
                 raise ValueError(f"`info_keys` names {key!r}, which `fit` logs itself. Rename it in the env.")
-        cluster = context.cluster
         if not cluster.agrees(envs.num_envs, self.total):
             raise ValueError(
                 f"Workers differ in `num_envs` or `env_steps`: this one has {envs.num_envs} and "
@@ -88,33 +107,36 @@ class EnvSource(Source):
         if self.envs.agents:
             step = f"up to {self.stride:,} env steps, each one agent's action ({rows} agents x {self.length})"
         return (
-            f"{self.context.name}: {self.total:,} env steps in {self.epochs} epoch(s). A step of the bar is "
-            f"{step}."
+            f"{type(self.learner).__name__}: {self.total:,} env steps in {self.epochs} epoch(s). "
+            f"A step of the bar is {step}."
+        )
+
+    def open_collector(self, rng: np.random.Generator) -> None:
+        """Resets the envs. `rng` seeds them, and then shuffles or samples the updates' sequences."""
+        self.rng = rng
+        self.collector = Collector(
+            self.learner.policy,
+            self.envs,
+            seed=int(rng.integers(2**31 - self.envs.num_envs)),
+            info_keys=self.info_keys,
+            choose=self.choose,
+            mode=internals_of(self.learner).mode,
         )
 
     def start(self, epoch: int, resumed: bool) -> int:
-        context = self.context
-        self.rng = context.rng(context.cluster.rank)
-        seed = int(self.rng.integers(2**31 - self.envs.num_envs))
-        self.collector = Collector(
-            context.policy,
-            self.envs,
-            seed=seed,
-            info_keys=self.info_keys,
-            choose=self.choose,
-            mode=context.mode,
-        )
-        if self.envs.mask_source in ("info", "method") and not context.policy.masked_actions:
+        policy = self.learner.policy
+        self.open_collector(generator_for(self.learner, self.cluster.rank))
+        if self.envs.mask_source in ("info", "method") and not policy.masked_actions:
             warnings.warn(
                 "`env` gives action masks, which this policy does not use. Build it with `from_env` or "
                 "`masked_actions=True` to obey them.",
                 stacklevel=4,
             )
         # In a game, returns may stay level while every player improves.
-        should_improve = not (context.policy.is_trained or self.envs.agents)
+        should_improve = not (policy.is_trained or self.envs.agents)
         self.play = PlayRecord(should_improve, self.envs.reward_threshold)
         self._has_finished = np.zeros(self.envs.num_envs, bool)
-        self._env_steps = context.count_env_steps(0)
+        self._env_steps = self.learner.env_steps
         if epoch and not self.done:
             self.done = math.ceil(self.total * epoch / self.epochs)  # from `initial_epoch`
         if self.sums:
@@ -123,22 +145,20 @@ class EnvSource(Source):
         return self.epochs if self.done >= self.total else min(epoch, self.done * self.epochs // self.total)
 
     def rounds(self, epoch: int) -> Iterator[Iterable[Minibatches]]:
-        goal = self.total * (epoch + 1) / self.epochs
-        while self.done < goal or not self.sums.get("steps"):
-            yield self._round(goal)
+        self._epoch_goal = self.total * (epoch + 1) / self.epochs
+        while self.done < self._epoch_goal or not self.sums.get("steps"):
+            yield self._round()
 
     def progress(self, epoch: int) -> float:
         return self.done / self.total
 
-    def logs(self) -> Logs:
-        steps = self.sums.get("steps", 0.0)
+    def logs(self) -> Metrics:
+        speed = self._ratio("steps", "seconds") * self.cluster.workers if self.sums.get("steps") else 0.0
         return {
             **self._latest,
             "episodes": self.sums.get("episodes", 0.0),
             "reward_per_step": self._ratio("reward", "steps"),
-            "steps_per_second": self._ratio("steps", "seconds") * self.context.cluster.workers
-            if steps
-            else 0.0,
+            "steps_per_second": speed,
             "env_steps": float(self._env_steps),
         }
 
@@ -166,43 +186,43 @@ class EnvSource(Source):
             self._latest |= {name: mean for name, mean in state["latest"].items() if name in self._latest}
 
     @abc.abstractmethod
-    def _collect_and_learn(self, restarted: bool) -> Generator[Minibatches, None, tuple[Steps, Logs]]:
-        """One round. `restarted`: whether all envs have just begun new episodes.
-
-        Returns:
-            The fields of the steps taken, with the `episodes` that ended in them; and any more numbers to sum
-            over the epoch.
-        """
+    def _collect_and_learn(self, restarted: bool) -> Iterator[Minibatches]:
+        """One round, which ends by calling `_count_round`. `restarted`: whether all envs were just reset."""
 
     def _is_last_round(self, steps: int) -> bool:
         """Whether this worker's `steps`, and as many from each other, use up the budget."""
-        return self.done + self.context.cluster.total(steps) >= self.total
+        return self.done + self.cluster.total(steps) >= self.total
 
     def _take_episodes(self) -> list[Finished]:
         """The episodes that have ended since the last call."""
         finished, self.collector.envs.finished = self.collector.envs.finished, []
         return finished
 
-    def _round(self, goal: float) -> Iterator[Minibatches]:
-        began = time.perf_counter()
+    def _round(self) -> Iterator[Minibatches]:
+        self._round_began = time.perf_counter()
         restarted = self.collector.recover()
         self._has_finished &= not restarted
-        taken, own = yield from self._collect_and_learn(restarted)
-        self.play.add(taken, taken["episodes"])
-        found = {"steps": taken["mask"].sum(), "reward": taken["rewards"].sum(dtype=np.float64)}
-        found |= own | self._episode_sums(taken["episodes"]) | {"seconds": time.perf_counter() - began}
-        on_first, *totals = self.context.cluster.total([self._on_first_episode(), *found.values()]).tolist()
+        yield from self._collect_and_learn(restarted)
+
+    def _count_round(self, steps: Steps, episodes: list[Finished], more_sums: Metrics) -> None:
+        """Adds a round's steps, the episodes that ended in them and any more numbers to the epoch's sums."""
+        self.play.add(steps, episodes)
+        found = {"steps": steps["mask"].sum(), "reward": steps["rewards"].sum(dtype=np.float64)}
+        found |= more_sums | self._episode_sums(episodes)
+        found["seconds"] = time.perf_counter() - self._round_began
+        on_first, *totals = self.cluster.total([self._on_first_episode(), *found.values()]).tolist()
         for name, total in zip(found, totals):
             self.sums[name] = self.sums.get(name, 0.0) + total
         self.done += int(totals[0])
-        self._env_steps = self.context.count_env_steps(int(totals[0]))
+        internals_of(self.learner).env_steps.value.assign_add(np.int64(totals[0]), read_value=False)
+        self._env_steps = self.learner.env_steps
         # Until every env has finished an episode, only the short ones have, and their mean would mislead.
         if self.sums["episodes"] and not on_first:
             self._latest["episode_return"] = self._ratio("return", "episodes")
             self._latest["episode_length"] = self._ratio("length", "episodes")
             self._latest |= {key: self._ratio(f"{key} sum", f"{key} count") for key in self.info_keys}
         rounds = int(self.sums["steps"]) // self.stride
-        self.step = self.steps if self.done >= goal else min(rounds, self.steps - 1)
+        self.step = self.steps if self.done >= self._epoch_goal else min(rounds, self.steps - 1)
 
     def _on_first_episode(self) -> int:
         """How many rows have yet to finish an episode. An agent that has not joined is not waited for."""
@@ -211,7 +231,7 @@ class EnvSource(Source):
             (unfinished & (self.collector.envs.lengths > 0) if self.envs.can_wait else unfinished).sum()
         )
 
-    def _episode_sums(self, finished: list[Finished]) -> Logs:
+    def _episode_sums(self, finished: list[Finished]) -> Metrics:
         self._has_finished[[episode.env for episode in finished]] = True
         sums = {
             "episodes": float(len(finished)),

@@ -14,7 +14,7 @@ import keras
 from keras import callbacks as stock
 
 from tfrnnpolicy._internal import files, framework
-from tfrnnpolicy.training.means import Logs
+from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
 
 Callback: TypeAlias = keras.callbacks.Callback
@@ -28,12 +28,8 @@ _STOCK_STATE = {
 }
 
 
-class Hooks:
-    """The callbacks of one call to `fit`. Only the chief has those that write files.
-
-    Attributes:
-        all: Keras' list of them, for the hooks that need nothing special.
-    """
+class FitCallbacks(stock.CallbackList):
+    """The callbacks of one call to `fit`. Only the chief has those that write files."""
 
     def __init__(
         self,
@@ -52,19 +48,19 @@ class Hooks:
         kept = [callback for callback in callbacks if is_chief or not isinstance(callback, _WRITERS)]
         if verbose and not any(isinstance(callback, stock.ProgbarLogger) for callback in kept):
             kept.append(_ProgressBar())
-        self.all = stock.CallbackList(kept, True, False, learner, verbose=verbose, epochs=epochs, steps=steps)
-        framework.run_in_turn(self.all)
+        super().__init__(kept, True, False, learner, verbose=verbose, epochs=epochs, steps=steps)
+        framework.run_in_turn(self)
 
     def begin(self, states: Mapping[str, State] | None, history: Mapping[str, list[float]]) -> None:
         """`on_train_begin`. On a resume, `states` are those of `get_states`, perhaps of other callbacks."""
         if states is None:
-            self.all.on_train_begin()
+            self.on_train_begin()
             return
         with contextlib.ExitStack() as loggers:
             for key, callback in self._keyed():
                 if isinstance(callback, stock.CSVLogger):
-                    loggers.enter_context(_going_on(callback, states.get(key, {}).get("size")))
-            self.all.on_train_begin()
+                    loggers.enter_context(_appending(callback, states.get(key, {}).get("size")))
+            self.on_train_begin()
         for key, callback in self._keyed():
             if key in states and hasattr(callback, "set_state"):
                 callback.set_state(states[key])
@@ -78,24 +74,22 @@ class Hooks:
         found = {key: _state_of(callback) for key, callback in self._keyed()}
         return {key: state for key, state in found.items() if state is not None}
 
-    def end_round(self, step: int, logs: Logs) -> None:
+    def end_round(self, step: int, logs: Metrics) -> None:
         # NaN stands for "no episode yet", which `TerminateOnNaN` would take for divergence.
-        self.all.on_train_batch_end(
-            step, {name: value for name, value in logs.items() if not math.isnan(value)}
-        )
+        self.on_train_batch_end(step, {name: value for name, value in logs.items() if not math.isnan(value)})
 
-    def end_epoch(self, epoch: int, logs: Logs) -> None:
+    def end_epoch(self, epoch: int, logs: Metrics) -> None:
         """`on_epoch_end`, which may add to `logs`."""
-        for callback in self.all.callbacks:
+        for callback in self.callbacks:
             if isinstance(callback, stock.TensorBoard) and "env_steps" in logs:
                 with _due_by_epoch(callback, epoch):
                     callback.on_epoch_end(int(logs["env_steps"]), logs)
-            elif not _has_nothing_to_judge(callback, logs):
+            elif not _monitors_nan(callback, logs):
                 callback.on_epoch_end(epoch, logs)
 
     def _keyed(self) -> Iterator[tuple[str, Callback]]:
         seen: collections.Counter[str] = collections.Counter()
-        for callback in self.all.callbacks:
+        for callback in self.callbacks:
             kind = f"{type(callback).__name__} {getattr(callback, 'monitor', '')}".strip()
             seen[kind] += 1
             yield f"{kind} {seen[kind]}", callback
@@ -109,13 +103,13 @@ class _ProgressBar(stock.ProgbarLogger):
 
     progbar: keras.utils.Progbar | None
 
-    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: Metrics | None = None) -> None:
         super().on_train_batch_end(batch, self._shown(logs or {}))
 
-    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
         super().on_epoch_end(epoch, self._shown(logs or {}))
 
-    def _shown(self, logs: Logs) -> Logs:
+    def _shown(self, logs: Metrics) -> Metrics:
         logs = {name: value for name, value in logs.items() if not math.isnan(value)}
         if self.verbose == 1:
             names = ["episode_return"] if "env_steps" in logs else ["loss", "val_loss"]
@@ -152,7 +146,7 @@ def _set_direction(callback: Callback) -> None:
             callback.mode = "min"
 
 
-def _has_nothing_to_judge(callback: Callback, logs: Logs) -> bool:
+def _monitors_nan(callback: Callback, logs: Metrics) -> bool:
     """Whether it would compare a return that is not known yet, or a loss before any update."""
     judges = isinstance(callback, tuple(_STOCK_STATE)) and getattr(callback, "save_best_only", True)
     return judges and "env_steps" in logs and math.isnan(logs.get(callback.monitor, 0.0))
@@ -177,7 +171,7 @@ def _remember_best(callback: stock.ModelCheckpoint, history: Mapping[str, list[f
 
 
 @contextlib.contextmanager
-def _going_on(logger: stock.CSVLogger, size: int | None) -> Iterator[None]:
+def _appending(logger: stock.CSVLogger, size: int | None) -> Iterator[None]:
     """Around `on_train_begin`: keeps the finished epochs' rows, and drops any that will be written again."""
     header: list[str] = []
     if os.path.exists(logger.filename):

@@ -6,24 +6,25 @@ import abc
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import checks, lists, trees
 from tfrnnpolicy._internal.storable import all_or_nothing
-from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.network import frozen
 from tfrnnpolicy.network.inputs import for_statistics
 from tfrnnpolicy.policy.adapting import all_steps, checked_store
-from tfrnnpolicy.training.batches import shuffled_rows
-from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Context, Cut, Minibatches, Source, State
+from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
+from tfrnnpolicy.training.minibatches import BatchSizes, shuffled_rows
+from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Minibatches, Source, State
+
+Logged: TypeAlias = Episodes | tf.data.Dataset
 
 # A small log is not passed over more often than this for each default update, or it would be memorised.
 _MOST_DEFAULT_PASSES = 100 / 1500
@@ -34,26 +35,15 @@ _STEPS_PER_CHECKSUM = 2048
 _LONGEST_WHOLE, _SHORT_LENGTH, _SHORT_BURN_IN, _SHORT_BATCH = 64, 32, 8, 32
 
 
-class LogAlgorithm(Protocol):
-    """What a source of logs asks of a learner."""
-
-    lookahead: int
-    default_updates: int
-    cuts_long_episodes: bool
-
-    def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None: ...
-    def check_batch(self, batch: Any) -> Arrays: ...
-
-
 class LogSource(Source):
     """Passes over fixed data."""
 
     step: int = 0
     endless = False
 
-    def __init__(self, context: Context, algorithm: LogAlgorithm):
-        self.context = context
-        self.algorithm = algorithm
+    def __init__(self, learner: LearnerBase):
+        self.learner = learner
+        self.cluster = internals_of(learner).cluster
         self.fixed_steps = False
 
     def set_length(self, epochs: int | None, steps_per_epoch: int | None) -> None:
@@ -65,7 +55,7 @@ class LogSource(Source):
             raise ValueError(
                 "The dataset never ends, so `steps_per_epoch` must say how many updates make an epoch."
             )
-        updates = self.algorithm.default_updates
+        updates = self.learner.default_updates
         default = min(-(-updates // self.steps), round(updates * _MOST_DEFAULT_PASSES)) if self.steps else 1
         self.epochs = default if epochs is None else checks.whole("epochs", epochs, "passes over the data")
 
@@ -76,10 +66,10 @@ class LogSource(Source):
     def start(self, epoch: int, resumed: bool) -> int:
         # Statistics are set before training and then left alone: they must not shift under a trained policy.
         if not resumed:
-            with all_or_nothing(self.algorithm):
-                self.context.policy.prepare_for(self._real_steps())
+            with all_or_nothing(self.learner):
+                self.learner.policy.prepare_for(self._real_steps())
                 for steps, real in self._real_steps():
-                    self.algorithm.observe(steps, real)
+                    self.learner.observe(steps, real)
         return epoch
 
     def rounds(self, epoch: int) -> Iterator[Iterable[Minibatches]]:
@@ -104,8 +94,8 @@ class LogSource(Source):
         """Every batch once, one at a time, for measuring."""
 
     @abc.abstractmethod
-    def cut_for(self, held_out: Any) -> Cut:
-        """How to cut validation data."""
+    def sizes_for(self, held_out: Logged) -> BatchSizes:
+        """The sizes in which to cut validation data."""
 
     @abc.abstractmethod
     def _describe(self) -> str: ...
@@ -121,33 +111,33 @@ class LogSource(Source):
         self.step += 1 if minibatches.rows is None else len(minibatches.rows)
 
 
-def log_source(context: Context, algorithm: LogAlgorithm, data: Any, cut: Cut, what: str) -> LogSource:
+def log_source(learner: LearnerBase, data: Logged, sizes: BatchSizes, what: str) -> LogSource:
     """The source for `Episodes` or a dataset. `what` names them in an error."""
     if isinstance(data, Episodes):
-        return EpisodeSource(context, algorithm, data, cut, what)
+        return EpisodeSource(learner, data, sizes, what)
     if not isinstance(data, tf.data.Dataset):
         raise TypeError(f"{what}: expected Episodes or a tf.data.Dataset of batches, got {data!r:.80}.")
-    return DatasetSource(context, algorithm, data, cut)
+    return DatasetSource(learner, data, sizes)
 
 
 class EpisodeSource(LogSource):
     """With several workers, each takes its own share of every batch."""
 
-    def __init__(self, context: Context, algorithm: LogAlgorithm, episodes: Episodes, cut: Cut, what: str):
-        super().__init__(context, algorithm)
-        self.store = checked_store(context.policy.network.interface, episodes, what)
-        if not context.cluster.agrees(len(episodes), episodes.num_steps):
+    def __init__(self, learner: LearnerBase, episodes: Episodes, sizes: BatchSizes, what: str):
+        super().__init__(learner)
+        self.store = checked_store(learner.policy.network.interface, episodes, what)
+        if not self.cluster.agrees(len(episodes), episodes.num_steps):
             raise ValueError(
                 f"Workers differ in {what}: this one has {episodes!r}. Give them all the same episodes, "
                 "and each takes its own share."
             )
-        if cut == Cut() and algorithm.cuts_long_episodes and episodes.lengths.max() > _LONGEST_WHOLE:
+        if sizes == BatchSizes() and learner.cuts_long_episodes and episodes.lengths.max() > _LONGEST_WHOLE:
             sequences = episodes.plan(_SHORT_LENGTH, 1).sequences
-            cut = Cut(_SHORT_LENGTH, min(_SHORT_BATCH, sequences), _SHORT_BURN_IN)
-        self.plan = episodes.plan(cut.sequence_length, cut.batch_size, cut.burn_in or 0)
+            sizes = BatchSizes(_SHORT_LENGTH, min(_SHORT_BATCH, sequences), _SHORT_BURN_IN)
+        self.plan = episodes.plan(sizes.sequence_length, sizes.batch_size, sizes.burn_in or 0)
         self.steps = self.plan.steps_per_epoch
         self.sequence_length = self.plan.sequence_length
-        self.windows = Windows(self.store, self.plan.sequence_length, self.plan.burn_in, algorithm.lookahead)
+        self.windows = Windows(self.store, self.plan.sequence_length, self.plan.burn_in, learner.lookahead)
         self._order_seed: int | None = None
         self._cache: frozen.FeatureCache | None = None
 
@@ -165,10 +155,10 @@ class EpisodeSource(LogSource):
         return {"log": f"{size} (checksum {checksum:08x})"}
 
     def get_state(self) -> State:
-        return {**super().get_state(), "order_seed": self._order_seed, "cut": self._cut()}
+        return {**super().get_state(), "order_seed": self._order_seed, "cut": self._sizes()}
 
     def set_state(self, state: State) -> None:
-        if state.get("cut") == self._cut():  # otherwise the place means nothing, and the epoch starts again
+        if state.get("cut") == self._sizes():  # otherwise the place means nothing, and the epoch starts again
             super().set_state(state)
             self._order_seed = state["order_seed"]
 
@@ -176,14 +166,14 @@ class EpisodeSource(LogSource):
         order = shuffled_rows(len(self.windows), self.plan.batch_size, 1, np.random.default_rng(0))
         return self._minibatches(order, 1)
 
-    def cut_for(self, held_out: Any) -> Cut:
+    def sizes_for(self, held_out: Logged) -> BatchSizes:
         if not isinstance(held_out, Episodes):
-            return Cut()
+            return BatchSizes()
         # They may be too few to fill a batch.
         size = min(self.plan.batch_size, held_out.plan(self.plan.sequence_length, 1).sequences)
-        return Cut(self.plan.sequence_length, size, self.plan.burn_in)
+        return BatchSizes(self.plan.sequence_length, size, self.plan.burn_in)
 
-    def _cut(self) -> list[int | None]:
+    def _sizes(self) -> list[int | None]:
         return [self.plan.sequence_length, self.plan.batch_size, self.steps]
 
     def _describe(self) -> str:
@@ -195,7 +185,7 @@ class EpisodeSource(LogSource):
     def _remaining(self) -> Iterator[Minibatches]:
         assert self.steps is not None
         if self._order_seed is None:
-            self._order_seed = int(self.context.rng().integers(2**63))
+            self._order_seed = int(generator_for(self.learner).integers(2**63))
         rng = np.random.default_rng(self._order_seed)
         passes = -(-self.steps // self.plan.steps_per_epoch)
         order = shuffled_rows(len(self.windows), self.plan.batch_size, passes, rng)
@@ -203,14 +193,16 @@ class EpisodeSource(LogSource):
 
     def _minibatches(self, order: np.ndarray, most_at_once: int) -> Iterator[Minibatches]:
         """This worker's share of `order`, `[updates, B]`, in calls of one shape."""
-        cluster, size = self.context.cluster, self.plan.batch_size
+        cluster, size = self.cluster, self.plan.batch_size
         order = np.pad(order, [(0, 0), (0, -size % cluster.workers)], constant_values=-1)
         order = order[:, cluster.rank :: cluster.workers]
         window_bytes = sum(array.nbytes for array in trees.flatten(self.windows.batch(np.array([0]))))
         at_once = max(min(most_at_once, _BYTES_PER_CALL // (size * window_bytes)), 1)
         filled = np.pad(order, [(0, -len(order) % at_once), (0, 0)], constant_values=-1)
         frames = self.plan.real_steps + self.plan.episodes
-        self._cache = frozen.renewed(self._cache, self.context.policy.network, self.context.mode, frames)
+        self._cache = frozen.renewed(
+            self._cache, self.learner.policy.network, internals_of(self.learner).mode, frames
+        )
         for start in range(0, len(order), at_once):
             chosen = filled[start : start + at_once]
             rows = np.arange(chosen.size).reshape(chosen.shape)[: len(order) - start]
@@ -221,12 +213,12 @@ class EpisodeSource(LogSource):
 class DatasetSource(LogSource):
     """One update for each of a user's ready batches."""
 
-    def __init__(self, context: Context, algorithm: LogAlgorithm, dataset: tf.data.Dataset, cut: Cut):
-        super().__init__(context, algorithm)
-        for name, value in dataclasses.asdict(cut).items():
+    def __init__(self, learner: LearnerBase, dataset: tf.data.Dataset, sizes: BatchSizes):
+        super().__init__(learner)
+        for name, value in dataclasses.asdict(sizes).items():
             if value is not None:
                 raise ValueError(f"`{name}` cannot be applied to a dataset's ready batches. Leave it out.")
-        if context.cluster.workers > 1:
+        if self.cluster.workers > 1:
             raise ValueError("With several workers, pass `Episodes`: a dataset cannot be shared out evenly.")
         self.dataset = dataset
         count = int(dataset.cardinality())
@@ -237,11 +229,11 @@ class DatasetSource(LogSource):
     def one_pass(self) -> Iterator[Minibatches]:
         return self._checked(self.dataset)
 
-    def cut_for(self, held_out: Any) -> Cut:
-        return Cut()
+    def sizes_for(self, held_out: Logged) -> BatchSizes:
+        return BatchSizes()
 
     def _describe(self) -> str:
-        return f"{self.context.name}: one update for each batch of the dataset."
+        return f"{type(self.learner).__name__}: one update for each batch of the dataset."
 
     def _real_steps(self) -> Iterator[RealSteps]:
         for minibatches in self._checked(itertools.islice(self.dataset, self.steps)):
@@ -255,4 +247,4 @@ class DatasetSource(LogSource):
         return self._checked(itertools.islice(self._stream, max((self.steps or 0) - self.step, 0)))
 
     def _checked(self, batches: Iterable[Any]) -> Iterator[Minibatches]:
-        return (Minibatches(self.algorithm.check_batch(batch)) for batch in batches)
+        return (Minibatches(self.learner.check_batch(batch)) for batch in batches)
