@@ -18,7 +18,7 @@ if _typing.TYPE_CHECKING or not _checks.missing_dependencies():
     from tfrnnpolicy.algorithms.ppo import PPO
     from tfrnnpolicy.algorithms.r2d2 import R2D2
     from tfrnnpolicy.algorithms.sac import SAC
-    from tfrnnpolicy.data.episodes import Episodes
+    from tfrnnpolicy.logs.episodes import Episodes
     from tfrnnpolicy.losses import masked_mean
     from tfrnnpolicy.offline.actions import plot_actions
     from tfrnnpolicy.offline.estimate import EvaluateOnLogs, estimate_return

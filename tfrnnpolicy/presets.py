@@ -17,8 +17,8 @@ from tfrnnpolicy.algorithms.marwil import MARWIL
 from tfrnnpolicy.algorithms.ppo import PPO
 from tfrnnpolicy.algorithms.r2d2 import R2D2
 from tfrnnpolicy.algorithms.sac import SAC
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.opening import EnvLike
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.variants import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
 from tfrnnpolicy.training.fit import Learner

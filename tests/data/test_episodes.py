@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from tfrnnpolicy._internal.trees import Padded
-from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.logs.episodes import Episodes
 
 
 def arrays(**changes):

@@ -17,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfrnnpolicy._internal import trees
-from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.data.readers import saved
+from tfrnnpolicy.logs.episodes import Episodes
+from tfrnnpolicy.logs.formats import saved
 
 quick = settings(max_examples=15, deadline=None, derandomize=True)
 

@@ -8,7 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from tfrnnpolicy._internal import trees
-from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.logs.episodes import Episodes
 
 
 class Mixed(gym.Env):

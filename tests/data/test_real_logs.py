@@ -5,7 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.spaces.spec import action_spec, difference, observation_spec
 
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 
-from tfrnnpolicy.data.episodes import Episodes
+from tfrnnpolicy.logs.episodes import Episodes
 
 CLEAN = """\
 episode,step,obs_0,obs_1,action,reward,terminated,truncated

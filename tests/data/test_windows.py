@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfrnnpolicy._internal import lists
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.logs.episodes import Episodes
 
 
 def numbered(lengths, finals=False):

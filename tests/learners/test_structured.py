@@ -13,8 +13,8 @@ from support import CORES, NESTED_GRAPHS, assert_close, perturbed
 
 import tfrnnpolicy as trp
 from tfrnnpolicy._internal import framework, trees
-from tfrnnpolicy.data.readers.memory import FINAL
 from tfrnnpolicy.export import runtime
+from tfrnnpolicy.logs.formats.in_memory import FINAL
 from tfrnnpolicy.spaces.probes import random_inputs
 
 BOX = spaces.Box(-1, 1, (2,))

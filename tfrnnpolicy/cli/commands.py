@@ -16,8 +16,8 @@ from tfrnnpolicy._internal import files
 from tfrnnpolicy.cli import sources
 from tfrnnpolicy.cli.animation import save_animation
 from tfrnnpolicy.cli.run_folder import RunFolder
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.export import description, exporter, runtime
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.offline.estimate import estimate_return
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout import evaluation

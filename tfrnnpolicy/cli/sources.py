@@ -15,10 +15,10 @@ from typing import Any
 import gymnasium as gym
 import keras
 
-from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.data.readers.source import RewardFunction
 from tfrnnpolicy.envs.opening import make_env
 from tfrnnpolicy.export import description, formats
+from tfrnnpolicy.logs.episodes import Episodes
+from tfrnnpolicy.logs.options import RewardFunction
 from tfrnnpolicy.policy.policy import Policy
 
 # In a run folder.

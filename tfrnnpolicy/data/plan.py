@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from tfrnnpolicy._internal import checks
-from tfrnnpolicy.data.log import counted
+from tfrnnpolicy._internal.wording import counted
 
 # Episodes stay whole up to the first length, and up to the second if that pads little.
 WHOLE_LENGTH, WHOLE_LENGTH_IF_EVEN, LITTLE_PADDING = 512, 1024, 0.2

@@ -8,8 +8,8 @@ import numpy as np
 
 from tfrnnpolicy import plotting
 from tfrnnpolicy._internal import checks, files, lists, trees
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.policy.adapting import checked_store
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense

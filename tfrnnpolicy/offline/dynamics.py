@@ -12,11 +12,11 @@ from gymnasium import spaces
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Batch, Steps
-from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.data.log import marked
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.distributions import Categorical
 from tfrnnpolicy.heads import Mixture
+from tfrnnpolicy.logs.columns import marked
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.variants import LSTMPolicy

@@ -10,8 +10,8 @@ import weakref
 import numpy as np
 
 from tfrnnpolicy._internal import checks, files, trees
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.export import runtime
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.offline.learned_env import LearnedEnv
 from tfrnnpolicy.policy.adapting import checked_store
 from tfrnnpolicy.policy.policy import Policy

@@ -6,11 +6,11 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.data.batch import Steps
-from tfrnnpolicy.data.episodes import Episodes, store_of
-from tfrnnpolicy.data.log import counted
 from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.envs.batch import EnvBatch, Timestep
+from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.network import network
 from tfrnnpolicy.offline.dynamics import Transitions, fit_model
 from tfrnnpolicy.offline.support import Support

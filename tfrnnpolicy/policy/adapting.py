@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import trees
-from tfrnnpolicy.data.episodes import Episodes, store_of
-from tfrnnpolicy.data.log import naming
-from tfrnnpolicy.data.naming import aligned
+from tfrnnpolicy._internal.wording import errors_in
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.encoders.normalizer import RealSteps
+from tfrnnpolicy.logs.episodes import Episodes, store_of
+from tfrnnpolicy.logs.names import aligned
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.batches import check_actions
 from tfrnnpolicy.network.network import Network
@@ -28,7 +28,7 @@ def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
     """The arrays of episodes that a policy can learn from. `what` names them in an error."""
     if not isinstance(episodes, Episodes):
         raise TypeError(f"{what}: expected Episodes, got {episodes!r:.80}. Load a log with `Episodes.load`.")
-    with naming(what):
+    with errors_in(what):
         store = aligned(store_of(episodes), interface.names, "in the policy")
     check_fits(interface, store.observation_space, store.action_space, what, acts=False)
     if interface.masked and episodes.masked and store.mask_shapes != interface.mask_shapes:

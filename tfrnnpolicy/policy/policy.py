@@ -18,12 +18,12 @@ from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.seeds import seeded
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy.cores.cell import as_core
-from tfrnnpolicy.data.episodes import Episodes, store_of
 from tfrnnpolicy.encoders.action_scale import ActionRange, checked_ranges
 from tfrnnpolicy.encoders.base import MESSAGE_ROUNDS, Style
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.export.exporter import export_network
 from tfrnnpolicy.heads import Head
+from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.acting import Acting
 from tfrnnpolicy.network.gate import Gate

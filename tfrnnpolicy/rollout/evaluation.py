@@ -13,12 +13,13 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrnnpolicy._internal import checks, files, lists, trees
-from tfrnnpolicy.data.assemble import Settings, assemble
 from tfrnnpolicy.data.batch import Steps
-from tfrnnpolicy.data.episodes import Episodes
-from tfrnnpolicy.data.log import Log
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.logs.build import build_store
+from tfrnnpolicy.logs.episodes import Episodes
+from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
+from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.rollout.match import OUTCOME_KEY
@@ -181,16 +182,16 @@ def record(
         for part in (steps, finals):
             part["observations"][interface.mask_key] = interface.mask_as_observed(part["action_mask"])
     log = Log(
-        **{name: steps[name] for name in ("observations", "actions", "rewards", "terminated", "truncated")},
+        steps["observations"],
+        steps["actions"],
+        steps["rewards"],
+        EndMarks(steps["terminated"], steps["truncated"]),
         action_mask=steps.get("action_mask"),
-        final_steps=last,
-        final_observations=finals["observations"],
-        final_action_mask=finals.get("action_mask"),
-        names=interface.names,
-        mask_shapes=interface.mask_shapes,
+        finals=Finals(last, finals["observations"], finals.get("action_mask")),
+        declared=Declared(names=interface.names, mask_shapes=interface.mask_shapes),
     )
     seen = _without(envs.batch.observation_space, interface.ignore_keys)
-    return Episodes(*assemble([log], Settings(seen, envs.batch.action_space, None, "env")))
+    return Episodes(*build_store([log], LoadOptions(seen, envs.batch.action_space)))
 
 
 def known_mean(values: Sequence[float] | np.ndarray) -> float:

@@ -158,6 +158,14 @@ def default_member(spec: Spec) -> Any:
     return to_samples(spec, trees.stack([default_sample(spec)]))[0]
 
 
+class MissingValueError(ValueError):
+    """A step holds NaN."""
+
+
+class NotInSpaceError(ValueError):
+    """A step holds a choice that its space lacks, or a number outside its bounds."""
+
+
 def check_values(
     spec: Spec, tree: Tree, real: np.ndarray, where: Callable[..., str], *, bounds: bool = False
 ) -> None:
@@ -186,7 +194,14 @@ def check_values(
             value = array[index][~good[index]].flat[0]
             found = "a value that is not a whole number" if leaf.discrete and value == NOT_WHOLE else value
             expected = f"a member of {leaf.space}" if leaf.discrete or bounds else "finite float32 numbers"
-            raise ValueError(
+            kind = (
+                MissingValueError
+                if np.isnan(value)
+                else NotInSpaceError
+                if leaf.discrete or bounds
+                else ValueError
+            )
+            raise kind(
                 f"`{leaf.name}` holds {found} at {where(*index[: real.ndim])}: expected {expected}. "
                 "Correct the value or the space."
             )

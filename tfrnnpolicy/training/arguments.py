@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import checks
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.opening import EnvLike
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.training.learner import LearnerBase
 from tfrnnpolicy.training.minibatches import BatchSizes
 from tfrnnpolicy.training.sources.base import Source

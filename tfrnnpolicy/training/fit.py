@@ -17,9 +17,9 @@ import tensorflow as tf
 from tfrnnpolicy._internal import checks, compat, devices, files, framework
 from tfrnnpolicy._internal.cluster import DEFAULT_TIMEOUT
 from tfrnnpolicy._internal.compiled import Mode
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.batch import EnvBatch
 from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.review import warn_of_troubles
 from tfrnnpolicy.rollout.evaluation import record
 from tfrnnpolicy.spaces.fitting import check_fits

@@ -14,11 +14,11 @@ from tfrnnpolicy._internal import checks, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Batch
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.encoders.statistics import Moments, Summary
 from tfrnnpolicy.envs.batch import EnvBatch
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.training.fit import Learner
 from tfrnnpolicy.training.metrics import Metrics

@@ -13,9 +13,9 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.data.batch import Steps
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.envs.batch import EnvBatch
 from tfrnnpolicy.envs.checked import Finished
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.rollout.evaluation import warn_of_absent_keys

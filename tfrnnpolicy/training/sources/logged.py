@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import checks, lists, trees
 from tfrnnpolicy._internal.storable import all_or_nothing
-from tfrnnpolicy.data.episodes import Episodes
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.encoders.normalizer import RealSteps
+from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network import frozen
 from tfrnnpolicy.network.inputs import for_statistics
 from tfrnnpolicy.policy.adapting import all_steps, checked_store

@@ -1,0 +1,117 @@
+"""Reading the values in the rows of a table that are kept, under the policy for missing ones."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from tfrnnpolicy._internal.wording import counted
+from tfrnnpolicy.logs import missing
+from tfrnnpolicy.logs.columns import Column, take_rows
+from tfrnnpolicy.logs.roles import Selection
+from tfrnnpolicy.logs.rows import Rows
+from tfrnnpolicy.logs.tables import Table, by_key
+
+
+class Values:
+    """Reads a table of `count` rows. `policy` is the `missing` of `Episodes.load`.
+
+    Attributes:
+        widths: How many numbers each column that was read holds in a row; None if that varies, or for text.
+    """
+
+    def __init__(self, table: Table, count: int, policy: str, notes: list[str]):
+        self.table = table
+        self.count = count
+        self.policy = policy
+        self.notes = notes
+        self.widths: dict[str, int | None] = {}
+        # A column's values where it has any, and for each row of the table which of them it gets, or -1.
+        self._mended: dict[str, tuple[Column, np.ndarray]] = {}
+
+    def lacking(self, name: str, rows: Rows) -> np.ndarray:
+        """`[count]`, the rows to which the policy gives no value in a column. "error" leaves none."""
+        if self.policy == "error":
+            return np.zeros(self.count, bool)
+        if name not in self._mended:
+            self._mended[name] = self._mend(name, rows if self.policy == "previous" else None)
+        return self._mended[name][1] < 0
+
+    def unknown(self, name: str) -> np.ndarray:
+        """`[count]`, the rows without a value in a column that may lack some, and so is never filled."""
+        return self.table.blank(name) if self.policy == "error" else self._mend(name, None)[1] < 0
+
+    def complete_rows(self, rows: Rows, names: list[str]) -> Rows:
+        """The rows in which each of these columns has a value, or can be given one."""
+        lacking = np.any([self.lacking(name, rows) for name in names], 0)
+        rows = dataclasses.replace(rows, final=np.where(lacking[rows.final], -1, rows.final))
+        return self.without(rows, lacking[rows.order])
+
+    def without(self, rows: Rows, unusable: np.ndarray) -> Rows:
+        """Drops rows that have a missing value, with a note."""
+        if unusable.all():
+            raise ValueError("Every row has a missing value. Leave the empty columns out, with `columns=`.")
+        if not unusable.any():
+            return rows
+        self.notes.append(
+            f"Dropped {counted(int(unusable.sum()), 'row')} with missing values, and cut there."
+        )
+        return rows.without(unusable)
+
+    def column(self, name: str, rows: np.ndarray) -> Column:
+        if name in self._mended:
+            values, sources = self._mended[name]
+            is_whole = _is_everything(sources[rows], self.count)
+            column = values if is_whole else take_rows(values, sources[rows])
+        else:
+            column = self.table.column(name, None if _is_everything(rows, self.count) else rows)
+        is_numbers = isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+        self.widths[name] = int(np.prod(column.shape[1:])) if is_numbers else None
+        return column
+
+    def select(self, selection: Selection, rows: np.ndarray, *, finals: bool = False) -> Column:
+        """The columns of a role in these rows; or with `finals`, what the table has after them."""
+        if isinstance(selection, dict):
+            return {key: self.select(part, rows, finals=finals) for key, part in selection.items()}
+        if isinstance(selection, str):
+            return self.table.finals(selection, rows) if finals else self.column(selection, rows)
+        parts = []
+        for name in selection:
+            part = self.select(name, rows, finals=finals)
+            if not isinstance(part, np.ndarray) or part.dtype.kind not in "biuf":
+                others = [other for other in selection if other != name]
+                raise ValueError(
+                    f"The column {name!r} holds text, or lists of varying length, so it cannot be part of a "
+                    "vector. In `columns=`, give it a key of its own: "
+                    f"{{'numbers': {others!s:.200}, 'other': {name!r}}}."
+                )
+            parts.append(part.reshape(len(part), -1))
+        return np.concatenate(parts, axis=1)
+
+    def _mend(self, name: str, rows: Rows | None) -> tuple[Column, np.ndarray]:
+        """An entry of `_mended`. Given `rows`, a missing value gets the one before it in those."""
+        present, sources = np.flatnonzero(~self.table.blank(name)), np.full(self.count, -1)
+        if not len(present):
+            return np.zeros(0), sources
+        values = by_key(self.table.column(name, None if len(present) == self.count else present))
+        sources[present] = np.arange(len(present))
+        holes = missing.rows_with_holes(values)
+        if rows is not None:
+            # Within an episode only, so that no value crosses a reset or an outage.
+            order, episodes = rows.order, rows.episodes
+            is_present = sources[order] >= 0
+            was_missing = ~is_present | holes[sources[order]]
+            values = missing.carried_forward(values, sources[order][is_present], episodes[is_present])
+            holes = missing.rows_with_holes(values)
+        sources[present[holes]] = -1
+        if rows is not None:
+            sources[order] = sources[order[missing.latest(sources[order, None] >= 0, episodes)[:, 0]]]
+            if filled := int((was_missing & (sources[order] >= 0)).sum()):
+                self.notes.append(f"Filled {counted(filled, 'cell')} of {name!r} with the value before.")
+        return values, sources
+
+
+def _is_everything(rows: np.ndarray, count: int) -> bool:
+    """Whether `rows` are all `count` in order. Then the column itself will do, which may be memory-mapped."""
+    return len(rows) == count and rows[0] == 0 and bool((rows[1:] > rows[:-1]).all())
