@@ -152,12 +152,12 @@ def timed(owner: type, method: str, seconds: list[float]):
 
 def where_time_goes(name: str) -> dict:
     """Milliseconds in each rollout of a workload, and the updates' share of one core's matmul rate."""
-    from tfrnnpolicy.envs import plain, vector
+    from tfrnnpolicy.envs import raw_batch, vector
     from tfrnnpolicy.training.updates import Updater
 
     spent, rollouts, work = collections.defaultdict(list), 20, w.WORKLOADS[name]
     with (
-        timed(vector.VectorBatch if work.native else plain.PlainBatch, "receive", spent["envs"]),
+        timed(vector.VectorBatch if work.native else raw_batch.RawBatch, "receive", spent["envs"]),
         timed(trp.Collector, "_decide", spent["acting"]),
         timed(Updater, "run_updates", spent["updates"]),
     ):

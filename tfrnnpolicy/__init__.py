@@ -18,6 +18,10 @@ if _typing.TYPE_CHECKING or not _checks.missing_dependencies():
     from tfrnnpolicy.algorithms.ppo import PPO
     from tfrnnpolicy.algorithms.r2d2 import R2D2
     from tfrnnpolicy.algorithms.sac import SAC
+    from tfrnnpolicy.evaluation.evaluate import evaluate, record
+    from tfrnnpolicy.evaluation.memory_curve import memory_curve
+    from tfrnnpolicy.games.snapshots import Snapshots
+    from tfrnnpolicy.games.versus import Versus
     from tfrnnpolicy.logs.episodes import Episodes
     from tfrnnpolicy.losses import masked_mean
     from tfrnnpolicy.offline.actions import plot_actions
@@ -26,10 +30,6 @@ if _typing.TYPE_CHECKING or not _checks.missing_dependencies():
     from tfrnnpolicy.plotting import plot_history
     from tfrnnpolicy.policy.variants import GRUPolicy, LinearRecurrentPolicy, LSTMPolicy, TransformerPolicy
     from tfrnnpolicy.rollout.collector import Collector
-    from tfrnnpolicy.rollout.evaluation import evaluate, record
-    from tfrnnpolicy.rollout.memory import memory_curve
-    from tfrnnpolicy.rollout.snapshots import Snapshots
-    from tfrnnpolicy.rollout.versus import Versus
     from tfrnnpolicy.toolkit import (
         Arrays,
         Batch,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cli.test_command import command
 from gymnasium import spaces
-from learners.kit import BOX, fix_outputs, learner_for, logged, tiny
+from kit import BOX, fix_outputs, learner_for, logged, tiny
 
 import tfrnnpolicy as trp
 from tfrnnpolicy.offline import dynamics

@@ -14,7 +14,7 @@ import tensorflow as tf
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners.kit import updater_of
+from kit import updater_of
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp

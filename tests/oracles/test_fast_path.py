@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from learners.kit import BOX, CHOICE, Counter, batch_of, learner_for, logged, same, snapshot, tiny, updater_of
+from kit import BOX, CHOICE, Counter, batch_of, learner_for, logged, same, snapshot, tiny, updater_of
 from oracles import fast_path
 from support import assert_close
 

@@ -11,7 +11,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from learners.kit import BOX, CHOICE, Counter, learner_for, tiny, updater_of, watch
+from kit import BOX, CHOICE, Counter, learner_for, tiny, updater_of, watch
 from support import GYMNASIUM_1_4, assert_close
 
 import tfrnnpolicy as trp

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from gymnasium import spaces
 from keras import layers, optimizers, regularizers
-from learners.kit import BOX, CHOICE, LEARNERS, Counter, batch_of, learner_for, logged, tiny
+from kit import BOX, CHOICE, LEARNERS, Counter, batch_of, learner_for, logged, tiny
 from support import assert_close
 
 import tfrnnpolicy as trp

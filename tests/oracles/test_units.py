@@ -10,7 +10,7 @@ import tensorflow as tf
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners.kit import CHOICE, LEARNERS, batch_of, fix_outputs, learner_for, logged, tiny
+from kit import CHOICE, LEARNERS, batch_of, fix_outputs, learner_for, logged, tiny
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from learners.kit import ONLINE, Counter, learner_for, tiny, watch
+from kit import ONLINE, Counter, learner_for, tiny, watch
 
 from tfrnnpolicy.rollout.noise import ActionNoise
 

@@ -1,4 +1,4 @@
-"""Every use of a name that TensorFlow, Keras or TensorFlow Probability does not promise to keep.
+"""Calls to names that TensorFlow, Keras and TensorFlow Probability do not promise to keep.
 
 This is the first place to look when an upgrade breaks the tests. Internal modules are imported where they are
 used, so that one that has gone costs its own feature and no other.

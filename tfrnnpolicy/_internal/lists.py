@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import shapes, trees
 from tfrnnpolicy._internal.trees import Padded, Tree
 
 
@@ -70,7 +70,7 @@ class Packed:
 
     def padded(self) -> Padded:
         """The same lists, padded with zeros to the bucket of the longest."""
-        present = np.arange(trees.bucket(int(self.lengths.max(initial=0)))) < self.lengths[..., None]
+        present = np.arange(shapes.bucket(int(self.lengths.max(initial=0)))) < self.lengths[..., None]
 
         def spread(items: np.ndarray) -> np.ndarray:
             slots = np.zeros((*present.shape, *items.shape[1:]), items.dtype)
@@ -96,7 +96,7 @@ def packed(tree: Tree, rank: int = 1) -> Tree:
         items = trees.take(lists.values, np.arange(width) < lists.lengths[..., None])
         return Packed(packed(items), lists.lengths)
 
-    return _map_padded(pack, tree)
+    return trees.map_lists(pack, tree)
 
 
 def padded(tree: Tree) -> Tree:
@@ -146,7 +146,7 @@ def from_stored(tree: Tree) -> Tree:
             raise ValueError("the lengths of its lists do not add up to their items")
         return Packed(items, lengths)
 
-    return _map_padded(restore, tree)
+    return trees.map_lists(restore, tree)
 
 
 def slots(tree: Tree) -> np.ndarray | int:
@@ -169,11 +169,3 @@ def _starts(lengths: np.ndarray) -> np.ndarray:
 
 def _assign(target: Tree, index: slice, values: Tree) -> None:
     trees.map_tree(lambda held, new: held.__setitem__(index, new), target, values)
-
-
-def _map_padded(function: Callable[[Padded], Tree], tree: Tree) -> Tree:
-    if isinstance(tree, Padded):
-        return function(tree)
-    if isinstance(tree, dict):
-        return {key: _map_padded(function, part) for key, part in tree.items()}
-    return tuple(_map_padded(function, part) for part in tree) if isinstance(tree, tuple) else tree

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,14 +22,33 @@ class Padded(NamedTuple):
     lengths: Any
 
 
-def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """Applies `function` to the matching arrays of the trees. `None` stays `None`."""
+def map_tree(
+    function: Callable[..., Any], tree: Tree, *others: Tree, is_leaf: Callable[[Tree], bool] | None = None
+) -> Tree:
+    """Applies `function` to the matching leaves of the trees: their arrays, and any part that `is_leaf`.
+
+    `None` stays `None`. Dicts keep the order of their keys, where `tf.nest` would sort them.
+    """
+    if is_leaf is not None and is_leaf(tree):
+        return function(tree, *others)
     if isinstance(tree, dict):
-        return {key: map_tree(function, part, *(o[key] for o in others)) for key, part in tree.items()}
+        return {
+            key: map_tree(function, part, *(o[key] for o in others), is_leaf=is_leaf)
+            for key, part in tree.items()
+        }
     if isinstance(tree, tuple):
-        parts = [map_tree(function, *group) for group in zip(tree, *others)]
+        parts = [map_tree(function, *group, is_leaf=is_leaf) for group in zip(tree, *others)]
         return Padded(*parts) if isinstance(tree, Padded) else tuple(parts)
     return None if tree is None else function(tree, *others)
+
+
+def map_lists(function: Callable[[Padded], Tree], tree: Tree) -> Tree:
+    """Applies `function` to each outermost `Padded`, and leaves the other arrays as they are."""
+    return map_tree(lambda part: function(part) if is_list(part) else part, tree, is_leaf=is_list)
+
+
+def is_list(part: Tree) -> bool:
+    return isinstance(part, Padded)
 
 
 def flatten(tree: Tree) -> list[Any]:
@@ -102,68 +120,3 @@ def where(rows: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
 def spreading(rows: np.ndarray) -> np.ndarray:
     """The index `[N]` that spreads K values over the K true `rows`. The other rows repeat a neighbour."""
     return np.maximum(rows.cumsum() - 1, 0)
-
-
-def bucket(size: int) -> int:
-    """The width that holds `size` items: a power of two, so that few shapes need compiling."""
-    return max(4, 1 << max(size - 1, 0).bit_length())
-
-
-def rebucket(tree: Tree, rank: int) -> Tree:
-    """Sets each list's width to the bucket of its longest member. `rank` counts the leading axes."""
-    if isinstance(tree, Padded):
-        width = bucket(int(tree.lengths.max(initial=0)))
-
-        def resize(array: np.ndarray) -> np.ndarray:
-            kept = array[(slice(None),) * rank + (slice(width),)]
-            return grow(kept, (*array.shape[:rank], width, *array.shape[rank + 1 :]))
-
-        return Padded(rebucket(map_tree(resize, tree.values), rank + 1), tree.lengths)
-    if isinstance(tree, dict):
-        return {key: rebucket(part, rank) for key, part in tree.items()}
-    return tuple(rebucket(part, rank) for part in tree) if isinstance(tree, tuple) else tree
-
-
-def even_widths(tree: Tree, rank: int) -> Tree:
-    """Widens a tree's lists until each holds about as much as the largest. `rank` counts the leading axes.
-
-    Their widths then follow from one number, so the shapes to compile do not multiply with the lists.
-    """
-    lists = _outer_lists(tree)
-    if not lists:
-        return tree
-
-    def item_cost(found: Padded) -> int:
-        # Each item becomes some 64 features, however small it is.
-        return bucket(64 + sum(math.prod(x.shape[rank + 1 :]) for x in flatten(found.values)))
-
-    def width(found: Padded) -> int:
-        return flatten(found.values)[0].shape[rank]
-
-    def widened(part: Tree) -> Tree:
-        if isinstance(part, Padded):
-            wider = max(width(part), largest // item_cost(part))
-            values = map_tree(lambda x: grow(x, (*x.shape[:rank], wider, *x.shape[rank + 1 :])), part.values)
-            return Padded(even_widths(values, rank + 1), part.lengths)
-        if _is_graph(part):
-            return part
-        if isinstance(part, dict):
-            return {key: widened(child) for key, child in part.items()}
-        return tuple(map(widened, part)) if isinstance(part, tuple) else part
-
-    largest = max(width(found) * item_cost(found) for found in lists)
-    return widened(tree)
-
-
-def _is_graph(tree: Tree) -> bool:
-    # A node costs far more than an edge, and their numbers grow together anyway.
-    return isinstance(tree, dict) and "edge_links" in tree
-
-
-def _outer_lists(tree: Tree) -> list[Padded]:
-    if isinstance(tree, Padded):
-        return [tree]
-    if _is_graph(tree):
-        return []
-    parts = tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple) else ()
-    return [found for part in parts for found in _outer_lists(part)]

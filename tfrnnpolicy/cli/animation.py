@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 
 from tfrnnpolicy._internal import checks, files
-from tfrnnpolicy.rollout.evaluation import evaluate
+from tfrnnpolicy.evaluation.evaluate import evaluate
 
 _HEADLESS = {"PYGAME_HIDE_SUPPORT_PROMPT": "1", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
 _MOST_FRAMES = 1000

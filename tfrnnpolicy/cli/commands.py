@@ -13,15 +13,15 @@ import gymnasium as gym
 
 from tfrnnpolicy import plotting
 from tfrnnpolicy._internal import files
-from tfrnnpolicy.cli import sources
+from tfrnnpolicy.cli import resolving
 from tfrnnpolicy.cli.animation import save_animation
 from tfrnnpolicy.cli.run_folder import RunFolder
+from tfrnnpolicy.evaluation import evaluate as evaluation
+from tfrnnpolicy.evaluation.memory_curve import memory_curve
 from tfrnnpolicy.export import description, exporter, runtime
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.offline.estimate import estimate_return
 from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.rollout import evaluation
-from tfrnnpolicy.rollout.memory import memory_curve
 
 # A command's outcome as text, and for `--json`.
 Result = tuple[str, dict[str, Any]]
@@ -29,7 +29,7 @@ Result = tuple[str, dict[str, Any]]
 
 def evaluate(arguments: Namespace) -> Result:
     path = files.local_path(arguments.policy)
-    policy = sources.load_policy(path) if sources.is_policy(path) else path
+    policy = resolving.load_policy(path) if resolving.is_policy(path) else path
     make = _env_to_play(path, arguments)
     options = {"seed": arguments.seed, "greedy": not arguments.sample}
     if arguments.memory:
@@ -54,27 +54,27 @@ def _env_to_play(path: Path, arguments: Namespace) -> Callable[..., gym.Env[Any,
     """The env that the command names; or else the run's own, with the command's options on top."""
     options, wrappers = dict(arguments.env_options), arguments.wrappers
     if arguments.env is not None:
-        return sources.env_maker(arguments.env, options, wrappers)
+        return resolving.env_maker(arguments.env, options, wrappers)
     folder = _run_folder_of(path)
     settings = None if folder is None else RunFolder(folder).read_settings()
     if folder is None or settings is None or os.path.isabs(settings["source"]):
         reason = "is not in a run folder" if settings is None else "was trained on a log"
         raise ValueError(f"{path} {reason}, so its env is not known. Name one: evaluate {path} ENV")
     stored = settings.get("wrappers", [])
-    sources.check_not_inside(folder, [settings["source"], *(name for name, _ in stored)])
+    resolving.check_not_inside(folder, [settings["source"], *(name for name, _ in stored)])
     wrappers = [*stored, *wrappers]
-    return sources.env_maker(settings["source"], settings["source_options"] | options, wrappers)
+    return resolving.env_maker(settings["source"], settings["source_options"] | options, wrappers)
 
 
 def _run_folder_of(path: Path) -> Path | None:
-    return next((one for one in (path, path.parent) if (one / sources.SETTINGS_FILE).is_file()), None)
+    return next((one for one in (path, path.parent) if (one / resolving.SETTINGS_FILE).is_file()), None)
 
 
 def estimate(arguments: Namespace) -> Result:
     path = files.local_path(arguments.policy)
     found = estimate_return(
-        sources.load_policy(path) if sources.is_policy(path) else path,
-        sources.load_episodes(arguments.log, dict(arguments.load_options)),
+        resolving.load_policy(path) if resolving.is_policy(path) else path,
+        resolving.load_episodes(arguments.log, dict(arguments.load_options)),
         horizon=arguments.horizon,
         greedy=not arguments.sample,
         seed=arguments.seed,
@@ -85,7 +85,7 @@ def estimate(arguments: Namespace) -> Result:
 def export(arguments: Namespace) -> Result:
     source, quantize = files.local_path(arguments.policy), arguments.quantize
     exporter.check_options(arguments.format, quantize, has_episodes=quantize is not None)
-    policy = sources.load_policy(source)
+    policy = resolving.load_policy(source)
     episodes = _episodes_to_check_on(policy, source, arguments)
     path = policy.export(
         arguments.folder, arguments.format, arguments.version, quantize=quantize, episodes=episodes
@@ -115,25 +115,25 @@ def _episodes_to_check_on(policy: Policy, path: Path, arguments: Namespace) -> E
             raise ValueError(f"{path} is not in a run folder. Name an env or a log with `--check-on`.")
         if os.path.isabs(settings["source"]):
             source, load_options = settings["source"], settings["source_options"] | load_options
-    is_log = source is not None and sources.is_log(source)
+    is_log = source is not None and resolving.is_log(source)
     if for_env if is_log else load_options:
         flags = "`--episodes`, `--env-option` and `--wrapper`" if is_log else "`--load-option`"
         raise ValueError(f"The check is on {'a log' if is_log else 'an env'}: leave out {flags}.")
     if is_log:
-        return sources.load_episodes(source, load_options)
+        return resolving.load_episodes(source, load_options)
     make = _env_to_play(path, Namespace(**vars(arguments), env=source))
     return evaluation.record(policy, make, 20 if arguments.episodes is None else arguments.episodes, seed=0)
 
 
 def inspect(arguments: Namespace) -> Result:
     path = files.local_path(arguments.path)
-    if sources.is_policy(path):
+    if resolving.is_policy(path):
         return _inspect_policy(path)
-    return _inspect_export(path) if sources.is_export(path) else _inspect_log(arguments)
+    return _inspect_export(path) if resolving.is_export(path) else _inspect_log(arguments)
 
 
 def _inspect_log(arguments: Namespace) -> Result:
-    episodes = sources.load_episodes(arguments.path, dict(arguments.load_options))
+    episodes = resolving.load_episodes(arguments.path, dict(arguments.load_options))
     plan = episodes.plan(arguments.sequence_length, arguments.batch_size, arguments.burn_in or 0)
     return f"{episodes}\n\n{plan}", {
         "kind": "log",
@@ -148,7 +148,7 @@ def _inspect_log(arguments: Namespace) -> Result:
 
 
 def _inspect_policy(path: Path) -> Result:
-    policy, lines = sources.load_policy(path), list[str]()
+    policy, lines = resolving.load_policy(path), list[str]()
     policy.summary(print_fn=lines.append)
     return "\n".join(lines), {
         "kind": "policy",

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tfrnnpolicy._internal import compat, files
-from tfrnnpolicy.cli import sources
+from tfrnnpolicy.cli import resolving
 from tfrnnpolicy.export import description
 from tfrnnpolicy.plotting import epochs_of
 from tfrnnpolicy.policy.policy import Policy
@@ -30,11 +30,11 @@ _ADJUSTABLE = (
     "learner_options.learning_rate",
 )
 _FILES = {
-    "settings": sources.SETTINGS_FILE,
+    "settings": resolving.SETTINGS_FILE,
     "metrics": "metrics.csv",
     "plot": "curve.png",
     "checkpoint": checkpoint_file.FILE_NAME,
-    "policy": sources.POLICY_FILE,
+    "policy": resolving.POLICY_FILE,
     "export": "export",
     "tensorboard": "tensorboard",
 }

@@ -14,7 +14,8 @@ import keras
 
 from tfrnnpolicy import presets
 from tfrnnpolicy._internal import checks, files
-from tfrnnpolicy.cli import sources
+from tfrnnpolicy._internal.wording import counted
+from tfrnnpolicy.cli import resolving
 from tfrnnpolicy.cli.commands import Result
 from tfrnnpolicy.cli.run_folder import RunFolder
 from tfrnnpolicy.offline.estimate import EvaluateOnLogs
@@ -28,7 +29,7 @@ _FIT_FLAGS = ("env_steps", "num_envs", "workers", "epochs", "sequence_length", "
 
 
 def train(arguments: Namespace) -> Result:
-    from_log = arguments.source is not None and sources.is_log(arguments.source)
+    from_log = arguments.source is not None and resolving.is_log(arguments.source)
     preset = _preset(arguments, from_log)
     _refuse_unused(arguments, from_log)
     name = Path(preset.env).stem if from_log else re.split("[:/]", preset.env)[-1]
@@ -48,7 +49,7 @@ def train(arguments: Namespace) -> Result:
     paths = {role: str(path) for role, path in run.paths.items() if path.exists()}
     last = {key: float(values[-1]) for key, values in history.items()}
     width = max(map(len, last)) + 2
-    lines = [f"Trained for {len(history['loss'])} epoch(s). In the last:"]
+    lines = [f"Trained for {counted(len(history['loss']), 'epoch')}. In the last:"]
     lines += [f"  {key:<{width}}{_number(value)}" for key, value in last.items()]
     lines += ["Files", *(f"  {role:<{width}}{path}" for role, path in paths.items())]
     facts = {"run": str(run.folder), "epochs": len(history["loss"]), "metrics": last, "files": paths}
@@ -61,13 +62,13 @@ def _fit(
     options = settings["source_options"]
     source: Any
     if from_log:
-        source = sources.load_episodes(preset.env, options)
+        source = resolving.load_episodes(preset.env, options)
     else:
-        source = sources.env_maker(preset.env, options, arguments.wrappers)
+        source = resolving.env_maker(preset.env, options, arguments.wrappers)
     if arguments.start_from is None:
         learner = preset.build(source, seed=arguments.seed)
     else:
-        policy = sources.load_policy(files.local_path(arguments.start_from))
+        policy = resolving.load_policy(files.local_path(arguments.start_from))
         learner = presets.LEARNERS[preset.learner](policy, **preset.learner_options)
     # Nothing is written until `fit` has accepted its arguments.
     callbacks = [
@@ -161,7 +162,9 @@ def _preset(arguments: Namespace, from_log: bool) -> presets.Preset:
         raise ValueError(f"--learner {preset.learner} learns from a log, and there is no file {preset.env}.")
     ours = ["observation_space", "action_space", "core", "encoder", "action_head", "policy", "source", "seed"]
     ours += ["callbacks", "checkpoint_dir", "verbose", "prefill", "validation_data"]
-    sources.check_options("--policy-option", preset.policy_options, [policy.__init__, Policy.__init__], ours)
-    sources.check_options("--learner-option", preset.learner_options, [learner.__init__], ours)
-    sources.check_options("--fit-option", preset.fit_options, [Learner.fit], ours)
+    resolving.check_options(
+        "--policy-option", preset.policy_options, [policy.__init__, Policy.__init__], ours
+    )
+    resolving.check_options("--learner-option", preset.learner_options, [learner.__init__], ours)
+    resolving.check_options("--fit-option", preset.fit_options, [Learner.fit], ours)
     return preset

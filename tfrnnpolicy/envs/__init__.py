@@ -2,9 +2,9 @@
 
 import gymnasium as gym
 
-from tfrnnpolicy.envs.batch import EnvBatch, Timestep
+from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep
 from tfrnnpolicy.envs.opening import open_envs
-from tfrnnpolicy.envs.state import WithState
+from tfrnnpolicy.envs.pettingzoo.state import WithState
 from tfrnnpolicy.envs.tasks.dispatch import Dispatch
 from tfrnnpolicy.envs.tasks.hidden import HideObservations
 from tfrnnpolicy.envs.tasks.recall import RecallCue

@@ -11,9 +11,9 @@ import numpy as np
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
-from tfrnnpolicy.envs.batch import EnvBatch, Timestep, name_of_row
-from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch
-from tfrnnpolicy.spaces import dense, masks
+from tfrnnpolicy.envs.built_in import BuiltInBatch
+from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep, name_of_row
+from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY, action_spec
@@ -51,7 +51,7 @@ class CheckedEnvs:
         self.num_envs = batch.num_envs
         self.finished: list[Finished] = []
         self.held: Steps = {}
-        self._is_ours = isinstance(batch, GymnasiumBatch)
+        self._is_ours = isinstance(batch, BuiltInBatch)
         self.restart(seed)
 
     def restart(self, seed: int | None) -> None:
@@ -163,12 +163,7 @@ class CheckedEnvs:
             )
 
         def allowed(value: Tree) -> np.ndarray | None:
-            any_width = interface.pointer is not None
-            return (
-                None
-                if value is None
-                else np.array(masks.dense_mask(interface.action, value, 1, any_width=any_width))
-            )
+            return None if value is None else np.array(interface.dense_mask(value, 1))
 
         def per_env(name: str, dtype: type) -> np.ndarray:
             values: np.ndarray = np.array(getattr(step, name), dtype)

@@ -12,16 +12,18 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from tfrnnpolicy._internal import checks
-from tfrnnpolicy.envs.agents import AgentGroup, unwrapped
-from tfrnnpolicy.envs.batch import EnvBatch
-from tfrnnpolicy.envs.games import is_game
-from tfrnnpolicy.envs.group import EnvGroup, Simulators
-from tfrnnpolicy.envs.plain import GameBatch, PlainBatch
+from tfrnnpolicy._internal.wording import counted
+from tfrnnpolicy.envs.env_batch import EnvBatch
+from tfrnnpolicy.envs.pettingzoo.agents import AgentEnvs, unwrapped
+from tfrnnpolicy.envs.pettingzoo.game import is_game
+from tfrnnpolicy.envs.plain import PlainEnvs
+from tfrnnpolicy.envs.raw import RawEnvs
+from tfrnnpolicy.envs.raw_batch import RawBatch
 from tfrnnpolicy.envs.vector import VectorBatch
 from tfrnnpolicy.envs.workers import Workers
 
 
-class Recipe(abc.ABC):
+class EnvFactory(abc.ABC):
     """Stands for envs that it can open itself, anew for each use."""
 
     @abc.abstractmethod
@@ -38,7 +40,7 @@ class PettingZooEnv(Protocol):
 
 
 _Env = gym.Env[Any, Any] | PettingZooEnv
-EnvLike = str | Callable[[], _Env] | _Env | VectorEnv[Any, Any, Any] | EnvBatch | Recipe
+EnvLike = str | Callable[[], _Env] | _Env | VectorEnv[Any, Any, Any] | EnvBatch | EnvFactory
 
 # Packages that register envs when imported, by the start of their ids.
 _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
@@ -68,7 +70,7 @@ def open_envs(
     """
     count = checks.whole("num_envs", default if num_envs is None else num_envs, "envs")
     workers = checks.whole("workers", workers or 0, "processes", 0)
-    if isinstance(env, Recipe):
+    if isinstance(env, EnvFactory):
         return env.open(num_envs, default, workers)
     if isinstance(env, EnvBatch | VectorEnv | gym.Env) or is_game(env):
         batch = _around(env)
@@ -76,7 +78,7 @@ def open_envs(
         if workers or num_envs not in (None, given):
             name, value = ("workers", workers) if workers else ("num_envs", num_envs)
             raise ValueError(
-                f"`{name}` is {value}, but `env` is already {given} env(s). "
+                f"`{name}` is {value}, but `env` is already {counted(given, 'env')}. "
                 f"Pass its id or a function that makes it, or leave `{name}` out."
             )
         return batch
@@ -90,23 +92,23 @@ def open_envs(
             f"`workers` is {workers}, and there are only {count} envs to share out. Pass at most "
             f"`workers={count}`, or `num_envs={workers}`."
         )
-    make = functools.partial(_make_group, env)
+    make = functools.partial(_make_raw, env)
     with contextlib.ExitStack() as cleanup:
-        simulators = Workers(make, count, workers) if workers else make(count)
-        cleanup.callback(simulators.close)
-        batch = (GameBatch if simulators.describe().agents else PlainBatch)(simulators, owned=True)
+        raw = Workers(make, count, workers) if workers else make(count)
+        cleanup.callback(raw.close)
+        batch = RawBatch(raw, owned=True)
         cleanup.pop_all()
     return batch
 
 
-def _make_group(env: str | Callable[[], Any], count: int) -> Simulators:
+def _make_raw(env: str | Callable[[], Any], count: int) -> RawEnvs:
     with contextlib.ExitStack() as cleanup:
         made = [cleanup.enter_context(contextlib.closing(make_env(env))) for _ in range(count)]
         if len({id(unwrapped(one)) for one in made}) < count:
             raise ValueError(
                 "The function given as `env` returned the same env twice: it must make a new one."
             )
-        group = AgentGroup(made) if is_game(made[0]) else EnvGroup(made)
+        group = AgentEnvs(made) if is_game(made[0]) else PlainEnvs(made)
         cleanup.pop_all()
     return group
 
@@ -131,5 +133,5 @@ def _around(env: Any) -> EnvBatch:
     if isinstance(env, EnvBatch):
         return env
     if is_game(env):
-        return GameBatch(AgentGroup([env]), owned=False)
-    return VectorBatch(env) if isinstance(env, VectorEnv) else PlainBatch(EnvGroup([env]), owned=False)
+        return RawBatch(AgentEnvs([env]), owned=False)
+    return VectorBatch(env) if isinstance(env, VectorEnv) else RawBatch(PlainEnvs([env]), owned=False)

@@ -1,125 +1,121 @@
-"""Plain envs as a batch, which costs far less than a `SyncVectorEnv` does."""
+"""Gymnasium envs that are stepped one after another, in this process or in a worker."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from tfrnnpolicy._internal import trees
-from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.envs.batch import Timestep
-from tfrnnpolicy.envs.group import Ended, Simulators, Turn, Wanted, mask_in
-from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch
-from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.envs.raw import (
+    Description,
+    Ended,
+    Extras,
+    RawEnvs,
+    RawStep,
+    check_step_result,
+    find_mask,
+    mask_source_of,
+    reset_result,
+)
+from tfrnnpolicy.spaces.spec import MASK_KEY
 
 
-class PlainBatch(GymnasiumBatch):
-    """Converts what envs give in the same way, whichever process they are in.
+class PlainEnvs(RawEnvs):
+    """Envs of equal spaces, each of which is reset within the step that ends its episode."""
 
-    Args:
-        simulators: The envs.
-        owned: Whether `close` closes them.
-    """
+    def __init__(self, envs: list[gym.Env[Any, Any]]):
+        self.envs = envs
+        first = envs[0]
+        self.description = Description(
+            len(envs),
+            first.observation_space,
+            first.action_space,
+            env_id=getattr(first.spec, "id", None),
+            time_limit=getattr(first.spec, "max_episode_steps", None),
+            reward_threshold=getattr(first.spec, "reward_threshold", None),
+        )
 
-    can_idle = False
+    def simulators(self) -> list[object]:
+        return [env.unwrapped for env in self.envs]
 
-    def __init__(self, simulators: Simulators, *, owned: bool):
-        found = simulators.describe()
-        super().__init__(found.rows, found.observation_space, found.action_space)
-        self.env_id = found.env_id
-        self.time_limit = found.time_limit
-        self.reward_threshold = found.reward_threshold
-        self.agents = found.agents
-        self.rows_per_env = found.rows_per_env
-        self.critic_keys = found.critic_keys
-        self.simulators = simulators
-        self.owned = owned
+    def reset(self, seed: int | None, extras: Extras) -> RawStep:
+        given, observations, infos = [], [], []
+        for row, env in enumerate(self.envs):
+            observation, info = reset_result(env.reset(seed=None if seed is None else seed + row))
+            given.append(observation)
+            observations.append(copy.deepcopy(observation))
+            infos.append({MASK_KEY: copy.deepcopy(info.get(MASK_KEY))})
+        self._share_a_buffer = len(given) > 1 and given[0] is given[1] and not np.isscalar(given[0])
+        self._has_stepped = False
+        self._extras = extras
+        self._mask_methods = [
+            env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+            for env in self.envs
+        ]
+        self._mask_source = mask_source_of(
+            self.description.observation_space,
+            extras.mask_key,
+            in_info=any(info[MASK_KEY] is not None for info in infos),
+            has_method=any(self._mask_methods),
+        )
+        masks = self._masks(observations, infos)
+        return RawStep(observations, [0.0] * len(self.envs), masks, [], [], [], self._mask_source)
 
-    def send(self, actions: Tree) -> None:
-        super().send(actions)
-        self.simulators.send(dense.to_samples(self._action, actions))
+    def send(self, actions: Sequence[Any]) -> None:
+        self._actions = actions
 
-    def receive(self) -> Timestep:
-        observations, rewards, masks, ended, _, _ = self.simulators.receive()
-        paid = self._dense_rewards(rewards)
-        step = Timestep(None, self._nowhere, self._everywhere, paid, self._nowhere, self._nowhere)
-        if ended:
-            self._add_finals(step, ended)
-        step.observations = self._dense_observations(observations)
-        step.action_mask = self._dense_masks(masks, step.mask)
+    def receive(self) -> RawStep:
+        if self._share_a_buffer:
+            results = [copy.deepcopy(env.step(action)) for env, action in zip(self.envs, self._actions)]
+        else:
+            results = [env.step(action) for env, action in zip(self.envs, self._actions)]
+        if not self._has_stepped:
+            self._has_stepped = True
+            for result in results:
+                check_step_result(result)
+        observations, rewards, terminated, truncated, infos = map(list, zip(*results))
+        step = RawStep(observations, rewards, self._masks(observations, infos), [], [], [])
+        if any(terminated) or any(truncated):
+            for row in range(len(results)):
+                if terminated[row] or truncated[row]:
+                    self._restart(step, row, bool(terminated[row]), bool(truncated[row]), infos[row])
         return step
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        return self.simulators.call(name, args, kwargs)
+    def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        found = [env.get_wrapper_attr(name) for env in self.envs]
+        return [one(*args, **kwargs) if callable(one) else one for one in found]
 
     def set_attr(self, name: str, value: Any) -> None:
-        self.simulators.set_attr(name, value)
+        for env in self.envs:
+            env.get_wrapper_attr(name)  # raises for a mistyped name, which would be set and never read
+            env.set_wrapper_attr(name, value)
 
     def close(self) -> None:
-        super().close()
-        # A function may hand out one simulator again and again, and another batch may still be using it.
-        if self.owned and not self._borrowed:
-            self.simulators.close()
+        for env in self.envs:
+            env.close()
 
-    def _add_finals(self, step: Timestep, ended: list[Ended]) -> None:
-        rows, terminated, truncated, observations, masks, infos = map(list, zip(*ended))
-        step.terminated, step.truncated = np.zeros((2, self.num_envs), bool)
-        step.terminated[rows] = terminated
-        step.truncated[rows] = truncated
-        step.is_first = step.terminated | step.truncated
-        step.final_observations = self._dense_finals(observations, rows, step.terminated)
-        step.final_action_mask = self._dense_masks(masks, None, rows)
-        step.final_info = self._dense_info(infos)
+    def _restart(self, step: RawStep, row: int, terminated: bool, truncated: bool, info: Any) -> None:
+        """Keeps what an ended episode showed last, and puts the next one's start in its place."""
+        mask = step.masks[row] if step.masks else None
+        # Copied before the reset, since some envs reuse one buffer for every observation.
+        observation, mask = copy.deepcopy(step.observations[row]), copy.deepcopy(mask)
+        kept = {key: copy.deepcopy(info.get(key)) for key in self._extras.info_keys}
+        step.ended.append(Ended(row, terminated, truncated, observation, mask, kept))
+        start = self.envs[row].reset()
+        step.observations[row], info = copy.deepcopy(start) if self._share_a_buffer else start
+        if step.masks:
+            step.masks[row] = self._mask(row, step.observations[row], info)
 
-    def _start(self, seed: int | None) -> tuple[list[Any], list[Any]]:
-        observations, masks, have_method, self._acts_first = map(list, zip(*self.simulators.start(seed)))
-        self._find_masks(any(mask is not None for mask in masks), lambda: have_method)
-        source = self.mask_source if self._wants_masks else None
-        self.simulators.want(Wanted(source, self._mask_key, self._info_keys))
-        if source == "method":
-            masks = self.call("action_masks")
-        elif source == "observation":
-            masks = [mask_in(observation, self._mask_key) for observation in observations]
-        return observations, masks
+    def _masks(self, observations: list[Any], infos: list[Any]) -> list[Any]:
+        if self._mask_source is None or not self._extras.masks:
+            return []
+        return list(map(self._mask, range(len(self.envs)), observations, infos))
 
-    def _simulators(self) -> list[object]:
-        return self.simulators.identities()
-
-
-class GameBatch(PlainBatch):
-    """Games, with a row for each agent. Only the rows that act are converted; the others repeat those."""
-
-    can_idle = can_wait = True
-
-    def reset(self, seed: int | None) -> Timestep:
-        self._claim()
-        self._steps = 0
-        observations, masks = self._start(seed)
-        acting = np.array(self._acts_first)
-        step = Timestep(None, acting, acting, np.zeros(self.num_envs), self._nowhere, self._nowhere)
-        return self._showing(step, observations, masks)
-
-    def receive(self) -> Timestep:
-        observations, rewards, masks, ended, turns, _ = self.simulators.receive()
-        coming = np.array(turns, np.int8)
-        paid = self._dense_rewards(rewards)
-        step = Timestep(None, self._nowhere, coming != Turn.WAITS, paid, self._nowhere, self._nowhere)
-        if ended:
-            self._add_finals(step, ended)
-        step.is_first = coming == Turn.BEGINS
-        return self._showing(step, observations, masks)
-
-    def _showing(self, step: Timestep, observations: list[Any], masks: list[Any]) -> Timestep:
-        rows = np.flatnonzero(step.mask).tolist()
-        spread = slice(None) if len(rows) == self.num_envs else trees.spreading(step.mask)
-        if not rows:
-            rows, observations, masks = [0], [dense.default_member(self._observation)], [None]
-        step.observations = trees.take(
-            self._dense_observations([observations[i] for i in rows], rows), spread
-        )
-        if self._wants_masks:
-            step.action_mask = trees.take(
-                self._dense_masks([masks[i] for i in rows], step.mask, rows), spread
-            )
-        return step
+    def _mask(self, row: int, observation: Any, info: Mapping[str, Any]) -> Any:
+        if self._mask_source == "method":
+            method = self._mask_methods[row]
+            return method() if method else None
+        return find_mask(self._mask_source, self._extras.mask_key, observation, info)

@@ -13,8 +13,9 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.envs.batch import Timestep
-from tfrnnpolicy.envs.gymnasium_batch import GymnasiumBatch, check_step_result, reset_result
+from tfrnnpolicy.envs.built_in import BuiltInBatch
+from tfrnnpolicy.envs.env_batch import Timestep
+from tfrnnpolicy.envs.raw import check_step_result, find_mask, mask_source_of, reset_result
 from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
@@ -27,7 +28,7 @@ _NAME_THE_MODE = (
 )
 
 
-class VectorBatch(GymnasiumBatch):
+class VectorBatch(BuiltInBatch):
     """The env's batches stay arrays, apart from lists. Closing the batch leaves the env open."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any]):
@@ -47,16 +48,29 @@ class VectorBatch(GymnasiumBatch):
         self.reward_threshold = getattr(env.spec, "reward_threshold", None)
 
     def reset(self, seed: int | None) -> Timestep:
-        step = super().reset(seed)
+        self._claim_simulators()
+        batch, found = self._start(seed)
         self._idle = self._nowhere
-        self._acted_on = step.observations
-        return step
+        self._acted_on = self._dense_observations(batch)
+        return Timestep(
+            self._acted_on,
+            is_first=self._everywhere,
+            mask=self._everywhere,
+            rewards=np.zeros(self.num_envs),
+            terminated=self._nowhere,
+            truncated=self._nowhere,
+            action_mask=self._dense_masks(found, self._everywhere),
+        )
+
+    def send(self, actions: Tree) -> None:
+        self._actions = actions
+        self._steps += 1
 
     def receive(self) -> Timestep:
         result = self._step(self._actions)
         batch, rewards, terminated, truncated, info = result
         terminated, truncated = (np.array(flags, bool).reshape(-1) for flags in (terminated, truncated))
-        paid = self._dense_rewards(rewards)
+        paid = self._convert.rewards(rewards, self.num_envs)
         if self._mode_is_assumed:
             self._test_assumed_mode(paid, terminated | truncated, info)
         was_idle = self._idle
@@ -94,7 +108,7 @@ class VectorBatch(GymnasiumBatch):
 
     def _step(self, actions: Tree) -> tuple[Any, Any, Any, Any, Info]:
         # Copied, since envs and wrappers may write into their actions.
-        result = self.env.step(trees.map_tree(np.array, dense.to_space_dtypes(self._action, actions)))
+        result = self.env.step(trees.map_tree(np.array, dense.to_space_dtypes(self._convert.action, actions)))
         check_step_result(result)
         return result
 
@@ -102,8 +116,8 @@ class VectorBatch(GymnasiumBatch):
         batch, found = self._reset_all(seed)
         inner = self.env.unwrapped
         # Until a policy says how masks that are tables are read, no action is known to be legal.
-        has_tables = isinstance(found, list) and mask_tables.shapes_in(self._action, found[0])
-        can_act = not has_tables or mask_tables.shapes_of(self._action)
+        has_tables = isinstance(found, list) and mask_tables.shapes_in(self._convert.action, found[0])
+        can_act = not has_tables or mask_tables.shapes_of(self._convert.action)
         if self.can_idle and isinstance(inner, AsyncVectorEnv) and not inner.shared_memory and can_act:
             # Its workers do not forget a pending autoreset on `reset`; one step clears it.
             self._step(self._legal_actions(found))
@@ -113,11 +127,15 @@ class VectorBatch(GymnasiumBatch):
     def _legal_actions(self, found: Any) -> Tree:
         if self.mask_source is None:
             return masks.first_allowed(
-                self._action, np.ones((self.num_envs, sum(masks.choices(self._action))))
+                self._convert.action, np.ones((self.num_envs, sum(masks.choices(self._convert.action))))
             )
-        allowed = masks.dense_mask(self._action, found, 1, any_width=True)
-        conditions = self._interface and self._interface.conditions
-        return conditions.first_allowed(allowed) if conditions else masks.first_allowed(self._action, allowed)
+        allowed = masks.dense_mask(self._convert.action, found, 1, any_width=True)
+        conditions = self._convert.interface and self._convert.interface.conditions
+        return (
+            conditions.first_allowed(allowed)
+            if conditions
+            else masks.first_allowed(self._convert.action, allowed)
+        )
 
     def _reset_all(self, seed: int | None) -> tuple[Any, Any]:
         batch, info = reset_result(self.env.reset(seed=seed))
@@ -125,24 +143,33 @@ class VectorBatch(GymnasiumBatch):
         self._own_mask_method = next(
             (layer.action_masks for layer in _layers(self.env) if hasattr(layer, "action_masks")), None
         )
-        self._find_masks(in_info, self._have_mask_methods)
+        self.mask_source = mask_source_of(
+            self.observation_space, self._extras.mask_key, in_info=in_info, has_method=self._has_mask_method()
+        )
         return batch, self._masks(batch, info)
 
-    def _have_mask_methods(self) -> list[bool]:
+    def _has_mask_method(self) -> bool:
         if self._own_mask_method is not None:
-            return [True]
-        return self.call("has_wrapper_attr", "action_masks") if hasattr(self.env.unwrapped, "call") else []
+            return True
+        methods = self.call("has_wrapper_attr", "action_masks") if hasattr(self.env.unwrapped, "call") else []
+        if any(methods) and not all(methods):
+            raise ValueError(
+                f"`action_masks()` is missing at {self._where(methods.index(False))}: expected it in every "
+                "env or in none."
+            )
+        return any(methods)
+
+    def _first_masks(self) -> Any:
+        return self._start(None)[1]
 
     def _simulators(self) -> list[object]:
         inner = self.env.unwrapped
         return [inner, *(env.unwrapped for env in getattr(inner, "envs", ()) if isinstance(env, gym.Env))]
 
-    def _dense_observations(self, rows: Any, envs: Sequence[int] | None = None) -> Tree:
-        if envs is not None:
-            return super()._dense_observations(rows, envs)
-        if self._early_observations is None:
+    def _dense_observations(self, rows: Any) -> Tree:
+        if not self._convert.is_watching:
             try:
-                return trees.map_tree(np.array, dense.dense(self._observation, rows, 1))
+                return trees.map_tree(np.array, dense.dense(self._convert.observation, rows, 1))
             except (ValueError, TypeError):
                 pass  # row by row, the error names the env
         split = list(iterate(batch_space(self.observation_space, self.num_envs), rows))
@@ -151,13 +178,13 @@ class VectorBatch(GymnasiumBatch):
                 f"The vector env gave {len(split)} observations: expected one from each of its "
                 f"{self.num_envs} envs. Step them all together, with a `batch_size` of `num_envs`."
             )
-        return super()._dense_observations(split)
+        return self._convert.observations(split)
 
     def _masks(self, batch: Any, info: Info) -> Any:
         """The envs' masks, as `_dense_masks` takes them."""
         if self.mask_source == "observation":
-            found = batch[self._mask_key]
-            space = self.observation_space[self._mask_key]  # type: ignore[index]
+            found = batch[self._extras.mask_key]
+            space = self.observation_space[self._extras.mask_key]  # type: ignore[index]
             return found if _is_block(found) else list(iterate(batch_space(space, self.num_envs), found))
         if self.mask_source == "method":
             found = self._own_mask_method() if self._own_mask_method else self.call("action_masks")
@@ -173,16 +200,18 @@ class VectorBatch(GymnasiumBatch):
         return [_entry(info, MASK_KEY, row) for row in range(self.num_envs)]
 
     def _add_finals(self, step: Timestep, info: Info, ended: list[int]) -> None:
+        keys = self._extras.info_keys
+
         def last_info(row: int) -> dict[str, Any]:
-            return {key: _entry(info, key, row) for key in self._info_keys}
+            return {key: _entry(info, key, row) for key in keys}
 
         if self.mode != AutoresetMode.SAME_STEP:
             step.final_observations = trees.take(step.observations, ended)
             step.final_action_mask = trees.take(step.action_mask, ended)
-            step.final_info = self._dense_info([last_info(row) for row in ended] if self._info_keys else [])
+            step.final_info = self._convert.info([last_info(row) for row in ended] if keys else [], keys)
             return
         final_infos = [_entry(info, "final_info", row) or last_info(row) for row in ended]
-        step.final_info = self._dense_info(final_infos)
+        step.final_info = self._convert.info(final_infos, keys)
         finals = [_final_observation(info, row) for row in ended]
         if any(final is None for final in finals):
             step.final_observations = trees.take(self._acted_on, ended)
@@ -193,11 +222,10 @@ class VectorBatch(GymnasiumBatch):
                     stacklevel=2,
                 )
             return
-        step.final_observations = self._dense_observations(finals, ended)
-        if self.mask_source == "observation":
-            found = [final[self._mask_key] for final in finals]
-        else:
-            found = [final_info.get(MASK_KEY) for final_info in final_infos]
+        step.final_observations = self._convert.observations(finals, ended)
+        found = [
+            find_mask(self.mask_source, self._extras.mask_key, *last) for last in zip(finals, final_infos)
+        ]
         step.final_action_mask = self._dense_masks(found, None, ended)
 
     def _restart_ended(self, step: Timestep, ended: np.ndarray) -> None:

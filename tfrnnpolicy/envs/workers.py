@@ -20,14 +20,14 @@ from typing import Any, NoReturn
 import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from tfrnnpolicy.envs.group import Description, Simulators, Started, Stepped, Wanted
+from tfrnnpolicy.envs.raw import Description, Extras, RawEnvs, RawStep
 
 # How long a worker may take to close its envs.
 _CLOSING_SECONDS = 5.0
 
 
-class Workers:
-    """`Simulators` that share `count` envs out among processes, in runs of neighbouring rows.
+class Workers(RawEnvs):
+    """Shares `count` envs out among processes, in runs of neighbouring rows.
 
     Args:
         make: Makes a group of so many envs. It is called in each worker.
@@ -35,47 +35,43 @@ class Workers:
         workers: Processes.
     """
 
-    def __init__(self, make: Callable[[int], Simulators], count: int, workers: int):
+    def __init__(self, make: Callable[[int], RawEnvs], count: int, workers: int):
         shares = [len(share) for share in np.array_split(np.arange(count), workers)]
         self._workers: list[_Worker] = []
         try:
             for number, share in enumerate(shares):
                 self._workers.append(_Worker(number, functools.partial(make, share)))
-            self._descriptions: list[Description] = self._ask("describe")
+            descriptions: list[Description] = self._ask("describe")
         except BaseException:
             self.close()
             raise
-        self._first_rows = [0, *itertools.accumulate(found.rows for found in self._descriptions)]
+        self._first_rows = [0, *itertools.accumulate(found.rows for found in descriptions)]
+        agents = tuple(agent for found in descriptions for agent in found.agents)
+        self.description = descriptions[0]._replace(rows=self._first_rows[-1], agents=agents)
 
-    def describe(self) -> Description:
-        agents = tuple(agent for found in self._descriptions for agent in found.agents)
-        return self._descriptions[0]._replace(rows=self._first_rows[-1], agents=agents)
-
-    def identities(self) -> list[object]:
-        return []  # nothing else can reach these envs
-
-    def start(self, seed: int | None) -> list[Started]:
+    def reset(self, seed: int | None, extras: Extras) -> RawStep:
         for worker, first in zip(self._workers, self._first_rows):
-            worker.send("start", None if seed is None else seed + first)
-        return [started for worker in self._workers for started in worker.receive()]
-
-    def want(self, wanted: Wanted) -> None:
-        self._ask("want", wanted)
+            worker.send("reset", None if seed is None else seed + first, extras)
+        return self.receive()
 
     def send(self, actions: Sequence[Any]) -> None:
         for worker, (first, end) in zip(self._workers, itertools.pairwise(self._first_rows)):
             worker.send("step", actions[first:end])
 
-    def receive(self) -> Stepped:
-        joined = Stepped([], [], [], [], [], [])
-        for worker, first in zip(self._workers, self._first_rows):
-            observations, rewards, masks, ended, turns, game_over = worker.receive()
-            joined.observations.extend(observations)
-            joined.rewards.extend(rewards)
-            joined.masks.extend(masks)
-            joined.ended.extend(one._replace(row=first + one.row) for one in ended)
-            joined.turns.extend(turns)
-            joined.game_over.extend(game_over)
+    def receive(self) -> RawStep:
+        steps = [RawStep(*worker.receive()) for worker in self._workers]
+        joined = RawStep(
+            [], [], [], [], [], [], next(filter(None, (step.mask_source for step in steps)), None)
+        )
+        has_masks = any(step.masks for step in steps)
+        for step, first in zip(steps, self._first_rows):
+            joined.observations.extend(step.observations)
+            joined.rewards.extend(step.rewards)
+            if has_masks:
+                joined.masks.extend(step.masks or [None] * len(step.observations))
+            joined.ended.extend(one._replace(row=first + one.row) for one in step.ended)
+            joined.turns.extend(step.turns)
+            joined.game_over.extend(step.game_over)
         return joined
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -100,7 +96,7 @@ class Workers:
 class _Worker:
     """The parent's end of one process."""
 
-    def __init__(self, number: int, make: Callable[[], Simulators]):
+    def __init__(self, number: int, make: Callable[[], RawEnvs]):
         self.number = number
         self.pipe, theirs = multiprocessing.Pipe()
         self.process = multiprocessing.Process(
@@ -155,7 +151,7 @@ class _Worker:
         ) from None
 
 
-def _serve(make: Callable[[], Simulators], pipe: Connection) -> None:
+def _serve(make: Callable[[], RawEnvs], pipe: Connection) -> None:
     """A worker's life: it answers each request with `(None, result)` or `(exception, traceback)`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -183,13 +179,15 @@ def _serve(make: Callable[[], Simulators], pipe: Connection) -> None:
         group.close()
 
 
-def _answer(group: Simulators, method: str, arguments: Sequence[Any]) -> Any:
+def _answer(group: RawEnvs, method: str, arguments: Sequence[Any]) -> Any:
+    if method == "describe":
+        return group.description
     if method == "step":
         group.send(*arguments)
         return tuple(group.receive())
-    if method == "start":
+    if method == "reset":
         # Forked workers start with equal global generators, and envs that use those would all be alike.
-        (seed,) = arguments
+        seed, _ = arguments
         random.seed(seed)
         np.random.seed(None if seed is None else seed % 2**32)
     return getattr(group, method)(*arguments)

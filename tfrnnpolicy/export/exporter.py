@@ -10,7 +10,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.data.store import Store
-from tfrnnpolicy.export import description, litert, onnx, requests, runtime, saved_model, shapes
+from tfrnnpolicy.export import description, input_checks, litert, onnx, requests, runtime, saved_model
 from tfrnnpolicy.export.compact import has_compact_state
 from tfrnnpolicy.export.decisions import check_decisions
 from tfrnnpolicy.export.formats import FORMATS
@@ -54,11 +54,11 @@ def export_network(
 
 def _write(net: Network, format: str, signatures: list[Signature], file: Path, quantize: str | None) -> None:
     if format == "litert":
-        litert.write(freeze(net, signatures, shapes.by_reshaping), signatures, file, quantize)
+        litert.write(freeze(net, signatures, input_checks.by_reshaping), signatures, file, quantize)
     elif format == "onnx":
-        onnx.write(freeze(net, signatures, shapes.by_comparing), signatures, file)
+        onnx.write(freeze(net, signatures, input_checks.by_comparing), signatures, file)
     else:
-        saved_model.write(freeze(net, signatures, shapes.by_comparing), signatures, file)
+        saved_model.write(freeze(net, signatures, input_checks.by_comparing), signatures, file)
         first_step = example(net) | {"seed": np.zeros((1, 2)), STATE_BYTES: [b""]}
         requests.write(file.parent, signatures, first_step)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import framework
 from tfrnnpolicy.export.compact import CompactState
-from tfrnnpolicy.export.shapes import Guard
+from tfrnnpolicy.export.input_checks import Guard
 from tfrnnpolicy.export.signature import COMPACT, Port, Signature
 from tfrnnpolicy.export.step import served_step
 from tfrnnpolicy.network.network import Network

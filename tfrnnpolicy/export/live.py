@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tfrnnpolicy._internal import batch_sizes
+from tfrnnpolicy._internal import shapes
 from tfrnnpolicy._internal.compiled import Argument
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export.graph import tensor_spec
@@ -29,7 +29,7 @@ def live_runner(acting: Acting) -> Runner:
             compiled = acting.for_any_shape(found.name, step, lambda _: specs)
             return [tensor.numpy() for tensor in compiled({"arrays": tuple(arrays)})]
 
-        return batch_sizes.rounding(call)
+        return shapes.rounding(call)
 
     signatures = [signature_of(net, name) for name in (GREEDY, SAMPLE)]
     return Runner("live", net.interface.without_critic(), signatures, prepare, {})

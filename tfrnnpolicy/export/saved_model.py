@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfrnnpolicy._internal import batch_sizes, framework
+from tfrnnpolicy._internal import framework, shapes
 from tfrnnpolicy.export.graph import GraphDef, output_node
 from tfrnnpolicy.export.signature import Call, Port, Signature
 
@@ -40,7 +40,7 @@ def read(model: bytes, signature: Signature) -> Call:
     feeds = [f"{port.node}:0" for port in signature.inputs.ports]
     fetches = [f"{output_node(signature, port)}:0" for port in signature.outputs.ports]
     call = framework.session_call(tf.compat.v1.Session(graph=graph, config=config), feeds, fetches)
-    return batch_sizes.rounding(lambda arrays: call(*arrays))
+    return shapes.rounding(lambda arrays: call(*arrays))
 
 
 def _tensor_info(port: Port, node: str) -> Any:

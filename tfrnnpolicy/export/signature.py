@@ -93,7 +93,7 @@ def signature(name: str, interface: Interface, state_size: int, *, value: bool) 
         "is_first": Port("is_first", bool, [None]),
     }
     if interface.masked:
-        width = interface.mask_size if interface.pointer is None else None
+        width = interface.mask_width
         inputs["action_mask"] = Port("action_mask", bool, [None, width])
     if interface.previous_action:
         inputs["previous_action"] = _ports(interface.action, "previous_action", 1, taken)

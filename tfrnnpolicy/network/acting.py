@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import (
-    batch_sizes,
     checks,
     devices,
     fingerprints,
     framework,
+    shapes,
     sharing,
     tensors,
     trees,
@@ -95,7 +95,7 @@ class Acting:
         if not tf.executing_eagerly():
             return self.net.step(inputs, choose)
         step = self.for_any_shape(choose, functools.partial(self.net.step, choose=choose), self._free_shapes)
-        *results, state = batch_sizes.run_rounded(step, inputs, len(inputs["is_first"]))
+        *results, state = shapes.run_rounded(step, inputs, len(inputs["is_first"]))
         action, log_prob, value = trees.map_tree(lambda tensor: tensor.numpy(), tuple(results))
         return Decision(dense.to_space_dtypes(self.net.interface.action, action), log_prob, value, state)
 
@@ -136,7 +136,7 @@ class Acting:
 
     def _free_shapes(self, inputs: Argument) -> Tree:
         specs = {name: _free(value, 1) for name, value in inputs.items()}
-        if self.net.interface.pointer is not None and "action_mask" in specs:
+        if self.net.interface.mask_width is None and "action_mask" in specs:
             specs["action_mask"] = tf.TensorSpec([None, None], tf.bool)
         return specs
 
@@ -153,13 +153,13 @@ def _reading(
 
 def _free(tree: Tree, rank: int) -> Tree:
     """Specs in which the `rank` leading axes and the width of every list are free."""
-    if isinstance(tree, Padded):
-        return Padded(_free(tree.values, rank + 1), _free(tree.lengths, rank))
-    if isinstance(tree, dict):
-        return {key: _free(part, rank) for key, part in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(_free(part, rank) for part in tree)
-    return tf.TensorSpec([None] * rank + list(tree.shape[rank:]), tree.dtype)
+
+    def free(part: Tree) -> Tree:
+        if isinstance(part, Padded):
+            return Padded(_free(part.values, rank + 1), free(part.lengths))
+        return tf.TensorSpec([None] * rank + list(part.shape[rank:]), part.dtype)
+
+    return trees.map_tree(free, tree, is_leaf=trees.is_list)
 
 
 def _row_seeds(seed: Any, like: Tensor) -> Tensor:

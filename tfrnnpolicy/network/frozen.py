@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import psutil
 
-from tfrnnpolicy._internal import devices, lists, trees
+from tfrnnpolicy._internal import devices, lists, shapes, trees
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Steps
@@ -92,7 +92,7 @@ class FeatureCache:
         names = [name for name in ("observations", "action_mask", "mask") if name in windows]
         steps = lists.padded(trees.take({name: windows[name] for name in names}, places))
         # To one of a few sizes, since each is traced anew.
-        steps = trees.map_tree(lambda x: trees.grow(x, (trees.bucket(count), *x.shape[1:])), steps)
+        steps = trees.map_tree(lambda x: trees.grow(x, (shapes.bucket(count), *x.shape[1:])), steps)
         return trees.take(self.encoders(steps), slice(count))
 
     def _allocate(self, example: dict[str, np.ndarray]) -> None:

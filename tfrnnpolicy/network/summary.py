@@ -6,6 +6,7 @@ import textwrap
 
 import keras
 
+from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.encoders.images import picture_axes
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.spec import describe, leaves
@@ -49,5 +50,6 @@ def _pictures(net: Network) -> list[str]:
         axes = picture_axes(leaf, net.architecture.style.convolve_frames)
         if axes and not net.has_own_encoder(leaf):
             height, width = (leaf.shape[axis] for axis in axes)
-            found.append(f"{leaf.name}: {height} x {width}, {leaf.size // (height * width)} channel(s)")
+            channels = counted(leaf.size // (height * width), "channel")
+            found.append(f"{leaf.name}: {height} x {width}, {channels}")
     return found

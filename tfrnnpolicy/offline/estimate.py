@@ -10,12 +10,12 @@ import weakref
 import numpy as np
 
 from tfrnnpolicy._internal import checks, files, trees
+from tfrnnpolicy.evaluation.evaluate import evaluate
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.offline.learned_env import LearnedEnv
 from tfrnnpolicy.policy.adapting import checked_store
 from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.rollout.evaluation import evaluate
 from tfrnnpolicy.training.callbacks import KeepsBest
 from tfrnnpolicy.training.metrics import Metrics
 

@@ -9,7 +9,7 @@ from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.store import Store
-from tfrnnpolicy.envs.batch import EnvBatch, Timestep
+from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep
 from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.network import network
 from tfrnnpolicy.offline.dynamics import Transitions, fit_model

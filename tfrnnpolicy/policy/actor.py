@@ -15,7 +15,7 @@ from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE
 from tfrnnpolicy.policy.episode_state import EpisodeState, StateLayout
-from tfrnnpolicy.spaces import conversion, dense, masks
+from tfrnnpolicy.spaces import conversion, dense
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
 
 if TYPE_CHECKING:
@@ -205,7 +205,7 @@ class Actor:
                 "This policy uses `action_mask`, and none was given. "
                 "Pass the mask that came with the observation."
             )
-        return masks.dense_mask(interface.action, given, 0, any_width=interface.pointer is not None)[None]
+        return interface.dense_mask(given, 0)[None]
 
     def _check_states(self, rows: np.ndarray, where: Callable[[int], str]) -> None:
         if (damaged := ~np.isfinite(rows).all(1)).any():

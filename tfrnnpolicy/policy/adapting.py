@@ -17,8 +17,8 @@ from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.logs.names import aligned
 from tfrnnpolicy.network import inputs
-from tfrnnpolicy.network.batches import check_actions
 from tfrnnpolicy.network.network import Network
+from tfrnnpolicy.network.user_batches import check_actions
 from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface

@@ -1,4 +1,4 @@
-"""A policy's options: checking them, doubting them, and storing them."""
+"""A policy's options: their checks, their warnings and their stored form."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def conditions(
     return {}
 
 
-def doubts(net: Network, convolve_frames: bool | None, *, asked_no_mask: bool) -> Iterator[str]:
+def option_warnings(net: Network, convolve_frames: bool | None, *, asked_no_mask: bool) -> Iterator[str]:
     """A sentence for each part of the observation that is probably not meant to be treated as it will be."""
     for key in [] if asked_no_mask else net.interface.likely_mask_keys():
         yield (

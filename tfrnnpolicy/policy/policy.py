@@ -178,8 +178,10 @@ class Policy(Supervised):
             self.network = Network(architecture, Gate(interface, padding_observation, mask_value), given)
         self._acting = Acting(self.network)
         self.built = True
-        for doubt in policy_options.doubts(self.network, convolve_frames, asked_no_mask=masks_declined):
-            warnings.warn(doubt, stacklevel=2)
+        for message in policy_options.option_warnings(
+            self.network, convolve_frames, asked_no_mask=masks_declined
+        ):
+            warnings.warn(message, stacklevel=2)
 
     @classmethod
     def from_env(cls, env: EnvLike, **options: Any) -> Self:

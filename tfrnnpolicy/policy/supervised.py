@@ -19,9 +19,9 @@ from tfrnnpolicy.data.batch import SEEN, Arrays
 from tfrnnpolicy.distributions import ActionDistribution, Categorical, Chain, Joint
 from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.network import inputs
-from tfrnnpolicy.network.batches import checked_batch
 from tfrnnpolicy.network.network import Network, Unrolled
 from tfrnnpolicy.network.review import warn_of_troubles
+from tfrnnpolicy.network.user_batches import checked_batch
 from tfrnnpolicy.policy.adapting import named
 from tfrnnpolicy.spaces import dense
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal import shapes, trees
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
@@ -52,7 +52,7 @@ class LivePlayer:
     def decide(self, inputs: Steps, noise: ActionNoise | None) -> Decided:
         inputs["noise"] = self.no_noise if noise is None else noise.draw(self.no_noise.shape)
         if self.has_lists:
-            inputs["observations"] = trees.even_widths(inputs["observations"], 1)
+            inputs["observations"] = shapes.even_widths(inputs["observations"], 1)
         actions, log_prob, value, state = self.step(inputs)
         return trees.map_tree(lambda tensor: tensor.numpy(), actions), log_prob.numpy(), value.numpy(), state
 

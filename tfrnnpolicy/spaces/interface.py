@@ -131,6 +131,11 @@ class Interface:
         return sum(masks.choices(self.action))
 
     @property
+    def mask_width(self) -> int | None:
+        """The width of a flat action mask; None if it follows the length of a pointer's list."""
+        return self.mask_size if self.pointer is None else None
+
+    @property
     def mask_in_observation(self) -> bool:
         holds_mask = specs.holds_mask(self.observation_space, self.mask_key)
         return self.masked and holds_mask and self.mask_key not in self.ignore_keys
@@ -174,6 +179,10 @@ class Interface:
         for step in self.list_paths[(self.pointer or "") if key is None else key]:
             tree = (tree.children if isinstance(tree, Group) else tree)[step]
         return tree
+
+    def dense_mask(self, masks_given: Any, rank: int) -> np.ndarray:
+        """Action masks, in any form that envs give, as flat booleans with `rank` leading axes."""
+        return masks.dense_mask(self.action, masks_given, rank, any_width=self.mask_width is None)
 
     def mask_as_observed(self, mask: np.ndarray) -> Tree:
         """Flat masks `[..., M]` in the structure that the observation's space gives them."""

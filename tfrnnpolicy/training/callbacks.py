@@ -12,7 +12,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
-from tfrnnpolicy.rollout.evaluation import evaluate
+from tfrnnpolicy.evaluation.evaluate import evaluate
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
 

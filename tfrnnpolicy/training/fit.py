@@ -17,11 +17,11 @@ import tensorflow as tf
 from tfrnnpolicy._internal import checks, compat, devices, files, framework
 from tfrnnpolicy._internal.cluster import DEFAULT_TIMEOUT
 from tfrnnpolicy._internal.compiled import Mode
-from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.env_batch import EnvBatch
 from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.evaluation.evaluate import record
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.review import warn_of_troubles
-from tfrnnpolicy.rollout.evaluation import record
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.training import arguments, optimizers
 from tfrnnpolicy.training.arguments import Data, LogOptions, Validation

@@ -18,20 +18,21 @@ import tensorflow as tf
 from tfrnnpolicy._internal import checks, files, framework, tensors, trees
 from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.compiled import Mode
+from tfrnnpolicy._internal.shapes import ShapeBuckets
 from tfrnnpolicy._internal.storable import Storable
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Batch
-from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.env_batch import EnvBatch
 from tfrnnpolicy.network import inputs
-from tfrnnpolicy.network.batches import checked_batch
 from tfrnnpolicy.network.network import Unrolled
+from tfrnnpolicy.network.user_batches import checked_batch
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.supervised import prediction, target
 from tfrnnpolicy.training import optimizers
 from tfrnnpolicy.training.layer_losses import layer_losses
 from tfrnnpolicy.training.metrics import PRIORITIES, TensorMetrics
-from tfrnnpolicy.training.minibatches import ShapeBuckets
+from tfrnnpolicy.training.minibatches import padded_to
 from tfrnnpolicy.training.objective import Losses, Objective
 from tfrnnpolicy.training.optimizers import Gradients
 from tfrnnpolicy.training.settings import SCHEDULES, LearningRate, Number, Setting, SettingValues
@@ -208,7 +209,7 @@ class LearnerBase(Storable):
         checked = checked_batch(net.gate, batch, self.batch_fields)
         if batch.get("state") is not None:
             checked["state"] = np.asarray(inputs.checked_state(batch["state"], net.state_size, checked))
-        return self._shapes.pad(checked)
+        return padded_to(checked, *self._shapes.holding(*checked["mask"].shape))
 
     def compile(
         self,

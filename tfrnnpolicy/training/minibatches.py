@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfrnnpolicy._internal import checks, lists, trees
+from tfrnnpolicy._internal import checks, lists, shapes, trees
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.data.batch import PER_SEQUENCE, SEEN, Arrays, gather
@@ -41,25 +41,14 @@ def shuffled_rows(count: int, batch_size: int, passes: int, rng: np.random.Gener
     return rows.reshape(-1, batch_size)
 
 
-class ShapeBuckets:
-    """Pads batches of changing sizes to a few shapes, since each new shape is compiled anew."""
+def padded_to(batch: Arrays, rows: int, steps: int) -> Arrays:
+    """The batch with padding up to `[rows, steps, ...]`."""
 
-    def __init__(self) -> None:
-        self.known: list[tuple[int, int]] = []
+    def grow(name: str) -> Tree:
+        leading = (rows,) if name in PER_SEQUENCE else (rows, steps)
+        return trees.map_tree(lambda x: trees.grow(x, (*leading, *x.shape[len(leading) :])), batch[name])
 
-    def pad(self, batch: Arrays) -> Arrays:
-        rows, steps = batch["mask"].shape
-        holding = [(b, t) for b, t in self.known if b >= rows and steps <= t <= 2 * max(steps, 8)]
-        if not holding:
-            holding = [(rows, trees.bucket(steps) if self.known else steps)]
-            self.known += holding
-        rows, steps = min(holding)
-
-        def grow(name: str) -> Tree:
-            leading = (rows,) if name in PER_SEQUENCE else (rows, steps)
-            return trees.map_tree(lambda x: trees.grow(x, (*leading, *x.shape[len(leading) :])), batch[name])
-
-        return {name: grow(name) for name in batch}
+    return {name: grow(name) for name in batch}
 
 
 def fields_for_update(windows: Arrays, input_names: list[str]) -> Arrays:
@@ -69,7 +58,7 @@ def fields_for_update(windows: Arrays, input_names: list[str]) -> Arrays:
         windows = {**windows, "previous_action": shifted}
     unused = {*SEEN, "seq_lens"}.difference(input_names)
     fields = {name: value for name, value in windows.items() if name not in unused}
-    fields["observations"] = trees.even_widths(fields["observations"], 2)
+    fields["observations"] = shapes.even_widths(fields["observations"], 2)
     return fields
 
 
@@ -86,7 +75,7 @@ def split_burn_in(batch: Arrays, burn_in: int | None = None) -> Arrays:
     counts = batch["loss_mask"].argmax(1)[:, None]
     if burn_in is None and not counts.any():
         return batch
-    width = min(trees.bucket(int(counts.max())), steps) if burn_in is None else burn_in
+    width = min(shapes.bucket(int(counts.max())), steps) if burn_in is None else burn_in
     earlier = trees.take(
         {name: batch[name] for name in (*SEEN, "encoded") if name in batch}, np.s_[:, :width]
     )

@@ -17,7 +17,7 @@ from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Arrays, Steps
 from tfrnnpolicy.data.replay import Replay, new_replay
 from tfrnnpolicy.distributions import ActionDistribution
-from tfrnnpolicy.envs.batch import EnvBatch
+from tfrnnpolicy.envs.env_batch import EnvBatch
 from tfrnnpolicy.network import frozen, network
 from tfrnnpolicy.policy.adapting import all_steps, checked_store
 from tfrnnpolicy.policy.policy import Policy

@@ -13,10 +13,11 @@ import numpy as np
 from tfrnnpolicy._internal import checks, tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.encoders.statistics import Moments, Summary
-from tfrnnpolicy.envs.batch import EnvBatch
 from tfrnnpolicy.envs.checked import Finished
+from tfrnnpolicy.envs.env_batch import EnvBatch
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.policy.policy import Policy
@@ -212,10 +213,12 @@ class RolloutSource(EnvSource):
 
     def describe(self) -> str:
         sequences = self.sequences
+        passes = counted(self.learner.update_epochs, "pass")
+        updates = counted(-(-sequences.count // sequences.batch_size), "update")
+        from_workers = " from each worker" if self.cluster.workers > 1 else ""
         return (
-            f"{super().describe()}\nEach is followed by {self.learner.update_epochs} pass(es) of "
-            f"{-(-sequences.count // sequences.batch_size)} update(s), on {sequences.batch_size} sequences "
-            f"of {sequences.span} steps{' from each worker' if self.cluster.workers > 1 else ''}."
+            f"{super().describe()}\nEach is followed by {passes} of {updates}, on "
+            f"{counted(sequences.batch_size, 'sequence')} of {sequences.span} steps{from_workers}."
         )
 
     def logs(self) -> Metrics:

@@ -145,18 +145,18 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
     distinct = dict.fromkeys(cells, 0.0)
     mark = decimal_mark(distinct) or table_mark
     # Dots alone, such as 1.250 in a table of decimal commas, may be thousands or another program's output.
-    doubted = (
+    ambiguous = (
         "." if mark == "," and not any("," in cell for cell in distinct) else "," if mark is None else None
     )
     for cell in distinct:
         text = _tidy(cell)
         if (
-            doubted
-            and text.count(doubted) == 1
+            ambiguous
+            and text.count(ambiguous) == 1
             and all(pattern.fullmatch(text) for pattern in _NUMBER.values())
         ):
             raise ValueError(
-                f"The column {name!r} holds {cell!r} at {where(cells.index(cell))}, where {doubted!r} "
+                f"The column {name!r} holds {cell!r} at {where(cells.index(cell))}, where {ambiguous!r} "
                 "could mark decimals or thousands. Save it with decimal points and no thousands separators."
             )
         elif _NUMBER[mark or "."].fullmatch(text) and is_number(cell):

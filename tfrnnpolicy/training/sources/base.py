@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.training.metrics import Metrics, RunningMeans
 
@@ -70,7 +71,7 @@ class Source(abc.ABC):
 
     def describe(self) -> str:
         """What will happen, with units."""
-        return f"{type(self).__name__}: {self.epochs} epoch(s)."
+        return f"{type(self).__name__}: {counted(self.epochs, 'epoch')}."
 
     def start(self, epoch: int, resumed: bool) -> int:
         """Gets ready to train from `epoch`, and returns the first epoch that is still to do."""

@@ -12,13 +12,14 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tfrnnpolicy._internal import checks
+from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.data.batch import Steps
-from tfrnnpolicy.envs.batch import EnvBatch
 from tfrnnpolicy.envs.checked import Finished
+from tfrnnpolicy.envs.env_batch import EnvBatch
+from tfrnnpolicy.evaluation.evaluate import warn_of_absent_keys
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
-from tfrnnpolicy.rollout.evaluation import warn_of_absent_keys
 from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.play_record import PlayRecord
@@ -91,9 +92,9 @@ class EnvSource(Source):
         )
         if self.epochs > rounds:
             raise ValueError(
-                f"`epochs` is {self.epochs}, but `env_steps`={self.total} is only {rounds} "
-                f"rollout(s) of {self.stride} steps, and each epoch needs one. Lower `epochs`, or raise "
-                "`env_steps`. (Passes over one rollout are PPO's `update_epochs`.)"
+                f"`epochs` is {self.epochs}, but `env_steps`={self.total} is only "
+                f"{counted(rounds, 'rollout')} of {self.stride} steps, and each epoch needs one. Lower "
+                "`epochs`, or raise `env_steps`. (Passes over one rollout are PPO's `update_epochs`.)"
             )
         self.steps = math.ceil(rounds / self.epochs)
         self.done = 0
@@ -107,7 +108,7 @@ class EnvSource(Source):
         if self.envs.agents:
             step = f"up to {self.stride:,} env steps, each one agent's action ({rows} agents x {self.length})"
         return (
-            f"{type(self.learner).__name__}: {self.total:,} env steps in {self.epochs} epoch(s). "
+            f"{type(self.learner).__name__}: {self.total:,} env steps in {counted(self.epochs, 'epoch')}. "
             f"A step of the bar is {step}."
         )
 

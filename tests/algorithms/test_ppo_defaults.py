@@ -1,0 +1,92 @@
+"""What PPO works out from its data: the horizon, the centre of its values, and the entropy's floor."""
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kit import Counter, batch_of, fix_outputs, learner_for, logged, tiny, watch
+from support import assert_close
+
+import tfrnnpolicy as trp
+from tfrnnpolicy import returns
+from tfrnnpolicy.training.reward_statistics import RewardStatistics
+
+
+@pytest.mark.parametrize(("length", "horizon"), [(4, 50), (128, 128), (512, 512), (10**6, 1000)])
+def test_the_horizon_is_the_episode_length_within_its_limits(length, horizon):
+    learner = learner_for("PPO", tiny(None), rollout_length=512)
+    watch(learner, update=False)
+    learner.fit(Counter(length), 512, verbose=0, seed=0)
+    assert learner.discount == pytest.approx(1 - 1 / horizon)
+    assert learner.gae_lambda == pytest.approx(min(1 - horizon**-0.5, 0.95))
+
+
+def test_a_given_discount_is_kept_and_none_hands_it_back(tmp_path):
+    learner = trp.PPO(tiny(None), discount=0.96)
+    assert (learner.discount, learner.gae_lambda) == pytest.approx((0.96, 0.8))
+    learner.discount = None
+    learner.save(tmp_path / "learner.keras")
+    config = keras.saving.load_model(tmp_path / "learner.keras").get_config()
+    assert learner.discount == 0.999 and config["discount"] is None and config["gae_lambda"] is None
+
+
+@given(st.integers(0, 2**31), st.sampled_from([0.0, 0.9, 0.999]), st.sampled_from([-1e3, 0.0, 5.0]))
+def test_centering_shifts_every_value_alike_and_so_changes_no_advantage(seed, discount, mean):
+    rng = np.random.default_rng(seed)
+    (rewards, values, following), draws = rng.normal(size=(3, 3, 12)), rng.random((3, 12))
+    rewards, terminated, ended = rewards + mean, draws < 0.15, draws < 0.3
+    rollout = {"rewards": rewards, "terminated": terminated, "mask": draws < 1}
+    centered, _ = RewardStatistics().centered(rollout, discount, np.asarray)
+    shift = rewards.mean() / (1 - discount * (1 - terminated.mean()))
+
+    def advantages(paid, offset):
+        later = np.where(terminated, 0, following - offset)
+        return returns.generalized_advantages(paid, values - offset, later, ended, discount, 0.9)
+
+    assert centered.mean() == pytest.approx(0, abs=1e-9)
+    np.testing.assert_allclose(advantages(centered, shift), advantages(rewards, 0), 1e-4, 1e-3)
+
+
+def test_the_value_loss_is_divided_as_the_advantages_were():
+    policy, batch = tiny(None), batch_of(logged([6, 3]))
+    fix_outputs(policy.network, [0, 0], 0.5)
+    batch["advantage_deviation"] = np.full(batch["mask"].shape, 0.25, "float32")
+    expected = 0.5 * np.square(0.5 - batch["value_targets"][batch["mask"]]).mean() / 0.25
+    assert_close(learner_for("PPO", policy).test_on_batch(batch)["value_loss"], expected)
+
+
+@pytest.mark.parametrize(
+    ("likelier", "remaining", "weight"), [(0.6, 1.0, 0), (0.95, 1.0, 0.1), (0.95, 0.5, 0), (0.99, 0.5, 0.05)]
+)
+def test_the_entropy_is_rewarded_only_below_its_falling_floor(likelier, remaining, weight):
+    policy, batch = tiny(None), batch_of(logged([6, 3]))
+    fix_outputs(policy.network, np.log([likelier, 1 - likelier]), 0)
+    batch["remaining"] = np.full(batch["mask"].shape, remaining, "float32")
+    logs = learner_for("PPO", policy, value_weight=0, barrier_weight=0).test_on_batch(batch)
+    assert logs["loss"] == pytest.approx(logs["policy_loss"] - weight * logs["entropy"], abs=1e-5)
+
+
+def test_passing_the_default_learning_rate_changes_nothing():
+    def trained(**settings):
+        learner = learner_for("PPO", tiny(None, units=16), **settings)
+        learner.fit(Counter(), 16, verbose=0, seed=0)
+        return np.concatenate([np.ravel(weight) for weight in learner.policy.get_weights()])
+
+    np.testing.assert_array_equal(trained(), trained(learning_rate=0.005))
+    assert not np.array_equal(trained(), trained(learning_rate=0.004))
+
+
+def test_updates_pause_while_every_episode_is_flawless():
+    env = Counter(4)
+    learner = learner_for("PPO", tiny(None), learning_rate_schedule="constant")
+
+    def rates(ends):
+        env.ends = ends
+        return learner.fit(env, 24, epochs=3, verbose=0, seed=0).history["learning_rate"]
+
+    survives, fails = (False, True), (True, False)
+    assert min(rates(survives)) > 0  # Nothing worse has been seen, so this may be a reward yet to be found.
+    assert min(rates(fails)) > 0
+    assert max(rates(survives)) == 0
+    assert min(rates(fails)) > 0

@@ -1,0 +1,121 @@
+"""What is costly is done once: compiling equal models, and running frozen encoders."""
+
+import itertools
+
+import gymnasium as gym
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from kit import Counter, learner_for, same, snapshot, tiny
+from support import assert_close
+
+import tfrnnpolicy as trp
+from tfrnnpolicy._internal import shapes, sharing
+from tfrnnpolicy._internal.compiled import Compiled
+from tfrnnpolicy.network import frozen
+
+
+def trial(seed, **settings):
+    learner = learner_for("PPO", tiny(None, seed=seed), "xla", **settings)
+    learner.fit(Counter, 64, num_envs=4, seed=seed, verbose=0)
+    return learner
+
+
+def test_a_later_trial_traces_nothing_and_trains_only_its_own_weights(monkeypatch):
+    sharing._by_key.clear()
+    expected = snapshot(trial(2, learning_rate=0.02, entropy_weight=0.5))
+    sharing._by_key.clear()
+    first = trial(1, learning_rate=0.01, entropy_weight=0.1)
+    before = snapshot(first)
+    monkeypatch.setattr(Compiled, "concrete", None)
+    assert same(snapshot(trial(2, learning_rate=0.02, entropy_weight=0.5)), expected)
+    assert same(snapshot(first), before)
+
+
+def test_models_that_differ_in_more_than_their_weights_share_nothing():
+    values = []
+    for activation in ("relu", "tanh"):
+        policy = tiny(None, activation=activation)
+        with trp.Collector(policy, Counter, num_envs=2, seed=0) as collector:
+            rollout = collector.collect(3)
+        assert_close(rollout["value"], policy.unroll(rollout["observations"]).value)
+        values.append(rollout["value"])
+    assert not np.allclose(*values)
+
+
+def test_shapes_do_not_multiply_with_the_number_of_lists():
+    def lists(sizes):
+        return {i: trp.Padded(np.zeros((1, shapes.bucket(n), 2)), np.array([n])) for i, n in enumerate(sizes)}
+
+    widths = {
+        tuple(part.values.shape[1] for part in shapes.even_widths(lists(sizes), 1).values())
+        for sizes in itertools.product((1, 7, 15, 30), repeat=3)
+    }
+    assert len(widths) == 4
+
+
+class Frames(gym.Env):
+    observation_space = spaces.Box(0, 255, (6, 6, 1), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.np_random.integers(256, size=(6, 6, 1), dtype=np.uint8), {}
+
+    def step(self, action):
+        self.time += 1
+        frame = self.np_random.integers(256, size=(6, 6, 1), dtype=np.uint8)
+        return frame, float(action), self.time == 8, False, {}
+
+
+FRAMES_SEEN = []
+
+
+@keras.saving.register_keras_serializable("tests")
+class Counting(keras.layers.Layer):
+    def call(self, frames):
+        FRAMES_SEEN.append(frames.shape[0] or 0)
+        assert frames.dtype == tf.float32
+        return frames / 255
+
+
+def with_frozen_encoder():
+    start = keras.initializers.GlorotUniform(0)
+    encoder = keras.Sequential([Counting(), keras.layers.Conv2D(2, 3, kernel_initializer=start)])
+    encoder.trainable = False
+    return tiny(None, env=Frames(), encoder=encoder)
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC", "BC"])
+def test_a_frozen_encoder_runs_about_once_a_frame_and_changes_no_result(name, monkeypatch):
+    episodes = trp.record(tiny(None, env=Frames()), Frames, 16, greedy=False, seed=0)
+
+    def run():
+        learner = learner_for(name, with_frozen_encoder(), **({"update_epochs": 4} if name == "PPO" else {}))
+        learner._get_ready()
+        FRAMES_SEEN.clear()
+        if name == "PPO":
+            learner.fit(Frames, 128, num_envs=16, seed=0, verbose=0)
+        else:
+            learner.fit(episodes, epochs=4, seed=0, verbose=0)
+        return sum(FRAMES_SEEN), snapshot(learner)
+
+    count, weights = run()
+    monkeypatch.setattr(frozen.FrozenEncoders, "__bool__", lambda _: False)
+    plain_count, plain_weights = run()
+    assert 128 <= count <= 160 and plain_count >= 4 * 128
+    assert_close(weights, plain_weights, 1e-4)
+
+
+def test_pixels_stay_bytes_through_the_gate_and_have_exact_statistics():
+    policy = tiny(None, env=Frames())
+    frames = np.random.default_rng(0).integers(200, 256, size=(3, 5, 6, 6, 1), dtype=np.uint8)
+    real = tf.ones((3, 5), bool)
+    gated = policy.network.gate({"observations": tf.constant(frames), "mask": real, "is_first": real})
+    assert gated["observations"].dtype == tf.uint8
+    policy.adapt(frames)
+    (moments,) = policy.network.normalizer.moments
+    assert_close([moments.mean[0, 0, 0], moments.variance[0, 0, 0]], [frames.mean(), frames.var()])

@@ -1,0 +1,335 @@
+"""Playing whole episodes, to score a policy or to record them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from gymnasium import spaces
+
+from tfrnnpolicy._internal import checks, files, lists, trees
+from tfrnnpolicy.data.batch import Steps
+from tfrnnpolicy.envs.checked import Finished
+from tfrnnpolicy.envs.opening import EnvLike, opened
+from tfrnnpolicy.games.match import OUTCOME_KEY
+from tfrnnpolicy.games.versus import OpponentLike, Versus
+from tfrnnpolicy.logs.build import build_store
+from tfrnnpolicy.logs.episodes import Episodes
+from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
+from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.policy.policy import Policy
+from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.spaces.spec import MASK_KEY
+
+_MAX_ENVS = 20
+_RECORDED = ("observations", "actions", "rewards", "terminated", "truncated", "action_mask")
+# An env without a time limit is suspected of never ending once an episode is this long.
+_SUSPICIOUS_LENGTH = 5_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """Each episode's undiscounted return, its steps, and the `info_keys` of its end; `[episodes]`.
+
+    Attributes:
+        agents: In a game, whose episode each was; else None.
+        outcomes: Against an opponent, 1 for each win, 0 for a draw and -1 for a loss; else None.
+    """
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    info: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    agents: np.ndarray | None = None
+    outcomes: np.ndarray | None = None
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std_return(self) -> float:
+        return float(self.returns.std())
+
+    @property
+    def mean_length(self) -> float:
+        return float(self.lengths.mean())
+
+    @property
+    def mean_info(self) -> dict[str, float]:
+        """Each key's mean over the episodes that gave it."""
+        return {key: known_mean(values) for key, values in self.info.items()}
+
+    @property
+    def wins(self) -> int | None:
+        """How many episodes were won, if there was an opponent. `draws` and `losses` are alike."""
+        return self._count(1)
+
+    @property
+    def draws(self) -> int | None:
+        return self._count(0)
+
+    @property
+    def losses(self) -> int | None:
+        return self._count(-1)
+
+    @property
+    def by_agent(self) -> dict[str, Evaluation]:
+        """The episodes of each agent of a game; empty for any other env."""
+        names = [] if self.agents is None else dict.fromkeys(self.agents.tolist())
+        return {name: Evaluation(**trees.take(vars(self), self.agents == name)) for name in names}
+
+    def __str__(self) -> str:
+        parts = self.by_agent
+        lines = [f"  {name}: {_summary(part)}" for name, part in parts.items()] if len(parts) > 1 else []
+        return "\n".join([_summary(self), *lines])
+
+    def _count(self, outcome: int) -> int | None:
+        return None if self.outcomes is None else int((self.outcomes == outcome).sum())
+
+
+def evaluate(
+    policy: Policy | files.PathLike,
+    env: EnvLike,
+    episodes: int = 100,
+    *,
+    seed: int | None = None,
+    greedy: bool = True,
+    num_envs: int | None = None,
+    workers: int | None = None,
+    max_episode_steps: int = 1_000_000,
+    info_keys: Sequence[str] = (),
+    forget_every: int | None = None,
+    opponent: OpponentLike | None = None,
+    verbose: int | str = "auto",
+) -> Evaluation:
+    """Scores a policy. Each env plays a fixed quota, since "the first to finish" would favour short episodes.
+
+    Args:
+        policy: A policy, or the path of an export.
+        env: A Gymnasium id, a function that makes an env, an env, or a vector env. An env may be
+            PettingZoo's, or a `Versus`.
+        episodes: How many episodes to play. In a game, each agent's counts as one.
+        seed: Seeds env `i` with `seed + i`, and the sampling.
+        greedy: Whether to take the likeliest action instead of sampling.
+        num_envs: How many envs to make from an id or a function; by default up to 20.
+        workers: How many processes step those. By default this one does.
+        max_episode_steps: An episode that lasts longer is taken for one that never ends, and is an error.
+        info_keys: Keys of `info` whose numbers are kept at the end of each episode.
+        forget_every: If given, the memory is wiped whenever an episode's steps are a multiple of this.
+        opponent: Short for `Versus(env, opponent)`, in which the policy plays one seat.
+        verbose: 1 for a progress bar, 0 for none. "auto" shows one in a terminal.
+    """
+    if forget_every is not None:
+        forget_every = checks.whole("forget_every", forget_every, "time steps")
+    if opponent is not None:
+        env = Versus(env, opponent)
+    info_keys = checks.names("info_keys", info_keys)
+    kept = (*info_keys, OUTCOME_KEY) if isinstance(env, Versus) else info_keys
+    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, kept) as play:
+        envs = play.collector.envs
+        for _ in play.steps(max_episode_steps, checks.verbosity(verbose)):
+            if forget_every is not None:
+                envs.inputs["is_first"] = envs.lengths % forget_every == 0
+    counted = play.counted_episodes()
+    info = {key: np.array([episode.info[key] for episode in counted]) for key in kept}
+    warn_of_absent_keys(info)
+    return Evaluation(
+        np.array([episode.total_reward for episode in counted]),
+        np.array([episode.length for episode in counted]),
+        {key: info[key] for key in info_keys},
+        np.array([envs.batch.agents[episode.env] for episode in counted]) if envs.batch.agents else None,
+        info[OUTCOME_KEY].astype(int) if isinstance(env, Versus) else None,
+    )
+
+
+def record(
+    policy: Policy | files.PathLike,
+    env: EnvLike,
+    episodes: int = 100,
+    *,
+    seed: int | None = None,
+    greedy: bool = True,
+    num_envs: int | None = None,
+    workers: int | None = None,
+    max_episode_steps: int = 1_000_000,
+) -> Episodes:
+    """Plays as `evaluate` does, and returns the episodes with their masks and final observations.
+
+    In a game, an agent's episode that ends before its first action has no step to record, and does not count.
+    """
+    records, endings = [], []
+    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, needs_steps=True) as play:
+        envs = play.collector.envs
+        rows = np.arange(envs.num_envs)
+        for step, counted in play.steps(max_episode_steps):
+            kept = {name: step[name] for name in _RECORDED if name in step}
+            records.append(lists.packed(trees.take({**kept, "env": rows}, counted)))
+            if (ended := counted & (step["terminated"] | step["truncated"])).any():
+                endings.append(lists.packed(trees.take({**envs.final_inputs(ended), "env": rows}, ended)))
+    steps, finals = (
+        trees.take(joined, np.argsort(joined["env"], kind="stable"))
+        for joined in map(lists.concatenate, (records, endings))
+    )
+    last = np.flatnonzero(steps["terminated"] | steps["truncated"])
+    interface = envs.interface
+    if interface.mask_in_observation and interface.mask_key != MASK_KEY:
+        # To a log, that key is an observation like any other.
+        for part in (steps, finals):
+            part["observations"][interface.mask_key] = interface.mask_as_observed(part["action_mask"])
+    log = Log(
+        steps["observations"],
+        steps["actions"],
+        steps["rewards"],
+        EndMarks(steps["terminated"], steps["truncated"]),
+        action_mask=steps.get("action_mask"),
+        finals=Finals(last, finals["observations"], finals.get("action_mask")),
+        declared=Declared(names=interface.names, mask_shapes=interface.mask_shapes),
+    )
+    seen = _without(envs.batch.observation_space, interface.ignore_keys)
+    return Episodes(*build_store([log], LoadOptions(seen, envs.batch.action_space)))
+
+
+def known_mean(values: Sequence[float] | np.ndarray) -> float:
+    """The mean of the values that are not NaN, or else NaN."""
+    known = [value for value in values if not np.isnan(value)]
+    return float(np.mean(known)) if known else np.nan
+
+
+def warn_of_absent_keys(info: Mapping[str, Sequence[float] | np.ndarray]) -> None:
+    for key, values in info.items():
+        if len(values) and np.isnan(values).all():
+            warnings.warn(
+                f"`info_keys` names {key!r}, which no episode had in the `info` of its last step. Check the "
+                "spelling, and that the env reports it when an episode ends.",
+                stacklevel=3,
+            )
+
+
+class _Play:
+    """A collector whose envs each have a quota of episodes, which they fill in the order that those begin.
+
+    Args:
+        collector: Before its first step.
+        episodes: In all. In games, each agent's counts as one.
+        needs_steps: Whether to pass over an agent's episode that ends before its first action.
+    """
+
+    def __init__(self, collector: Collector, episodes: int, *, needs_steps: bool = False):
+        self.collector = collector
+        self.episodes = episodes
+        self._needs_steps = needs_steps
+        self._size = collector.envs.batch.rows_per_env
+        count = collector.envs.num_envs // self._size
+        # Whole games are shared out, so that the agents who begin them are not counted more often.
+        games, rest = divmod(episodes, self._size)
+        self._left = (games + np.arange(count)[::-1]) // count * self._size
+        self._left[games % count] += rest
+        self._counts = np.zeros(collector.envs.num_envs, bool)  # whether a row's present episode does
+        self._ages = np.zeros(count, int)  # steps since an episode that counts began or ended
+        self._counted: list[Finished] = []
+
+    def steps(self, limit: int, verbose: int = 0) -> Iterator[tuple[Steps, np.ndarray]]:
+        """Yields each step's record, and which of its rows count towards a quota."""
+        envs = self.collector.envs
+        bar = keras.utils.Progbar(self.episodes, verbose=verbose, unit_name="episode") if verbose else None
+        suspicious = None if envs.batch.time_limit else _SUSPICIOUS_LENGTH
+        limited = (
+            "give the game a limit" if envs.batch.agents else "wrap it in `gymnasium.wrappers.TimeLimit`"
+        )
+        self._update_counts()
+        for step in self.collector.steps():
+            yield step, step["mask"] & self._counts
+            self._ages += 1
+            self._update_counts()
+            if bar is not None:
+                bar.update(len(self._counted))
+            if len(self._counted) == self.episodes:
+                return
+            ages = self._ages * ((self._left > 0) | self._counts.reshape(-1, self._size).any(1))
+            if ages.max() >= limit:
+                raise RuntimeError(
+                    f"An episode in env {ages.argmax()} has not ended after `max_episode_steps`={limit} "
+                    f"steps. If the env never ends, {limited}; otherwise raise the limit."
+                )
+            if ages.max() == suspicious:
+                suspicious = None
+                warnings.warn(
+                    f"An episode has not ended after {ages.max():,} steps, and the env names no time limit. "
+                    f"If it never ends, {limited}; otherwise this goes on until "
+                    f"`max_episode_steps`={limit:,}.",
+                    stacklevel=3,
+                )
+
+    def counted_episodes(self) -> list[Finished]:
+        """Each env's first episodes, up to its quota."""
+        return sorted(self._counted, key=lambda episode: episode.env)
+
+    def _update_counts(self) -> None:
+        """Notes the episodes that have just ended, and those that are about to begin."""
+        envs = self.collector.envs
+        for episode in envs.finished:
+            if not (episode.length or self._needs_steps):
+                self._begin(episode.env)
+            if self._counts[episode.env]:
+                self._counts[episode.env] = False
+                self._ages[episode.env // self._size] = 0
+                self._counted.append(episode)
+        envs.finished.clear()
+        for row in np.flatnonzero(envs.inputs["mask"] & (envs.lengths == 0)).tolist():
+            self._begin(row)
+
+    def _begin(self, row: int) -> None:
+        env = row // self._size
+        if self._left[env]:
+            self._left[env] -= 1
+            self._ages[env] = 0
+            self._counts[row] = True
+
+
+@contextlib.contextmanager
+def _playing(
+    policy: Policy | files.PathLike,
+    env: EnvLike,
+    episodes: int,
+    seed: int | None,
+    greedy: bool,
+    num_envs: int | None,
+    workers: int | None,
+    info_keys: Sequence[str] = (),
+    *,
+    needs_steps: bool = False,
+) -> Iterator[_Play]:
+    episodes = checks.whole("episodes", episodes, "episodes")
+    with opened(env, num_envs, min(episodes, _MAX_ENVS), workers=workers) as batch:
+        collector = Collector(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys)
+        yield _Play(collector, episodes, needs_steps=needs_steps)
+
+
+def _without(space: Any, paths: Collection[str]) -> Any:
+    """The space less the keys that the policy ignores, which were never converted."""
+
+    def inside(key: Any) -> list[str]:
+        return [path.partition("/")[2] for path in paths if path.startswith(f"{key}/")]
+
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(
+            [(key, _without(part, inside(key))) for key, part in space.items() if key not in paths]
+        )
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([_without(part, inside(index)) for index, part in enumerate(space)])
+    if isinstance(space, spaces.Sequence):
+        return spaces.Sequence(_without(space.feature_space, paths), stack=space.stack)
+    return space
+
+
+def _summary(found: Evaluation) -> str:
+    score = "" if found.outcomes is None else f"{found.wins} won, {found.draws} drawn, {found.losses} lost; "
+    return (
+        f"{score}return {found.mean_return:.4g} +/- {found.std_return:.3g} over {len(found.returns)} "
+        f"episodes of {found.mean_length:.4g} steps on average"
+    ) + "".join(f", {key} {mean:.4g}" for key, mean in found.mean_info.items())

@@ -1,0 +1,1 @@
+"""Playing a game against an opponent: fixed ones, and self-play."""
