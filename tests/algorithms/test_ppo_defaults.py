@@ -19,7 +19,7 @@ def test_the_horizon_is_the_episode_length_within_its_limits(length, horizon):
     watch(learner, update=False)
     learner.fit(Counter(length), 512, verbose=0, seed=0)
     assert learner.discount == pytest.approx(1 - 1 / horizon)
-    assert learner.gae_lambda == pytest.approx(min(1 - horizon**-0.5, 0.95))
+    assert learner.gae_lambda == pytest.approx(1 - 1 / np.clip(horizon / 40, 4, 25))
 
 
 def test_a_given_discount_is_kept_and_none_hands_it_back(tmp_path):

@@ -132,7 +132,7 @@ def test_values_and_advantages_are_those_of_each_agent_alone(versus):
 
 def test_waiting_does_not_change_the_scale_of_rewards():
     rewards = np.float32([[1, 2, 3, 4]])
-    dense = {"rewards": rewards, "mask": rewards > 0, "is_first": rewards == 1}
+    dense = {"rewards": rewards, "mask": rewards > 0, "is_first": rewards == 1, "terminated": rewards < 0}
     spread = {name: np.insert(value, [1, 1, 3], 0, axis=1) for name, value in dense.items()}
     found = learner_for("PPO").scaled_rewards(spread, 0.5)[spread["mask"]]
     assert_close(found, learner_for("PPO").scaled_rewards(dense, 0.5)[0])

@@ -95,8 +95,8 @@ def test_settings_and_attributes_take_effect_when_set():
 def test_every_argument_is_a_checked_attribute(name):
     learner = getattr(trp, name)(tiny(None))
     for argument in list(inspect.signature(type(learner)).parameters.values())[1:-1]:
-        is_chosen = (name, argument.name) == ("PPO", "learning_rate")
-        assert getattr(learner, argument.name) == (0.005 if is_chosen else argument.default)
+        chosen = {"learning_rate": 0.005, "discount": 0.999, "gae_lambda": 0.96} if name == "PPO" else {}
+        assert getattr(learner, argument.name) == pytest.approx(chosen.get(argument.name, argument.default))
         with pytest.raises(ValueError, match=f"`{argument.name}`"):
             setattr(learner, argument.name, "wrong")
 
@@ -115,7 +115,7 @@ def test_ppo_follows_changes_that_a_callback_makes():
         Counter(), 16, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=change)], verbose=0
     ).history
     bonus = np.add(logs["policy_loss"], logs["value_loss"]) - logs["loss"]
-    assert bonus / logs["entropy"] == pytest.approx([0.003, 5], 1e-3)
+    assert bonus / logs["entropy"] == pytest.approx([0, 5], abs=1e-4)
     assert learner.optimizer.iterations.numpy() == 1 + 2 * 3
 
 

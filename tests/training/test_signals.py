@@ -40,11 +40,12 @@ def train(folder, *signal_at, **options):
 def updates_left(folder):
     """Resumes, and returns the result and how many rounds that took."""
     rounds = []
-    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: rounds.append(1))
+    counter = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: rounds.append(1))
     return train(folder, callbacks=[counter]), len(rounds)
 
 
 def test_ctrl_c_waits_for_the_round_and_keeps_it(tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, signal.SIGINT, 4)
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -67,7 +68,7 @@ def test_a_programs_own_handler_is_left_alone(tmp_path):
 def test_checkpoints_within_an_epoch_follow_the_timer(seconds, distinct, tmp_path):
     path, seen = tmp_path / "checkpoint.npz", set()
     note = keras.callbacks.LambdaCallback(
-        on_train_batch_begin=lambda *_: seen.add(path.read_bytes() if path.exists() else None)
+        on_train_batch_begin=lambda *_, **__: seen.add(path.read_bytes() if path.exists() else None)
     )
     learner = learner_for("PPO", tiny(None))
     learner.fit(

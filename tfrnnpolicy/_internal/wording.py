@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import warnings
 from collections.abc import Iterator
+
+_OUR_CALLERS = ("tfrnnpolicy", "keras", "contextlib")
 
 
 def counted(count: int, noun: str) -> str:
@@ -21,3 +25,11 @@ def errors_in(source: str) -> Iterator[None]:
         if not source:
             raise
         raise ValueError(f"{source}: {error}") from error.__cause__
+
+
+def warn(message: str) -> None:
+    """Warns at the first line of the call stack that lies outside this package."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_CALLERS:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

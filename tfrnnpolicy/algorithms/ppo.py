@@ -28,7 +28,9 @@ from tfrnnpolicy.toolkit import (
 # would walk a solved policy away from its solution. This is in units where returns deviate by about 1.
 _LEAST_DEVIATION = 0.02
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
-_LARGEST_LAMBDA = 0.95
+_TRACES_IN_HORIZON = 40
+_LEAST_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.96
+_ROUNDING = 1e-6
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
 _WEIGHT_OUTSIDE_FIT = 0.003  # In `train_on_batch`, there is no run over which a floor could fall.
@@ -40,12 +42,12 @@ def _automatic_discount(learner: PPO) -> float:
 
 
 def _automatic_lambda(learner: PPO) -> float:
-    """Sums the rewards of `sqrt(horizon)` steps.
+    """Sums the rewards of a fortieth of the horizon.
 
-    The noise of the rewards grows with the steps summed. The critic's errors pile up with the number of such
-    sums in a horizon. The square root makes the two counts equal.
+    The noise of the rewards grows with the steps summed, and the critic's errors pile up with the number of
+    such sums in a horizon. So that number is kept constant.
     """
-    return min(1 - math.sqrt(1 - learner.discount), _LARGEST_LAMBDA)
+    return min(max(1 - _TRACES_IN_HORIZON * (1 - learner.discount), _LEAST_LAMBDA), _GREATEST_LAMBDA)
 
 
 def _default_learning_rate(policy: Policy) -> float:
@@ -55,19 +57,34 @@ def _default_learning_rate(policy: Policy) -> float:
     return rate * math.sqrt(64 / max(getattr(policy.core, "units", 64), 64))
 
 
+def _novelty(rollout: Arrays) -> np.ndarray:
+    """`[N, T]`: how far each step's continuous observations lie from the rollout's mean. Its mean is 0."""
+    real = rollout["mask"]
+    squares = np.zeros(real.sum())
+    for part in tf.nest.flatten(rollout["observations"]):
+        if isinstance(part, np.ndarray) and part.dtype.kind == "f":
+            values = part[real].reshape(len(squares), -1)
+            deviations = values.std(0)
+            squares += np.square((values - values.mean(0)) / np.where(deviations, deviations, 1)).mean(1)
+    novelty = np.zeros(real.shape, np.float32)
+    novelty[real] = np.sqrt(squares) - np.sqrt(squares).mean()
+    return novelty
+
+
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class PPO(OnPolicyLearner):
     """On-policy learning from envs.
 
-    Updates pause while every env earns the same, above-average reward for a whole episode, as when a pole no
-    longer falls. They go on at the first failure.
+    If every env earns the same reward for a whole episode, no action is better than another. Once the policy
+    has done worse than that, as when a pole no longer falls, updates pause until the next failure. Otherwise
+    the policy has yet to find a reward, and is paid for unusual observations until it does.
 
     Args:
         policy: The policy to train.
         discount: The discount per step. By default it follows the data: the horizon `1 / (1 - discount)` is
             the length of recent episodes, kept between 50 and 1,000 steps.
-        gae_lambda: The trace of generalised advantage estimation. By default `1 - sqrt(1 - discount)`, and at
-            most 0.95.
+        gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
+            fortieth of the horizon, kept between 4 and 25 steps.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
             entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.
@@ -139,9 +156,9 @@ class PPO(OnPolicyLearner):
         self.centers_rewards = True
         self.warmup_rollouts = warmup_rollouts
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
-        self._flawless_steps = 0
+        self._steady_steps = 0
         if learning_rate is None:
-            self.learning_rate = self._default_rate = _default_learning_rate(policy)
+            self.learning_rate = self._internals.default_rate = _default_learning_rate(policy)
 
     def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
         return Muon(learning_rate, epsilon=1e-6)
@@ -152,7 +169,9 @@ class PPO(OnPolicyLearner):
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
         rewards = self.scaled_rewards(rollout, self.discount) if self.scale_rewards else rollout["rewards"]
-        self._count_flawless_steps(rewards, rollout["mask"])
+        self._count_steady_steps(rewards, rollout["mask"])
+        if self._is_steady and self._reward_statistics.seeks_novelty.numpy():
+            rewards = math.sqrt(1 - self.discount) * _novelty(rollout)
         ended = rollout["terminated"] | rollout["truncated"]
         advantages = returns.generalized_advantages(
             rewards,
@@ -210,7 +229,7 @@ class PPO(OnPolicyLearner):
         return super().apply_gradients(held_back)
 
     def learning_rate_factor(self, progress: float) -> float:
-        if self._flawless_steps >= self.recent_episode_length:
+        if self._is_steady and not self._reward_statistics.seeks_novelty.numpy():
             return 0.0
         left, rising = int(self._warmup_left.numpy()), 2 * self.warmup_rollouts
         return super().learning_rate_factor(progress) * (1 if left > rising else 1 - left / (rising + 1))
@@ -234,20 +253,24 @@ class PPO(OnPolicyLearner):
         has_choices = losses.masked_mean(greatest, batch["loss_mask"]) > 0
         return tf.where(is_below & has_choices, _FLOOR_WEIGHT * remaining, 0.0)
 
-    def _count_flawless_steps(self, rewards: np.ndarray, mask: np.ndarray) -> None:
-        """Counts the time steps for which every env has earned the same, above-average reward.
+    @property
+    def _is_steady(self) -> bool:
+        """Whether every env has earned the same reward for a whole episode."""
+        return self._steady_steps >= self.recent_episode_length
 
-        After a whole episode of that, as when a pole no longer falls, no action is better than another.
-        Updates would only follow the critic's noise away from the solution, so they pause.
-        """
-        mean, deviation = self.mean_and_deviation(rewards, mask)
-        is_centered = self.scale_rewards and self.centers_rewards
-        is_above_average = is_centered and (mean > 0 or self._flawless_steps > 0)
-        is_flawless = is_above_average and deviation <= 1e-6 * abs(mean)
-        self._flawless_steps = self._flawless_steps + mask.shape[1] if is_flawless else 0
+    def _count_steady_steps(self, centered_rewards: np.ndarray, mask: np.ndarray) -> None:
+        if not (self.scale_rewards and self.centers_rewards):
+            self._steady_steps = 0
+            return
+        mean, deviation = self.mean_and_deviation(centered_rewards, mask)
+        is_constant = deviation <= _ROUNDING * abs(mean)
+        self._steady_steps = self._steady_steps + mask.shape[1] if is_constant else 0
+        if self._is_steady and mean > _ROUNDING:  # The policy has done worse, so there is something to lose.
+            self._reward_statistics.seeks_novelty.assign(0.0)
 
     def _count_down_warmup(self) -> None:
         if not self.env_steps and self.policy.is_trained:
             self._warmup_left.assign(3 * self.warmup_rollouts)
+            self._reward_statistics.seeks_novelty.assign(0.0)
         elif self._warmup_left.numpy():
             self._warmup_left.assign_sub(1)

@@ -116,7 +116,8 @@ def _episodes_to_check_on(policy: Policy, path: Path, arguments: Namespace) -> E
         if os.path.isabs(settings["source"]):
             source, load_options = settings["source"], settings["source_options"] | load_options
     is_log = source is not None and resolving.is_log(source)
-    if for_env if is_log else load_options:
+    has_options_of_other_kind = for_env if is_log else load_options
+    if has_options_of_other_kind:
         flags = "`--episodes`, `--env-option` and `--wrapper`" if is_log else "`--load-option`"
         raise ValueError(f"The check is on {'a log' if is_log else 'an env'}: leave out {flags}.")
     if is_log:

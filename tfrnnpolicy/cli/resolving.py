@@ -18,7 +18,7 @@ import keras
 from tfrnnpolicy.envs.opening import make_env
 from tfrnnpolicy.export import description, formats
 from tfrnnpolicy.logs.episodes import Episodes
-from tfrnnpolicy.logs.options import RewardFunction
+from tfrnnpolicy.logs.load_options import RewardFunction
 from tfrnnpolicy.policy.policy import Policy
 
 # In a run folder.

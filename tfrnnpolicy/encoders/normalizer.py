@@ -84,8 +84,9 @@ class Normalizer(keras.layers.Layer):
         seen = [Summary.empty(tuple(moments.mean.shape)) for moments in self.moments]
         taken = {leaf: Summary.empty(leaf.shape) for leaf in boxes}
         for steps, real in data:
-            for index, values in self._values(steps, real) if observations else ():
-                seen[index] = seen[index].including(values)
+            if observations:
+                for index, values in self._values(steps, real):
+                    seen[index] = seen[index].including(values)
             if "actions" not in steps:
                 continue
             for leaf, array, _ in dense.real_leaves(self.interface.action, steps["actions"], real):

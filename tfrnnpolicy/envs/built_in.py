@@ -38,7 +38,8 @@ class BuiltInBatch(EnvBatch):
 
     def prepare(self, interface: Interface, info_keys: Sequence[str]) -> None:
         self._extras = Extras(interface.masked, interface.mask_key, info_keys)
-        self._convert = Converter(self.observation_space, self.action_space, self._where, interface)
+        if interface is not self._convert.interface:
+            self._convert = Converter(self.observation_space, self.action_space, self._where, interface)
 
     def gives_masks(self) -> bool:
         self._claim_simulators()

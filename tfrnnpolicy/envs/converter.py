@@ -48,7 +48,7 @@ class Converter:
         return action_spec(self._action_space, self.interface.mask_shapes if self.interface else None)
 
     @property
-    def is_watching(self) -> bool:
+    def is_checking_precision(self) -> bool:
         """Whether it still needs the observations one by one, to look at the first of them together."""
         return self._early_observations is not None
 

@@ -59,7 +59,7 @@ class PlainEnvs(RawEnvs):
             self.description.observation_space,
             extras.mask_key,
             in_info=any(info[MASK_KEY] is not None for info in infos),
-            has_method=any(self._mask_methods),
+            has_method=any(map(callable, self._mask_methods)),
         )
         masks = self._masks(observations, infos)
         return RawStep(observations, [0.0] * len(self.envs), masks, [], [], [], self._mask_source)
@@ -117,5 +117,5 @@ class PlainEnvs(RawEnvs):
     def _mask(self, row: int, observation: Any, info: Mapping[str, Any]) -> Any:
         if self._mask_source == "method":
             method = self._mask_methods[row]
-            return method() if method else None
+            return method() if callable(method) else None
         return find_mask(self._mask_source, self._extras.mask_key, observation, info)

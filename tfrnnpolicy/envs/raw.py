@@ -106,7 +106,7 @@ class RawEnvs(abc.ABC):
         return []
 
     def refresh(self) -> None:  # noqa: B027
-        """Only a match needs this and the next two."""
+        """Lets an opponent read its policy's present weights."""
 
     def get_state(self) -> dict[str, Any]:
         return {}

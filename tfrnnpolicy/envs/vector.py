@@ -144,8 +144,10 @@ class VectorBatch(BuiltInBatch):
             (layer.action_masks for layer in _layers(self.env) if hasattr(layer, "action_masks")), None
         )
         self.mask_source = mask_source_of(
-            self.observation_space, self._extras.mask_key, in_info=in_info, has_method=self._has_mask_method()
+            self.observation_space, self._extras.mask_key, in_info=in_info, has_method=False
         )
+        if self.mask_source is None and self._has_mask_method():
+            self.mask_source = "method"
         return batch, self._masks(batch, info)
 
     def _has_mask_method(self) -> bool:
@@ -167,7 +169,7 @@ class VectorBatch(BuiltInBatch):
         return [inner, *(env.unwrapped for env in getattr(inner, "envs", ()) if isinstance(env, gym.Env))]
 
     def _dense_observations(self, rows: Any) -> Tree:
-        if not self._convert.is_watching:
+        if not self._convert.is_checking_precision:
             try:
                 return trees.map_tree(np.array, dense.dense(self._convert.observation, rows, 1))
             except (ValueError, TypeError):

@@ -20,8 +20,8 @@ from tfrnnpolicy.games.match import OUTCOME_KEY
 from tfrnnpolicy.games.versus import OpponentLike, Versus
 from tfrnnpolicy.logs.build import build_store
 from tfrnnpolicy.logs.episodes import Episodes
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.spaces.spec import MASK_KEY

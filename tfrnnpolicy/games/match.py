@@ -19,7 +19,7 @@ _MOST_GAMES_WITHOUT_LEARNER = 1000
 
 
 class Match(RawEnvs):
-    """The learner's rows of some games. Inside, a row is one of the games' own.
+    """The learner's rows of some games. Private methods number the rows over all agents.
 
     A step plays the learner's moves, and then the opponent's until it is the learner's turn again. The end of
     a learner's episode is held back until the game is over, since only then is the outcome known.

@@ -187,10 +187,11 @@ class _Rule:
             return normal(leaf, loc, own["deviation"], self.action_scale)
 
         allowed = own.get("mask")
-        for index in part.mask_by if allowed is not None else ():
-            *shape, size = tensors.shape(allowed)
-            rows = tf.reshape(allowed, [*shape, width(index), size // width(index)])
-            allowed = _row(rows, tf.cast(earlier[index.path[-1]], tf.int32) - index.low)
+        if allowed is not None:
+            for index in part.mask_by:
+                *shape, size = tensors.shape(allowed)
+                rows = tf.reshape(allowed, [*shape, width(index), size // width(index)])
+                allowed = _row(rows, tf.cast(earlier[index.path[-1]], tf.int32) - index.low)
         if part.points:
             outputs, present = (_fitted(values, width(leaf)) for values in (outputs, own["present"]))
             allowed = present if allowed is None else allowed * present

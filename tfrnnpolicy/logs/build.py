@@ -15,9 +15,9 @@ from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.store import Store, join, offsets_of
 from tfrnnpolicy.logs import convert, ends, inference, validation
 from tfrnnpolicy.logs.columns import Column, Where, count_rows, take_rows
+from tfrnnpolicy.logs.joining import settle_names
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Finals, Log
-from tfrnnpolicy.logs.names import settle_names
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.spaces import mask_tables, masks
 from tfrnnpolicy.spaces.names import Names, checked_names
 from tfrnnpolicy.spaces.spec import (

@@ -1,6 +1,7 @@
-"""The one place that says where a log's episodes end, and whether each was terminated or truncated.
+"""Decides where a log's episodes end, and whether each was terminated or truncated.
 
 1. `mark_rows` gathers what a table shows of its ends. Formats with a fixed layout state their marks.
+   A row that is then dropped, for a missing value or reward, leaves a mark of its own in `Rows`.
 2. `decide_ends` weighs a log's marks, its next observations and the time limit.
 """
 
@@ -15,10 +16,10 @@ import numpy as np
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.logs.columns import Column, Where, as_flags, count_rows, equal_rows, marked, take_rows
-from tfrnnpolicy.logs.keys import RowKeys
 from tfrnnpolicy.logs.log import EndMarks, Finals, Log
 from tfrnnpolicy.logs.order import Order
 from tfrnnpolicy.logs.roles import Roles, used
+from tfrnnpolicy.logs.row_keys import RowKeys
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table
 
@@ -54,18 +55,22 @@ def mark_rows(
     terminated, truncated = _two_flags(flags)
 
     # Where a column or the layout marks every end, a flag elsewhere ends nothing.
-    certain = flags.get("episode_end", flags.get("is_last"))
+    explicit_ends = flags.get("episode_end", flags.get("is_last"))
     if table.ends is not None:
-        certain = np.append(changes_trajectory, True) | (False if certain is None else certain)
-    if certain is not None:
-        _note_stray_flags([terminated, truncated], certain, where, notes)
+        explicit_ends = np.append(changes_trajectory, True) | (
+            False if explicit_ends is None else explicit_ends
+        )
+    if explicit_ends is not None:
+        _note_stray_flags([terminated, truncated], explicit_ends, where, notes)
         if terminated is not None:
-            terminated = terminated & certain
-            truncated = certain & (~terminated if truncated is None else truncated | ~terminated)
+            terminated = terminated & explicit_ends
+            truncated = explicit_ends & (~terminated if truncated is None else truncated | ~terminated)
 
     # Without ids, an env's last row is only where the recording stopped.
     recording_stops = (np.diff(keys.streams[order.rows]) != 0) & (not keys.has_ids)
-    last_steps = np.append(changes_trajectory & ~recording_stops, keys.has_ids) | _or_false(certain, count)
+    last_steps = np.append(changes_trajectory & ~recording_stops, keys.has_ids) | _or_false(
+        explicit_ends, count
+    )
     if "episode_start" in flags:
         # Only a list of returns shows that the last episode was played to its end.
         last_steps |= np.append(flags["episode_start"][1:], "episode_returns" in table.names)
@@ -89,7 +94,9 @@ def mark_rows(
     if keys.has_ids:
         rows = _without_rows_after_ends(table, rows, notes)
 
-    has_last_steps = keys.has_ids or order.counter_restarts or certain is not None or "episode_start" in flags
+    has_last_steps = (
+        keys.has_ids or order.counter_restarts or explicit_ends is not None or "episode_start" in flags
+    )
     evidence = Evidence(
         terminated is not None, truncated is not None, has_last_steps, keys.has_ids, order.is_timed
     )
@@ -292,7 +299,9 @@ def _labelled(
     at_limit = lengths == (time_limit or 0)
     if marks.gaps is not None:
         truncated |= marks.gaps & ~terminated
-    if marks.terminated is None and marks.truncated is None and marks.last_steps is not None:
+    has_terminated, has_truncated = marks.terminated is not None, marks.truncated is not None
+    if not (has_terminated or has_truncated) and marks.last_steps is not None:
+        # Ends without a reason.
         if not time_limit:
             at_limit = _shared_longest(lengths)
         terminated[last] = marks.last_steps[last] & ~at_limit & ~truncated[last]
@@ -300,14 +309,16 @@ def _labelled(
         advice = "" if time_limit else " Pass `time_limit=` to state the env's limit."
         ended = counted(int(terminated.sum()), "episode")
         notes.append(f"The log does not say why episodes ended: took {ended} as terminated{limited}.{advice}")
-    elif marks.terminated is not None and marks.truncated is not None:
+    elif has_terminated and has_truncated:
+        # Both flags, which are believed.
         at_limit &= ~terminated[last]
     elif time_limit:
+        # One flag or none, and a limit that tells the ends apart.
         relabelled = int((terminated | ~truncated)[last[at_limit]].sum())
         terminated[last[at_limit]] = False
         if relabelled:
             notes.append(f"Took {counted(relabelled, 'episode')} of {time_limit} steps as truncated.")
-    elif marks.truncated is None and (suspects := int((_shared_longest(lengths) & terminated[last]).sum())):
+    elif not has_truncated and (suspects := int((_shared_longest(lengths) & terminated[last]).sum())):
         notes.append(
             f"The log has one flag for all ends, read as terminated. If the {suspects:,} episodes of "
             f"{lengths.max()} steps hit a time limit, pass `time_limit={lengths.max()}`."

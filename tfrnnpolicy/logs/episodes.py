@@ -25,10 +25,10 @@ from tfrnnpolicy.logs import splitting, unloading
 from tfrnnpolicy.logs.build import build_store
 from tfrnnpolicy.logs.columns import Column
 from tfrnnpolicy.logs.formats import in_memory, saved
+from tfrnnpolicy.logs.joining import joined_by_name
 from tfrnnpolicy.logs.load import DataFrame, Loadable, load
+from tfrnnpolicy.logs.load_options import DEFAULT_MAX_BYTES, LoadOptions, RewardFunction
 from tfrnnpolicy.logs.log import EndMarks, Log
-from tfrnnpolicy.logs.names import joined_by_name
-from tfrnnpolicy.logs.options import DEFAULT_MAX_BYTES, LoadOptions, RewardFunction
 from tfrnnpolicy.logs.padded import unpadded
 from tfrnnpolicy.logs.summary import summarize
 from tfrnnpolicy.spaces.names import Choice, Names, PartNames, checked_names

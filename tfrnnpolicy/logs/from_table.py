@@ -10,12 +10,12 @@ from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs import ends
 from tfrnnpolicy.logs.columns import Column, plain
 from tfrnnpolicy.logs.convert import one_hot_to_choices
-from tfrnnpolicy.logs.keys import read_keys
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, Finals, Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.order import sort_rows
 from tfrnnpolicy.logs.rewards import computed_rewards
 from tfrnnpolicy.logs.roles import FLAGS, USUAL_NAMES, Roles, Selection, assign_roles, is_usual, used
+from tfrnnpolicy.logs.row_keys import read_keys
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.values import Values
@@ -31,11 +31,12 @@ def log_from_table(table: Table, options: LoadOptions) -> Log:
     single_columns = {
         path: name for role in ("observation", "action") for path, name in _single_columns(roles[role], role)
     }
-    table.text_columns = {
+    text_columns = {
         name
         for path, name in single_columns.items()
         if any(isinstance(choice, str) for choice in options.choices.get(path, ()))
     }
+    table.keep_as_text(text_columns)
     rows, evidence, start_time = _ordered_rows(table, roles, count, options, notes)
 
     values = Values(table, count, options.missing, notes)
@@ -44,11 +45,11 @@ def log_from_table(table: Table, options: LoadOptions) -> Log:
     rows, rewards = _rewards(values, rows, roles, options)
     observations = values.select(roles["observation"], rows.order)
     actions = values.select(roles["action"], rows.order)
+    names = _names(roles["observation"], "observation", values) | _names(roles["action"], "action", values)
     if table.has_one_hot_actions:
         actions = one_hot_to_choices(actions, None, notes)
     action_mask = values.select(roles["action_mask"], rows.order) if "action_mask" in roles else None
     next_observations, finals = _later_observations(values, rows, roles)
-    names = _names(roles["observation"], "observation", values) | _names(roles["action"], "action", values)
 
     taken = {*used(roles), *values.widths, "agent_index", "__index_level_0__"}
     unused = [name for name in table.names if name and name not in taken]
@@ -117,8 +118,9 @@ def _later_observations(values: Values, rows: Rows, roles: Roles) -> tuple[Colum
     last = np.flatnonzero(rows.is_last)
     if "next_observation" in roles:
         selection = roles["next_observation"]
-        lacks = np.any if values.policy != "error" else np.all
-        known = ~lacks([values.unknown(name)[rows.order] for name in used(selection)], 0)
+        unknown = np.array([values.unknown(name)[rows.order] for name in used(selection)])
+        # Without a policy for missing values, an observation that is partly there is reported as an error.
+        known = np.asarray(~(unknown.all(0) if values.policy == "error" else unknown.any(0)))
         if known.all():
             return values.select(selection, rows.order), None
         steps = last[known[last]]
@@ -161,8 +163,9 @@ def _single_columns(selection: Selection, path: str) -> Iterator[tuple[str, str]
     """Each part of a role that is one column: its path, and the column's name."""
     if isinstance(selection, str):
         yield path, selection
-    for key, part in selection.items() if isinstance(selection, dict) else ():
-        yield from _single_columns(part, f"{path}/{key}")
+    elif isinstance(selection, dict):
+        for key, part in selection.items():
+            yield from _single_columns(part, f"{path}/{key}")
 
 
 def _check_roles(roles: Roles, table: Table, columns: Mapping[str, Selection]) -> None:

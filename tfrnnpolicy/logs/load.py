@@ -1,6 +1,6 @@
 """The pipeline of `Episodes.load`.
 
-formats/     a file        -> a Table: named columns, and no decisions
+formats/     a file        -> a Table: named columns, and the roles that its layout fixes
 from_table   a Table       -> a Log: by way of roles, keys, order, ends and values
 build        Logs          -> a Store: names, spaces, conversion and validation
 """
@@ -33,8 +33,8 @@ from tfrnnpolicy.logs.formats import (
 )
 from tfrnnpolicy.logs.formats.reading import NotALogError
 from tfrnnpolicy.logs.from_table import log_from_table
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.tables import JoinedTable, Table
 
 # In a folder, a file named so must load; any other may turn out to be a README.

@@ -19,7 +19,8 @@ class EndMarks:
     """What a source shows of where episodes end: columns `[N]`, or None for those that it lacks.
 
     Attributes:
-        terminated: That flag, like `truncated`.
+        terminated: True on steps that reached a terminal state.
+        truncated: True on steps after which the episode was cut short.
         last_steps: True on last steps that the source shows by other means, such as episode ids.
         gaps: True on steps after which something is missing, so that their episode is truncated.
         has_ids: Whether `last_steps` are certain, so that no other evidence may cut an episode.

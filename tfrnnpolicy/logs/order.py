@@ -8,8 +8,8 @@ import numpy as np
 
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs.columns import equal_rows
-from tfrnnpolicy.logs.keys import RowKeys
 from tfrnnpolicy.logs.roles import Roles, used
+from tfrnnpolicy.logs.row_keys import RowKeys
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.times import CLOCK_NUMBERS
 
@@ -70,8 +70,11 @@ def _restarts(
     falls = goes_on & (counter[1:] <= counter[:-1])
     disordered = falls & (counter[1:] != counter.min())
     if is_time:
-        is_stopwatch = not disordered.any() and 0 <= counter[0] == counter.min() < CLOCK_NUMBERS
-        falls &= is_stopwatch and (falls & (counter[1:] < counter[:-1])).any()
+        starts_at_least = 0 <= counter[0] == counter.min() < CLOCK_NUMBERS
+        goes_back = (falls & (counter[1:] < counter[:-1])).any()
+        is_stopwatch = starts_at_least and goes_back and not disordered.any()
+        if not is_stopwatch:
+            return None
     elif disordered.any():
         row = int(disordered.argmax())
         raise ValueError(

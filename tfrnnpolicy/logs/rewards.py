@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tfrnnpolicy.logs.options import RewardFunction
+from tfrnnpolicy.logs.load_options import RewardFunction
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.values import Values
 

@@ -15,8 +15,8 @@ class Rows:
         order: The row's number in the table.
         last_steps: True on last rows that something other than a flag shows.
         gaps: True on rows after which something is missing, so that their episode is truncated.
-        terminated: That flag.
-        truncated: That flag.
+        terminated: True on steps that reached a terminal state.
+        truncated: True on steps after which the episode was cut short.
         final: The table's row that holds what a last step led to, or -1.
     """
 

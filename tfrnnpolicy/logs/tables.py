@@ -48,6 +48,10 @@ class Table(abc.ABC):
     def column(self, name: str, rows: np.ndarray | None = None) -> Column:
         """A column's values, in all rows or the given ones."""
 
+    def keep_as_text(self, names: Collection[str]) -> None:
+        """Sets `text_columns`."""
+        self.text_columns = names
+
     def labels(self, name: str) -> np.ndarray:
         """A column of episode ids or times, which may be text."""
         return np.asarray(self.column(name))
@@ -193,6 +197,10 @@ class JoinedTable(Table):
         self.names = list(dict.fromkeys(name for table in tables.values() for name in table.names))
         first = next(iter(tables.values()))
         self.layout, self.notes = first.layout, first.notes
+
+    def keep_as_text(self, names: Collection[str]) -> None:
+        for table in self._tables.values():
+            table.keep_as_text(names)
 
     def count(self, name: str) -> int:
         self._offsets = offsets_of(self._each(name, lambda table, _: table.count(name)))

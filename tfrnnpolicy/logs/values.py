@@ -28,19 +28,19 @@ class Values:
         self.notes = notes
         self.widths: dict[str, int | None] = {}
         # A column's values where it has any, and for each row of the table which of them it gets, or -1.
-        self._mended: dict[str, tuple[Column, np.ndarray]] = {}
+        self._filled: dict[str, tuple[Column, np.ndarray]] = {}
 
     def lacking(self, name: str, rows: Rows) -> np.ndarray:
         """`[count]`, the rows to which the policy gives no value in a column. "error" leaves none."""
         if self.policy == "error":
             return np.zeros(self.count, bool)
-        if name not in self._mended:
-            self._mended[name] = self._mend(name, rows if self.policy == "previous" else None)
-        return self._mended[name][1] < 0
+        if name not in self._filled:
+            self._filled[name] = self._fill(name, carry_along=rows if self.policy == "previous" else None)
+        return self._filled[name][1] < 0
 
     def unknown(self, name: str) -> np.ndarray:
         """`[count]`, the rows without a value in a column that may lack some, and so is never filled."""
-        return self.table.blank(name) if self.policy == "error" else self._mend(name, None)[1] < 0
+        return self.table.blank(name) if self.policy == "error" else self._fill(name, carry_along=None)[1] < 0
 
     def complete_rows(self, rows: Rows, names: list[str]) -> Rows:
         """The rows in which each of these columns has a value, or can be given one."""
@@ -60,8 +60,8 @@ class Values:
         return rows.without(unusable)
 
     def column(self, name: str, rows: np.ndarray) -> Column:
-        if name in self._mended:
-            values, sources = self._mended[name]
+        if name in self._filled:
+            values, sources = self._filled[name]
             is_whole = _is_everything(sources[rows], self.count)
             column = values if is_whole else take_rows(values, sources[rows])
         else:
@@ -89,23 +89,23 @@ class Values:
             parts.append(part.reshape(len(part), -1))
         return np.concatenate(parts, axis=1)
 
-    def _mend(self, name: str, rows: Rows | None) -> tuple[Column, np.ndarray]:
-        """An entry of `_mended`. Given `rows`, a missing value gets the one before it in those."""
+    def _fill(self, name: str, *, carry_along: Rows | None) -> tuple[Column, np.ndarray]:
+        """An entry of `_filled`. A missing value gets the one before it in `carry_along`, if given."""
         present, sources = np.flatnonzero(~self.table.blank(name)), np.full(self.count, -1)
         if not len(present):
             return np.zeros(0), sources
         values = by_key(self.table.column(name, None if len(present) == self.count else present))
         sources[present] = np.arange(len(present))
         holes = missing.rows_with_holes(values)
-        if rows is not None:
+        if carry_along is not None:
             # Within an episode only, so that no value crosses a reset or an outage.
-            order, episodes = rows.order, rows.episodes
+            order, episodes = carry_along.order, carry_along.episodes
             is_present = sources[order] >= 0
             was_missing = ~is_present | holes[sources[order]]
             values = missing.carried_forward(values, sources[order][is_present], episodes[is_present])
             holes = missing.rows_with_holes(values)
         sources[present[holes]] = -1
-        if rows is not None:
+        if carry_along is not None:
             sources[order] = sources[order[missing.latest(sources[order, None] >= 0, episodes)[:, 0]]]
             if filled := int((was_missing & (sources[order] >= 0)).sum()):
                 self.notes.append(f"Filled {counted(filled, 'cell')} of {name!r} with the value before.")

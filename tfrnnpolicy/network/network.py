@@ -97,7 +97,7 @@ class Network(keras.layers.Layer):
         self.normalizer = Normalizer(
             interface, architecture.style, architecture.normalize_observations, architecture.action_ranges
         )
-        # A closure keeps them out of Keras' tracking: the towers own these layers.
+        # The towers own these layers.
         self._given = Untracked(given)
         self.critic = None if architecture.shared_memory else self.new_tower("critic", points=False)
         seen = interface.actor_observation

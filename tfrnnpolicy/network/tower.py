@@ -159,9 +159,10 @@ class Tower(keras.layers.Layer):
             key: encoder.encode(interface.holder(raw, key), interface.holder(scaled, key), real)
             for key, encoder in zip(interface.lists_pointed_at, encoders)
         }
-        for key in lists if self.list_encoders else ():
-            # What is pointed at is also what is pooled, so it is encoded only once.
-            scaled = _replaced(scaled, interface.list_paths[key], lists[key])
+        if self.list_encoders:
+            for key in lists:
+                # What is pointed at is also what is pooled, so it is encoded only once.
+                scaled = _replaced(scaled, interface.list_paths[key], lists[key])
         observed = self._observation_features(batch, raw, scaled, real)
         values = tf.concat([*observed, *self._history_features(batch, normalizer)], -1)
         for layer in self.hidden:
@@ -197,11 +198,14 @@ class Tower(keras.layers.Layer):
         features = []
         if interface.mask_in_observation and not self.whole and not interface.lists_pointed_at:
             features.append(_allowed(batch))
-        for encoder in self.step_encoders() if "encoded" in batch else []:
-            known = None if encoder.layer.trainable_weights else batch["encoded"].get(encoder.fingerprint())
-            if known is not None:
-                path = _outside_lists(self.spec)[encoder.key]
-                scaled = _replaced(scaled, path, Encoded(tensors.merge_axes(known)))
+        if "encoded" in batch:
+            for encoder in self.step_encoders():
+                known = (
+                    None if encoder.layer.trainable_weights else batch["encoded"].get(encoder.fingerprint())
+                )
+                if known is not None:
+                    path = _outside_lists(self.spec)[encoder.key]
+                    scaled = _replaced(scaled, path, Encoded(tensors.merge_axes(known)))
         if self.encoder is not None:
             features.append(self.encoder.encode(self._with_mask(batch, raw), scaled, real))
         return features
@@ -229,8 +233,9 @@ def _allowed(batch: Mapping[str, Tree]) -> Tensor:
 def _outside_lists(spec: Spec, path: tuple[Any, ...] = ()) -> dict[str, tuple[Any, ...]]:
     """The keys that lead to each node that is not inside a list, by the node's name."""
     found = {spec.name: path}
-    for key, child in spec.children.items() if type(spec) is Group else ():
-        found |= _outside_lists(child, (*path, key))
+    if type(spec) is Group:
+        for key, child in spec.children.items():
+            found |= _outside_lists(child, (*path, key))
     return found
 
 

@@ -15,7 +15,7 @@ from tfrnnpolicy._internal.wording import errors_in
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.logs.episodes import Episodes, store_of
-from tfrnnpolicy.logs.names import aligned
+from tfrnnpolicy.logs.joining import aligned
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.network.user_batches import check_actions

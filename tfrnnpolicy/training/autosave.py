@@ -95,7 +95,7 @@ class _Terminated(BaseException):
 
 
 class _Interrupts:
-    """Within `caught`, a signal is an exception. Between `hold` and `release` it waits, once.
+    """Within `caught`, a signal is an exception. From `hold` to `release`, the first is deferred.
 
     A signal that the program handles itself is left alone.
     """

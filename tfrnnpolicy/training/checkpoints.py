@@ -12,7 +12,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from tfrnnpolicy._internal import files, fingerprints, versions
+from tfrnnpolicy._internal import compat, files, fingerprints, versions
 from tfrnnpolicy._internal.storable import all_or_nothing
 from tfrnnpolicy.policy.options import plain_config
 from tfrnnpolicy.spaces.serialize import space_from_json
@@ -20,6 +20,7 @@ from tfrnnpolicy.training import checkpoint_file, optimizers
 from tfrnnpolicy.training.checkpoint_file import FILE_NAME
 from tfrnnpolicy.training.learner import LearnerBase, internals_of
 from tfrnnpolicy.training.metrics import RunningMeans
+from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.sources.base import Source, State
 
 _LAYERS = ("core", "encoder", "action_head")
@@ -73,7 +74,7 @@ class Position:
         """Moves to the start of an epoch."""
         self.epoch, self.means, self.metrics = epoch, RunningMeans(), []
 
-    def make_room_for(self, names: Iterable[str]) -> None:
+    def pad_history(self, names: Iterable[str]) -> None:
         """Gives a new metric NaN for the epochs before a resume, so that the history's rows line up."""
         finished_epochs = len(self.history.get("loss", []))
         for name in names:
@@ -93,6 +94,8 @@ class Checkpoints:
         self.path = files.local_path(folder) / FILE_NAME
         self.call = call
         self._policy = _describe_policy(learner.policy)
+        self._data: dict[str, str] = {}
+        self._given_rates: list[float] = []
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -132,31 +135,26 @@ class Checkpoints:
         if snapshot is not None:
             checkpoint_file.write(self.path, snapshot)
 
-    def read(self) -> State | None:
-        """The content of the file, if there is one."""
-        with self._explaining():
-            return checkpoint_file.read(self.path) if self.path.exists() else None
-
-    def restore(self, stored: State | None, source: Source) -> Position:
-        """Loads what `read` gave into the learner and the source. If it cannot be used, nothing changes."""
+    def restore(self, source: Source) -> Position:
+        """Loads the checkpoint into the learner and the source, if there is one."""
         self._data = source.identity()
-        self._given_rates = [
-            float(rate.numpy()) for rate in optimizers.rate_variables(self.learner.optimizer)
-        ]
-        with self._explaining():
-            position = Position() if stored is None else self._resume(stored, source)
+        self._given_rates = _rates_of(self.learner)
+        position = Position()
+        if self.path.exists():
+            with self._as_resume_error():
+                position = self._resume(checkpoint_file.read(self.path), source)
         if not self.cluster.agrees(position.epoch, int(self.learner.optimizer.iterations.numpy())):
             raise ValueError(f"Workers see different checkpoints in {self.path.parent}. Use a shared folder.")
         return position
 
     def load_weights(self) -> None:
         """Loads the weights, statistics and counters alone."""
-        stored = self.read()
-        if stored is None:
+        if not self.path.exists():
             raise FileNotFoundError(
                 f"There is no checkpoint at {self.path}. Pass a `checkpoint_dir` of `fit`."
             )
-        with self._explaining(), all_or_nothing(self.learner):
+        with self._as_resume_error(), all_or_nothing(self.learner):
+            stored = checkpoint_file.read(self.path)
             self._check_model(stored)
             self._assign_weights(stored)
 
@@ -164,9 +162,10 @@ class Checkpoints:
         self._check_model(stored)
         histories = stored["histories"]
         if stored["call"] < self.call:
-            return Position(
-                other_histories=histories
-            )  # an earlier call's; the live learner is at least as far
+            # The checkpoint is of an earlier call, and the live learner is at least as far.
+            return Position(other_histories=histories)
+        if stored["call"] == self.call:
+            self._keep_stored_adam(stored)
         history = histories.get(str(self.call), {})
         optimizer = self.learner.optimizer
         with all_or_nothing(self.learner, optimizer.variables):
@@ -178,7 +177,7 @@ class Checkpoints:
             if changes := _changes(stored["data"], self._data):
                 raise ResumeError(self.path, f"it is of other data: {changes}", weights_fit=True)
             _assign("optimizer", optimizer.variables, stored["optimizer"])
-            # A callback may have lowered the stored rate, which then stands unless the script's own is new.
+            # Keep the stored rate, which a callback may have lowered, unless the script now gives another.
             if stored["learning_rates"] != self._given_rates:
                 for rate, given in zip(optimizers.rate_variables(optimizer), self._given_rates):
                     rate.assign(given)
@@ -193,6 +192,20 @@ class Checkpoints:
             callbacks=stored["callbacks"],
             metrics=stored["metrics"],
         )
+
+    def _keep_stored_adam(self, stored: State) -> None:
+        """A run that began with Adam, the default of earlier releases, goes on with Adam."""
+        learner, internals = self.learner, internals_of(self.learner)
+        stored_rate = compat.rate_of_adam(stored)
+        if stored_rate is None or not (internals.has_default_optimizer and type(learner.optimizer) is Muon):
+            return
+        if learner.learning_rate == internals.default_rate:
+            learner.learning_rate = stored_rate
+        adam = keras.saving.serialize_keras_object(
+            LearnerBase.default_optimizer(learner, learner.learning_rate)
+        )
+        learner.compile_from_config(learner.get_compile_config() | {"optimizer": adam})
+        self._given_rates = _rates_of(learner)
 
     def _assign_weights(self, stored: State) -> None:
         version = stored["format_version"]
@@ -222,13 +235,17 @@ class Checkpoints:
         return {name: type(part).__name__ for name, part in parts.items()}
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _as_resume_error(self) -> Iterator[None]:
         try:
             yield
         except ResumeError:
             raise
         except checkpoint_file.UNREADABLE as error:
             raise ResumeError(self.path, str(error)) from error
+
+
+def _rates_of(learner: LearnerBase) -> list[float]:
+    return [float(rate.numpy()) for rate in optimizers.rate_variables(learner.optimizer)]
 
 
 def _describe_policy(policy: keras.Model) -> dict[str, str]:

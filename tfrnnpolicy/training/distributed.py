@@ -40,13 +40,13 @@ class DistributedUpdater(Updater):
         sums, updates = 0.0, 0
         for rows in argument["rows"][: argument["updates"]]:
             total = self.cluster.total(self._local_sums({**fixed, "rows": rows}), np.float32)
-            logs, healthy, stop = self._step({"total": total, "settings": fixed["settings"]})
+            logs, is_finite, stop = self._step({"total": total, "settings": fixed["settings"]})
             ((names, vector),) = logs.items()
             sums += np.asarray(vector)
             updates += 1
-            if stop or not healthy:
+            if stop or not is_finite:
                 break
-        return {names: sums}, updates, None, healthy
+        return {names: sums}, updates, None, is_finite
 
     def _sums(self, argument: Argument) -> Tensor:
         batch = self._batch(argument["windows"], argument["rows"])

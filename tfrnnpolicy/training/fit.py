@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, compat, devices, files, framework
+from tfrnnpolicy._internal import checks, devices, files, framework
 from tfrnnpolicy._internal.cluster import DEFAULT_TIMEOUT
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy.envs.env_batch import EnvBatch
@@ -34,7 +34,6 @@ from tfrnnpolicy.training.hints import hints_after_fit
 from tfrnnpolicy.training.learner import LearnerBase, example_batch, internals_of
 from tfrnnpolicy.training.metrics import PRIORITIES, Metrics
 from tfrnnpolicy.training.minibatches import BatchSizes
-from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.sources.base import Minibatches, Source, State
 from tfrnnpolicy.training.sources.envs import EnvOptions
 from tfrnnpolicy.training.sources.logged import Logged, log_source
@@ -71,10 +70,9 @@ class Learner(LearnerBase):
         plays_greedily: Whether `evaluate` takes the likeliest actions in an env, or samples.
     """
 
+    _updater: Updater  # made by each `compile`
     _fit_calls = 0
     _has_warned = False
-    # The learning rate that an algorithm chose for itself, if it did.
-    _default_rate: float | None = None
 
     def fit(
         self,
@@ -164,9 +162,7 @@ class Learner(LearnerBase):
             if checkpoint_dir is not None:
                 checkpoints = Checkpoints(self, checkpoint_dir, self._fit_calls)
                 cleanup.enter_context(checkpoints.claimed())
-                stored = checkpoints.read()
-                self._keep_stored_adam(stored)
-                position = checkpoints.restore(stored, source)
+                position = checkpoints.restore(source)
             if not position.resumed:
                 position.epoch = initial_epoch
             if seed is not None:
@@ -238,20 +234,6 @@ class Learner(LearnerBase):
     def _compile(self, optimizer: Any, mode: Mode, metrics: Sequence[Any] | None) -> None:
         super()._compile(optimizer, mode, metrics)
         self._updater = DistributedUpdater(self) if self._internals.cluster.replicas > 1 else Updater(self)
-
-    def _keep_stored_adam(self, stored: State | None) -> None:
-        """A stored run that began with Adam, the default of earlier releases, goes on with Adam."""
-        internals = self._internals
-        has_default_muon = internals.has_default_optimizer and type(self.optimizer) is Muon
-        if stored is None or stored["call"] != self._fit_calls or not has_default_muon:
-            return
-        stored_rate = compat.rate_of_adam(stored)
-        if stored_rate is None:
-            return
-        if self.learning_rate == self._default_rate:
-            self.learning_rate = stored_rate
-        adam = LearnerBase.default_optimizer(self, self.learning_rate)
-        self._compile(adam, internals.mode, internals.metrics)
 
     def _env_source(
         self, envs: EnvBatch, epochs: int | None, sizes: BatchSizes, options: EnvOptions
@@ -364,7 +346,7 @@ class _Loop:
         self.callbacks.on_epoch_begin(epoch)
         updater.refresh()
         updater.keras_metrics.set_state(position.metrics)
-        step = source.step or 0
+        step = source.step or 0  # on the progress bar
         for one_round in source.rounds(epoch):
             self.callbacks.on_train_batch_begin(step)
             updater.settings.progress = min(source.progress(epoch), 1.0)
@@ -391,7 +373,7 @@ class _Loop:
         if self.validation is not None and self.validation.is_due(epoch):
             measured = self.updater.test(self.validation.source.one_pass(), self.callbacks)
             metrics |= {f"val_{name}": value for name, value in measured.items()}
-        position.make_room_for(metrics)
+        position.pad_history(metrics)
         self.callbacks.end_epoch(epoch, metrics)
         with self.autosave.closing_epoch():
             position.stopped = self._should_stop()

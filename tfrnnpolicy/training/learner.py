@@ -48,7 +48,9 @@ class Internals:
         seed: An int64 weight, from which all of training's random numbers follow.
         env_steps: An int64 weight that counts the env steps trained on.
         envs: The envs that `fit` is playing, if it is.
-        mode: As `compile` was told, like `metrics`.
+        mode: How the steps are compiled.
+        metrics: Those that `compile` was given.
+        default_rate: The learning rate that the algorithm chose for itself, if it did.
         has_default_optimizer: Whether the learner made its optimiser itself.
         optimized_variables: Those that the optimiser was built for.
     """
@@ -60,6 +62,7 @@ class Internals:
     envs: EnvBatch | None = None
     mode: Mode = "auto"
     metrics: Sequence[keras.metrics.Metric | str] | None = None
+    default_rate: float | None = None
     has_default_optimizer: bool = True
     optimized_variables: Sequence[keras.Variable] = ()
 
@@ -422,8 +425,8 @@ class LearnerBase(Storable):
 
 
 def internals_of(learner: LearnerBase) -> Internals:
-    """A function and not an attribute, since a learner's public names are kept for ever."""
-    return vars(learner)["_internals"]
+    """The learner's private state, for the rest of `training/`."""
+    return learner._internals  # noqa: SLF001
 
 
 def generator_for(learner: LearnerBase, *stream: int) -> np.random.Generator:

@@ -51,11 +51,16 @@ def padded_to(batch: Arrays, rows: int, steps: int) -> Arrays:
     return {name: grow(name) for name in batch}
 
 
+def with_previous_action(windows: Arrays) -> Arrays:
+    """The windows with `previous_action`. If they lack it, each first step is given its own action."""
+    if "previous_action" in windows:
+        return windows
+    shifted = trees.map_tree(lambda x: np.concatenate([x[:, :1], x[:, :-1]], 1), windows["actions"])
+    return {**windows, "previous_action": shifted}
+
+
 def fields_for_update(windows: Arrays, input_names: list[str]) -> Arrays:
     """The windows without the inputs that no network reads, and with their lists evenly wide."""
-    if "previous_action" in input_names and "previous_action" not in windows:
-        shifted = trees.map_tree(lambda x: np.concatenate([x[:, :1], x[:, :-1]], 1), windows["actions"])
-        windows = {**windows, "previous_action": shifted}
     unused = {*SEEN, "seq_lens"}.difference(input_names)
     fields = {name: value for name, value in windows.items() if name not in unused}
     fields["observations"] = shapes.even_widths(fields["observations"], 2)

@@ -280,7 +280,7 @@ class ReplaySource(EnvSource):
         if "replay" in state and not len(self.replay):
             self.replay.from_arrays(state["replay"])
 
-    def _collect_and_learn(self, restarted: bool) -> Iterator[Minibatches]:
+    def _round_minibatches(self, restarted: bool) -> Iterator[Minibatches]:
         learner, net = self.learner, self.learner.policy.network
         if restarted:
             self.replay.begin(self.envs.num_envs)
@@ -304,7 +304,7 @@ class ReplaySource(EnvSource):
         self._count_round(taken, self._take_episodes(), {})
 
     def _updates_at_once(self) -> int:
-        return int(np.clip(self.stride * self.learner.updates_per_step, 1, UPDATES_PER_CALL))
+        return int(np.clip(self.steps_per_round * self.learner.updates_per_step, 1, UPDATES_PER_CALL))
 
     def _earned_updates(self, meanwhile: Callable[[], None] | None) -> Iterator[Minibatches]:
         at_once = self._updates_at_once()

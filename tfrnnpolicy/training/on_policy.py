@@ -228,7 +228,7 @@ class RolloutSource(EnvSource):
             logs["explained_variance"] = 1 - unexplained / spread if spread > 0 else math.nan
         return logs
 
-    def _collect_and_learn(self, restarted: bool) -> Iterator[Minibatches]:
+    def _round_minibatches(self, restarted: bool) -> Iterator[Minibatches]:
         collected, self._next = self._next or self.collect(), None
         rollout, minibatches = self.minibatches(collected)
         real = rollout["mask"]
@@ -236,7 +236,7 @@ class RolloutSource(EnvSource):
             self.collector.take_snapshot()
             minibatches = dataclasses.replace(minibatches, meanwhile=self._collect_next)
         yield minibatches
-        # Only now, or the first update would not see what acting saw.
+        # The updates have now been made. Until here, they needed the statistics that acting had used.
         self.learner.policy.network.normalizer.update(rollout, real, self.cluster.total)
         sums = {"rollouts": 1.0, "stopped": float(self._has_stopped_early), **_value_sums(rollout)}
         self._count_round(rollout, collected.episodes, sums)

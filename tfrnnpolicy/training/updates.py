@@ -33,7 +33,13 @@ from tfrnnpolicy.training.metrics import (
     checked_metrics,
     sums_over_steps,
 )
-from tfrnnpolicy.training.minibatches import Part, fields_for_update, split_burn_in, split_off_long_lists
+from tfrnnpolicy.training.minibatches import (
+    Part,
+    fields_for_update,
+    split_burn_in,
+    split_off_long_lists,
+    with_previous_action,
+)
 from tfrnnpolicy.training.sources.base import Minibatches, Outcome
 
 Work = Callable[[], None]
@@ -60,7 +66,7 @@ class Updater:
         self._thread = ThreadPoolExecutor(1, "updates")
 
     def update(self, minibatches: Minibatches, *, in_fit: bool) -> RunningMeans:
-        """Makes the updates, and returns their metrics. Only `in_fit` does the rate follow its schedule."""
+        """Makes the updates, and returns their metrics. The learning rate's schedule applies `in_fit`."""
         learner, optimizer = self.learner, self.learner.optimizer
         rng = generator_for(learner, 1, self.cluster.rank) if in_fit else generator_for(learner)
         if self.settings.is_scheduled("learning_rate"):
@@ -124,6 +130,7 @@ class Updater:
         input_names = self.learner.policy.network.interface.input_names
         if self.learner.reads_previous_action:
             input_names.append("previous_action")
+            windows = with_previous_action(windows)
         batch = Batch(split_burn_in(fields_for_update(windows, input_names), burn_in))
         return dict(self.learner.prepare_batch(batch, rng))
 
@@ -152,16 +159,16 @@ class Updater:
             meanwhile: What this thread does while they run.
         """
         self._compile_if_stale()
-        # Room for every batch that the windows hold, so that a short last call is not compiled anew.
-        room = max(len(rows), len(windows["mask"]) // rows.shape[1])
-        argument = self._argument(windows, trees.grow(rows, (room, rows.shape[1])))
+        # Space for every batch that the windows hold, so that a short last call is not compiled anew.
+        max_updates = max(len(rows), len(windows["mask"]) // rows.shape[1])
+        argument = self._argument(windows, trees.grow(rows, (max_updates, rows.shape[1])))
         argument["updates"] = np.array(len(rows), np.int32)
         # Outside a strategy's scope, a Keras optimiser changes each copy of a variable and sends nothing.
-        sums, updates, priorities, healthy = (
+        sums, updates, priorities, is_finite = (
             self._call_beside(argument, meanwhile) if meanwhile else outside_scope(self._call, argument)
         )
         self._traced_with = self._traced_values()  # A step may have changed them while it was traced.
-        if not healthy:
+        if not is_finite:
             raise FloatingPointError(
                 "A gradient was NaN or infinite, and was not applied. Lower the learning rate, and look for "
                 "a division by zero in your own layers and losses; `compile(run_eagerly=True)` helps."
@@ -180,7 +187,7 @@ class Updater:
         return self.compiled_updates(argument)
 
     def _call_beside(self, argument: Argument, work: Work) -> Tree:
-        """Compiled calls release Python's lock. The first of each shape is traced, and so runs alone."""
+        """Runs the updates on a thread while this one calls `work`. A call that is traced runs alone."""
         shapes = shapes_of(argument)
         if (
             shapes not in self._known_shapes
@@ -200,6 +207,7 @@ class Updater:
 
     def _argument(self, windows: Arrays, rows: np.ndarray) -> Argument:
         numbers = self.settings.numbers()
+        # Names travel in the key, where the trace holds them as constants.
         settings = {tuple(numbers): np.array(list(numbers.values()), np.float32)}
         return {"windows": windows, "rows": rows.astype(np.int32), "settings": settings}
 
@@ -278,46 +286,48 @@ class Updater:
 
     def _updates_in_graph(self, argument: Argument) -> Tree:
         """Returns the metrics' sums, the updates made, any priorities, and whether all were finite."""
-        room, size = argument["rows"].shape
+        max_updates, size = argument["rows"].shape
         windows = argument["windows"] | self._fields_before_updates(argument["windows"])
         names: list[str] = []
         has_priorities = False
 
-        def update(index: Tensor, _: Tensor, sums: Tensor, priorities: Tensor, healthy: Tensor) -> Tree:
+        def update(index: Tensor, _: Tensor, sums: Tensor, priorities: Tensor, is_finite: Tensor) -> Tree:
             nonlocal has_priorities
             batch = self._batch(windows, argument["rows"][index])
             logs = checked_metrics("train_step", self.learner.train_step(batch))
             if has_priorities := PRIORITIES in logs:
-                priorities = tf.where(tf.range(room)[:, None] == index, logs.pop(PRIORITIES), priorities)
+                priorities = tf.where(
+                    tf.range(max_updates)[:, None] == index, logs.pop(PRIORITIES), priorities
+                )
             names[:] = logs
-            healthy, stop = self._finish(logs)
+            is_finite, stop = self._finish(logs)
             sums += tf.pad(sums_over_steps(logs, batch), [[0, MOST_METRICS - len(logs)]])
-            return index + 1, healthy & ~stop, sums, priorities, healthy
+            return index + 1, is_finite & ~stop, sums, priorities, is_finite
 
-        def goes_on(index: Tensor, wanted: Tensor, *_: Tensor) -> Tensor:
-            return (index < argument["updates"]) & wanted
+        def goes_on(index: Tensor, keeps_going: Tensor, *_: Tensor) -> Tensor:
+            return (index < argument["updates"]) & keeps_going
 
-        start = (tf.constant(0), True, tf.zeros(MOST_METRICS + 1), tf.zeros([room, size]), True)
-        updates, _, sums, priorities, healthy = (
-            update(*start) if room == 1 else tf.while_loop(goes_on, update, start)
+        start = (tf.constant(0), True, tf.zeros(MOST_METRICS + 1), tf.zeros([max_updates, size]), True)
+        updates, _, sums, priorities, is_finite = (
+            update(*start) if max_updates == 1 else tf.while_loop(goes_on, update, start)
         )
         named_sums = {tuple(names): sums[: len(names) + 1]}
-        return named_sums, updates, priorities if has_priorities else None, healthy
+        return named_sums, updates, priorities if has_priorities else None, is_finite
 
     def _fields_before_updates(self, windows: Arrays) -> Arrays:
         everything = self._batch(windows, tf.range(windows["mask"].shape[0]))
         return self.learner.before_updates(everything)
 
     def _finish(self, logs: TensorMetrics) -> tuple[Tensor, Tensor]:
-        """Does what follows an update. Returns whether that was healthy, and whether to make no more."""
+        """Does what follows an update. Returns whether that was finite, and whether to make no more."""
 
         def after_update() -> None:
             self.learner.policy.mark_trained()
             self.learner.after_update(logs)
 
-        healthy = tf.math.is_finite(logs.get("gradient_norm", 0.0))
-        tf.cond(healthy, after_update, lambda: None)
-        return healthy, tf.convert_to_tensor(self.learner.should_stop(logs))
+        is_finite = tf.math.is_finite(logs.get("gradient_norm", 0.0))
+        tf.cond(is_finite, after_update, lambda: None)
+        return is_finite, tf.convert_to_tensor(self.learner.should_stop(logs))
 
     def _batch(self, windows: Arrays, rows: Tensor) -> Batch:
         """The sequences numbered `rows`, gated."""

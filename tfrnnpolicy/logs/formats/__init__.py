@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tfrnnpolicy.logs.formats import arrow, datasets, delimited, hdf5, json_lines, matlab, minari, npz
 from tfrnnpolicy.logs.formats.reading import NotALogError, open_text
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.tables import Table
 
 # Gives tables, which only name columns; or logs, if the format's layout is fixed. A reader may close its file

@@ -15,8 +15,8 @@ from tfrnnpolicy.logs.columns import Column, take_rows
 from tfrnnpolicy.logs.formats import cells, layouts
 from tfrnnpolicy.logs.formats.arrow_columns import library, to_column
 from tfrnnpolicy.logs.formats.reading import decoding
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.roles import Selection, check_columns, is_usual, used
 from tfrnnpolicy.logs.tables import ArrayTable, EpisodeTable, Table
 

@@ -13,7 +13,7 @@ from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded
 from tfrnnpolicy.logs.columns import Column, Where, shifted
 from tfrnnpolicy.logs.convert import item_places
-from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.validation import MISSING_ADVICE
 
 if TYPE_CHECKING:

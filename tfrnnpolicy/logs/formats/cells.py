@@ -13,7 +13,7 @@ import numpy as np
 
 from tfrnnpolicy.logs.columns import Column, Where
 from tfrnnpolicy.logs.formats import pickled
-from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.tables import Table, block
 from tfrnnpolicy.logs.validation import MISSING_ADVICE
 

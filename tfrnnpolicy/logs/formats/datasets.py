@@ -11,8 +11,8 @@ import numpy as np
 from tfrnnpolicy.logs.columns import natural_key
 from tfrnnpolicy.logs.formats import arrow, layouts
 from tfrnnpolicy.logs.formats.reading import decoding
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.tables import ArrayTable, JoinedTable, Table
 from tfrnnpolicy.spaces.names import Names
 

@@ -15,8 +15,8 @@ from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs.columns import Column
 from tfrnnpolicy.logs.formats import cells, layouts
 from tfrnnpolicy.logs.formats.reading import NotALogError, open_text
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.roles import count_known
 from tfrnnpolicy.logs.tables import Table
 

@@ -13,7 +13,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.logs.formats import layouts
 from tfrnnpolicy.logs.formats.reading import decoding
-from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.tables import ArrayTable, Table
 
 

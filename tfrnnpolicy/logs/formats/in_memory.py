@@ -12,7 +12,7 @@ from tfrnnpolicy._internal.wording import errors_in
 from tfrnnpolicy.logs.columns import Column, join_columns, take_rows
 from tfrnnpolicy.logs.formats import arrow, layouts
 from tfrnnpolicy.logs.formats.typed import TypedTable
-from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.roles import is_usual
 from tfrnnpolicy.logs.tables import ArrayTable, EpisodeTable, Table, block
 

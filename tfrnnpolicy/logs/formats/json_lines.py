@@ -16,8 +16,8 @@ from tfrnnpolicy.logs.columns import Column, count_rows, join_columns, take_rows
 from tfrnnpolicy.logs.formats import in_memory, layouts, pickled
 from tfrnnpolicy.logs.formats.reading import NotALogError, decoding, open_text
 from tfrnnpolicy.logs.formats.typed import TypedTable
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.roles import FLAGS, assign_roles, used
 from tfrnnpolicy.logs.tables import Table, block, by_key
 

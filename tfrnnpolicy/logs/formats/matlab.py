@@ -15,8 +15,8 @@ from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy._internal.wording import counted, errors_in
 from tfrnnpolicy.logs.columns import count_rows, marked, plain
 from tfrnnpolicy.logs.formats.reading import decoding
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.spaces.spec import MAX_DEPTH
 
 _FIELDS = {

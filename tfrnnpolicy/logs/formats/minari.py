@@ -20,8 +20,8 @@ from tfrnnpolicy.logs.columns import Column, count_rows, marked
 from tfrnnpolicy.logs.formats import arrow, hdf5, layouts
 from tfrnnpolicy.logs.formats.reading import decoding
 from tfrnnpolicy.logs.inference import supported_part
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.tables import ArrayTable, EpisodeTable, Table
 from tfrnnpolicy.spaces.serialize import space_from_json
 from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Leaf, Spec, action_spec, holds_mask, observation_spec

@@ -11,8 +11,8 @@ import numpy as np
 
 from tfrnnpolicy.logs.formats import layouts, saved
 from tfrnnpolicy.logs.formats.reading import NotALogError, decoding
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.tables import ArrayTable, Table
 
 

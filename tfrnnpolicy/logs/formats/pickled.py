@@ -16,7 +16,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.logs.formats.reading import decoding
-from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.logs.load_options import LoadOptions
 
 PREFIX = "BCJN"  # The start of an LZ4 frame, in base64.
 

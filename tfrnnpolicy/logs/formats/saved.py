@@ -10,8 +10,8 @@ import numpy as np
 from tfrnnpolicy._internal import files, lists, trees
 from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.logs.formats.reading import decoding
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
-from tfrnnpolicy.logs.options import LoadOptions
 from tfrnnpolicy.logs.tables import ArrayTable
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.names import checked_names

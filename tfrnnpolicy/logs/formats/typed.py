@@ -8,7 +8,7 @@ import numpy as np
 
 from tfrnnpolicy.logs.columns import Column
 from tfrnnpolicy.logs.formats import cells
-from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.tables import ArrayTable, Shapes, blank_rows
 
 

@@ -6,13 +6,12 @@ import abc
 import dataclasses
 import math
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from tfrnnpolicy._internal import checks
-from tfrnnpolicy._internal.wording import counted
+from tfrnnpolicy._internal.wording import counted, warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.env_batch import EnvBatch
@@ -48,7 +47,7 @@ class EnvOptions:
 
 
 class EnvSource(Source):
-    """Counts real env steps and episodes, over all workers. A subclass defines `_collect_and_learn`.
+    """Counts real env steps and episodes, over all workers. A subclass defines `_round_minibatches`.
 
     Args:
         learner: Whose policy plays.
@@ -57,8 +56,9 @@ class EnvSource(Source):
         epochs: As given to `fit`, like `options`.
 
     Attributes:
-        total: The budget of env steps, of which `done` are taken.
-        stride: The env steps of a round, over all workers.
+        budget: The env steps of the whole call.
+        steps_taken: Those that have been taken.
+        steps_per_round: The env steps of a round, over all workers.
         sums: Of the epoch so far, from which its metrics are computed.
     """
 
@@ -73,42 +73,43 @@ class EnvSource(Source):
         self.cluster = cluster = internals_of(learner).cluster
         self.envs = envs
         self.length = length
-        self.total = checks.whole(
+        self.budget = checks.whole(
             "env_steps", options.env_steps, "transitions, and is needed to train on an env"
         )
         self.info_keys = checks.names("info_keys", options.info_keys or ())
         for key in self.info_keys:
             if key in (*_OWN_LOGS, "loss", "entropy"):
                 raise ValueError(f"`info_keys` names {key!r}, which `fit` logs itself. Rename it in the env.")
-        if not cluster.agrees(envs.num_envs, self.total):
+        if not cluster.agrees(envs.num_envs, self.budget):
             raise ValueError(
                 f"Workers differ in `num_envs` or `env_steps`: this one has {envs.num_envs} and "
-                f"{self.total}. They update together, so give them all the same."
+                f"{self.budget}. They update together, so give them all the same."
             )
-        self.stride = length * envs.num_envs * cluster.workers
-        rounds = math.ceil(self.total / self.stride)
+        self.steps_per_round = length * envs.num_envs * cluster.workers
+        rounds = math.ceil(self.budget / self.steps_per_round)
         self.epochs = (
             min(_DEFAULT_EPOCHS, rounds) if epochs is None else checks.whole("epochs", epochs, "epochs")
         )
         if self.epochs > rounds:
             raise ValueError(
-                f"`epochs` is {self.epochs}, but `env_steps`={self.total} is only "
-                f"{counted(rounds, 'rollout')} of {self.stride} steps, and each epoch needs one. Lower "
-                "`epochs`, or raise `env_steps`. (Passes over one rollout are PPO's `update_epochs`.)"
+                f"`epochs` is {self.epochs}, but `env_steps`={self.budget} is only "
+                f"{counted(rounds, 'rollout')} of {self.steps_per_round} steps, and each epoch needs one. "
+                "Lower `epochs`, or raise `env_steps`. (Passes over one rollout are PPO's `update_epochs`.)"
             )
         self.steps = math.ceil(rounds / self.epochs)
-        self.done = 0
+        self.steps_taken = 0
         self.play = PlayRecord(should_improve=False)
         self.sums: dict[str, float] = {}  # over the epoch so far
         self._latest = dict.fromkeys(("episode_return", "episode_length", *self.info_keys), math.nan)
 
     def describe(self) -> str:
-        rows = self.stride // self.length
-        step = f"{self.stride:,} env steps ({rows} envs x {self.length})"
+        rows = self.steps_per_round // self.length
+        step = f"{self.steps_per_round:,} env steps ({rows} envs x {self.length})"
         if self.envs.agents:
-            step = f"up to {self.stride:,} env steps, each one agent's action ({rows} agents x {self.length})"
+            actions = f"each one agent's action ({rows} agents x {self.length})"
+            step = f"up to {self.steps_per_round:,} env steps, {actions}"
         return (
-            f"{type(self.learner).__name__}: {self.total:,} env steps in {counted(self.epochs, 'epoch')}. "
+            f"{type(self.learner).__name__}: {self.budget:,} env steps in {counted(self.epochs, 'epoch')}. "
             f"A step of the bar is {step}."
         )
 
@@ -123,35 +124,36 @@ class EnvSource(Source):
             choose=self.choose,
             mode=internals_of(self.learner).mode,
         )
+        if self.envs.mask_source in ("info", "method") and not self.learner.policy.masked_actions:
+            warn(
+                "`env` gives action masks, which this policy does not use. Build it with `from_env` or "
+                "`masked_actions=True` to obey them."
+            )
 
     def start(self, epoch: int, resumed: bool) -> int:
         policy = self.learner.policy
         self.open_collector(generator_for(self.learner, self.cluster.rank))
-        if self.envs.mask_source in ("info", "method") and not policy.masked_actions:
-            warnings.warn(
-                "`env` gives action masks, which this policy does not use. Build it with `from_env` or "
-                "`masked_actions=True` to obey them.",
-                stacklevel=4,
-            )
         # In a game, returns may stay level while every player improves.
         should_improve = not (policy.is_trained or self.envs.agents)
         self.play = PlayRecord(should_improve, self.envs.reward_threshold)
         self._has_finished = np.zeros(self.envs.num_envs, bool)
         self._env_steps = self.learner.env_steps
-        if epoch and not self.done:
-            self.done = math.ceil(self.total * epoch / self.epochs)  # from `initial_epoch`
-        if self.sums:
-            return min(epoch, self.epochs - 1, self.done * self.epochs // self.total)
+        if epoch and not self.steps_taken:
+            self.steps_taken = math.ceil(self.budget * epoch / self.epochs)  # from `initial_epoch`
         # The budget may have been raised since the checkpoint.
-        return self.epochs if self.done >= self.total else min(epoch, self.done * self.epochs // self.total)
+        epoch_by_steps = min(epoch, self.steps_taken * self.epochs // self.budget)
+        is_mid_epoch = bool(self.sums)
+        if is_mid_epoch:
+            return min(epoch_by_steps, self.epochs - 1)
+        return self.epochs if self.steps_taken >= self.budget else epoch_by_steps
 
     def rounds(self, epoch: int) -> Iterator[Iterable[Minibatches]]:
-        self._epoch_goal = self.total * (epoch + 1) / self.epochs
-        while self.done < self._epoch_goal or not self.sums.get("steps"):
+        self._epoch_goal = self.budget * (epoch + 1) / self.epochs
+        while self.steps_taken < self._epoch_goal or not self.sums.get("steps"):
             yield self._round()
 
     def progress(self, epoch: int) -> float:
-        return self.done / self.total
+        return self.steps_taken / self.budget
 
     def logs(self) -> Metrics:
         speed = self._ratio("steps", "seconds") * self.cluster.workers if self.sums.get("steps") else 0.0
@@ -175,24 +177,24 @@ class EnvSource(Source):
         return {} if self.envs.env_id is None else {"env": self.envs.env_id}
 
     def get_state(self) -> State:
-        own = {"done": self.done, "sums": dict(self.sums), "latest": dict(self._latest)}
+        own = {"done": self.steps_taken, "sums": dict(self.sums), "latest": dict(self._latest)}
         return own | {"envs": self.envs.get_state()}
 
     def set_state(self, state: State) -> None:
         if state.get("envs"):
             self.envs.set_state(state["envs"])
-        self.done = state["done"]
+        self.steps_taken = state["done"]
         self.sums = state.get("sums", {})
         if self.sums:  # in the middle of an epoch, whose episodes so far still count
             self._latest |= {name: mean for name, mean in state["latest"].items() if name in self._latest}
 
     @abc.abstractmethod
-    def _collect_and_learn(self, restarted: bool) -> Iterator[Minibatches]:
+    def _round_minibatches(self, restarted: bool) -> Iterator[Minibatches]:
         """One round, which ends by calling `_count_round`. `restarted`: whether all envs were just reset."""
 
     def _is_last_round(self, steps: int) -> bool:
         """Whether this worker's `steps`, and as many from each other, use up the budget."""
-        return self.done + self.cluster.total(steps) >= self.total
+        return self.steps_taken + self.cluster.total(steps) >= self.budget
 
     def _take_episodes(self) -> list[Finished]:
         """The episodes that have ended since the last call."""
@@ -203,7 +205,7 @@ class EnvSource(Source):
         self._round_began = time.perf_counter()
         restarted = self.collector.recover()
         self._has_finished &= not restarted
-        yield from self._collect_and_learn(restarted)
+        yield from self._round_minibatches(restarted)
 
     def _count_round(self, steps: Steps, episodes: list[Finished], more_sums: Metrics) -> None:
         """Adds a round's steps, the episodes that ended in them and any more numbers to the epoch's sums."""
@@ -211,21 +213,22 @@ class EnvSource(Source):
         found = {"steps": steps["mask"].sum(), "reward": steps["rewards"].sum(dtype=np.float64)}
         found |= more_sums | self._episode_sums(episodes)
         found["seconds"] = time.perf_counter() - self._round_began
-        on_first, *totals = self.cluster.total([self._on_first_episode(), *found.values()]).tolist()
+        in_first_episode, *totals = self.cluster.total([self._in_first_episode(), *found.values()]).tolist()
+        new_steps = int(totals[0])
         for name, total in zip(found, totals):
             self.sums[name] = self.sums.get(name, 0.0) + total
-        self.done += int(totals[0])
-        internals_of(self.learner).env_steps.value.assign_add(np.int64(totals[0]), read_value=False)
+        self.steps_taken += new_steps
+        internals_of(self.learner).env_steps.value.assign_add(np.int64(new_steps), read_value=False)
         self._env_steps = self.learner.env_steps
         # Until every env has finished an episode, only the short ones have, and their mean would mislead.
-        if self.sums["episodes"] and not on_first:
+        if self.sums["episodes"] and not in_first_episode:
             self._latest["episode_return"] = self._ratio("return", "episodes")
             self._latest["episode_length"] = self._ratio("length", "episodes")
             self._latest |= {key: self._ratio(f"{key} sum", f"{key} count") for key in self.info_keys}
-        rounds = int(self.sums["steps"]) // self.stride
-        self.step = self.steps if self.done >= self._epoch_goal else min(rounds, self.steps - 1)
+        rounds = int(self.sums["steps"]) // self.steps_per_round
+        self.step = self.steps if self.steps_taken >= self._epoch_goal else min(rounds, self.steps - 1)
 
-    def _on_first_episode(self) -> int:
+    def _in_first_episode(self) -> int:
         """How many rows have yet to finish an episode. An agent that has not joined is not waited for."""
         unfinished = ~self._has_finished
         return int(

@@ -8,7 +8,7 @@ import numpy as np
 
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs.columns import as_flags, natural_key
-from tfrnnpolicy.logs.options import LoadOptions
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.roles import FLAGS, Roles, used
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.times import read_times
