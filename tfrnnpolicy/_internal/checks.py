@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import importlib
 import importlib.util
 import math
@@ -14,6 +16,15 @@ from typing import Any
 
 # What setup.cfg requires beside NumPy and Gymnasium, as it is imported.
 _CORE_DEPENDENCIES = ("tensorflow", "keras", "tensorflow_probability", "charset_normalizer", "psutil")
+
+# Held by whoever uses `random`'s global stream, which Keras' initialisers draw from.
+GLOBAL_RANDOM_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit it from a thread that it lacks.
+    os.register_at_fork(
+        before=GLOBAL_RANDOM_LOCK.acquire,
+        after_in_parent=GLOBAL_RANDOM_LOCK.release,
+        after_in_child=GLOBAL_RANDOM_LOCK.release,
+    )
 
 
 def whole(name: str, value: Any, unit: str, minimum: int = 1) -> int:
@@ -84,7 +95,8 @@ def require_full_install(purpose: str) -> None:
 def seed(value: Any) -> int:
     """Returns `value`, or for None a draw that `keras.utils.set_random_seed` makes repeatable."""
     if value is None:
-        return random.randrange(2**31)
+        with GLOBAL_RANDOM_LOCK:
+            return random.randrange(2**31)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**63:
         raise ValueError(f"`seed`: expected a whole number from 0 to 2**63 - 1, or None, got {value!r}.")
     return int(value)

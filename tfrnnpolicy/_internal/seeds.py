@@ -16,15 +16,16 @@ _SAMPLING_STREAM = 1
 @contextlib.contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
     """Seeds Keras' initialisers, which draw from `random`, and leaves its global stream as it was."""
-    if seed is None:
-        yield
-        return
-    outside = random.getstate()
-    random.seed(checks.seed(seed))
-    try:
-        yield
-    finally:
-        random.setstate(outside)
+    with checks.GLOBAL_RANDOM_LOCK:
+        if seed is None:
+            yield
+            return
+        outside = random.getstate()
+        random.seed(checks.seed(seed))
+        try:
+            yield
+        finally:
+            random.setstate(outside)
 
 
 def sampling_generator(seed: int | None) -> np.random.Generator:

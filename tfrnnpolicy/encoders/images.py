@@ -30,6 +30,13 @@ def picture_axes(leaf: Leaf, convolve_frames: bool) -> tuple[int, int] | None:
     return None
 
 
+def has_many_channels_first(leaf: Leaf) -> bool:
+    """Whether a Box that is read as `[height, width, channels]` looks more like stacked colour frames."""
+    if len(leaf.shape) != 3 or picture_axes(leaf, False) != (0, 1):
+        return False
+    return leaf.shape[0] < min(leaf.shape[1:]) >= LEAST_FRAME_SIDE
+
+
 class ImageEncoder(Encoder):
     """Strided convolutions down to at most 8 x 8; a small grid keeps its resolution."""
 

@@ -1,5 +1,6 @@
 """Batches of envs, and small tasks that need memory, which are registered under `tfrnnpolicy/` on import."""
 
+from tfrnnpolicy.envs.dead_ends import UnmaskDeadEnds
 import gymnasium as gym
 
 from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep
@@ -19,6 +20,7 @@ __all__ = [
     "RecallCue",
     "TMaze",
     "Timestep",
+    "UnmaskDeadEnds",
     "WithState",
     "open_envs",
 ]

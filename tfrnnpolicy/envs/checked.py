@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tfrnnpolicy.envs.global_random import GlobalRandomWatch
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -52,6 +53,7 @@ class CheckedEnvs:
         self.finished: list[Finished] = []
         self.held: Steps = {}
         self._is_ours = isinstance(batch, BuiltInBatch)
+        self._watch = GlobalRandomWatch()
         self.restart(seed)
 
     def restart(self, seed: int | None) -> None:
@@ -60,7 +62,7 @@ class CheckedEnvs:
         self._returns = np.zeros(self.num_envs)
         self.lengths = np.zeros(self.num_envs, np.int64)
         self._steps = 0
-        first = self.batch.reset(seed)
+        first = self._watch.call(self.batch.reset, seed)
         if self.interface.masked and first.action_mask is None:
             raise ValueError(
                 f"The policy's actions are masked, but `env` gives no mask: expected "
@@ -114,7 +116,7 @@ class CheckedEnvs:
 
     def _advance(self, actions: Tree) -> Timestep:
         self.batch.send(actions if self._is_ours else trees.map_tree(np.array, actions))
-        step = self._conformed(self.batch.receive())
+        step = self._conformed(self._watch.call(self.batch.receive))
         self._steps += 1
         return step
 

@@ -97,7 +97,14 @@ class Converter:
             pass  # the search below names the env
         for env, reward in enumerate(rewards):
             if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
-                raise ValueError(f"`reward` is {reward!r:.60} at {self._where(env)}: expected one number.")
+                remedy = (
+                    " To weigh several objectives, wrap the env in `gymnasium.wrappers.TransformReward(env, "
+                    "lambda reward: float(np.dot(reward, weights)))`."
+                )
+                raise ValueError(
+                    f"`reward` is {reward!r:.60} at {self._where(env)}: expected one number."
+                    + (remedy if np.size(reward) > 1 else "")
+                )
         return np.array([np.asarray(reward).item() for reward in rewards], np.float64)
 
     def info(self, infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import gymnasium as gym
@@ -22,12 +22,16 @@ from tfrnnpolicy.envs.raw_batch import RawBatch
 from tfrnnpolicy.envs.vector import VectorBatch
 from tfrnnpolicy.envs.workers import Workers
 
+WORKER_TIMEOUT = 600.0  # seconds
+
 
 class EnvFactory(abc.ABC):
     """Stands for envs that it can open itself, anew for each use."""
 
     @abc.abstractmethod
-    def open(self, num_envs: int | None, default: int, workers: int | None) -> EnvBatch:
+    def open(
+        self, num_envs: int | None, default: int, workers: int | None, worker_timeout: float = WORKER_TIMEOUT
+    ) -> EnvBatch:
         """Takes the arguments of `open_envs`."""
 
 
@@ -40,7 +44,8 @@ class PettingZooEnv(Protocol):
 
 
 _Env = gym.Env[Any, Any] | PettingZooEnv
-EnvLike = str | Callable[[], _Env] | _Env | VectorEnv[Any, Any, Any] | EnvBatch | EnvFactory
+_Maker = str | Callable[[], _Env]
+EnvLike = _Maker | Sequence[_Maker] | _Env | VectorEnv[Any, Any, Any] | EnvBatch | EnvFactory
 
 # Packages that register envs when imported, by the start of their ids.
 _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
@@ -48,67 +53,114 @@ _PROVIDERS = {"popgym-": "popgym", "MiniGrid-": "minigrid"}
 
 @contextlib.contextmanager
 def opened(
-    env: EnvLike, num_envs: int | None = None, default: int = 1, *, workers: int | None = None
+    env: EnvLike,
+    num_envs: int | None = None,
+    default: int = 1,
+    *,
+    workers: int | None = None,
+    worker_timeout: float = WORKER_TIMEOUT,
 ) -> Iterator[EnvBatch]:
     """`open_envs` for the length of a block. A caller's own `EnvBatch` stays open."""
-    batch = open_envs(env, num_envs, default, workers=workers)
+    batch = open_envs(env, num_envs, default, workers=workers, worker_timeout=worker_timeout)
     with contextlib.nullcontext() if batch is env else contextlib.closing(batch):
         yield batch
 
 
 def open_envs(
-    env: EnvLike, num_envs: int | None = None, default: int = 1, *, workers: int | None = None
+    env: EnvLike,
+    num_envs: int | None = None,
+    default: int = 1,
+    *,
+    workers: int | None = None,
+    worker_timeout: float = WORKER_TIMEOUT,
 ) -> EnvBatch:
     """Any kind of env as an `EnvBatch`. Closing it closes only the envs that were made here.
 
     Args:
-        env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`. An
-            env may be PettingZoo's, or a `Versus`.
+        env: A Gymnasium id, a function that makes an env, a list of those with one for each env, an env, a
+            vector env or an `EnvBatch`. An env may be PettingZoo's, or a `Versus`.
         num_envs: How many to make from an id or a function. A game counts once, whatever its agents.
         default: How many if `num_envs` is None.
         workers: How many processes step them. By default, or if 0, this one does.
+        worker_timeout: The seconds that such a process may take to step all its envs once.
     """
-    count = checks.whole("num_envs", default if num_envs is None else num_envs, "envs")
-    workers = checks.whole("workers", workers or 0, "processes", 0)
     if isinstance(env, EnvFactory):
-        return env.open(num_envs, default, workers)
-    if isinstance(env, EnvBatch | VectorEnv | gym.Env) or is_game(env):
-        batch = _around(env)
-        given = batch.num_envs // batch.rows_per_env
-        if workers or num_envs not in (None, given):
-            name, value = ("workers", workers) if workers else ("num_envs", num_envs)
-            raise ValueError(
-                f"`{name}` is {value}, but `env` is already {counted(given, 'env')}. "
-                f"Pass its id or a function that makes it, or leave `{name}` out."
-            )
+        return env.open(num_envs, default, workers, worker_timeout)
+    if isinstance(env, EnvBatch | VectorEnv):
+        batch = env if isinstance(env, EnvBatch) else VectorBatch(env)
+        _check_already_open(batch.num_envs // batch.rows_per_env, num_envs, workers)
         return batch
-    if not (isinstance(env, str) or callable(env)):
-        raise TypeError(
-            f"`env`: expected a Gymnasium id, a function that makes an env, an env or a vector env, "
-            f"got {env!r:.80}."
-        )
-    if workers > count:
-        raise ValueError(
-            f"`workers` is {workers}, and there are only {count} envs to share out. Pass at most "
-            f"`workers={count}`, or `num_envs={workers}`."
-        )
-    make = functools.partial(_make_raw, env)
+    raw, owned = open_raw(env, num_envs, default, workers, worker_timeout)
     with contextlib.ExitStack() as cleanup:
-        raw = Workers(make, count, workers) if workers else make(count)
-        cleanup.callback(raw.close)
-        batch = RawBatch(raw, owned=True)
+        if owned:
+            cleanup.callback(raw.close)
+        batch = RawBatch(raw, owned=owned)
         cleanup.pop_all()
     return batch
 
 
-def _make_raw(env: str | Callable[[], Any], count: int) -> RawEnvs:
+def open_raw(
+    env: Any, num_envs: int | None, default: int, workers: int | None, worker_timeout: float
+) -> tuple[RawEnvs, bool]:
+    """The raw envs for any `env` of `open_envs` but a vector env, and whether they were made here."""
+    if isinstance(env, RawBatch):
+        _check_already_open(env.num_envs // env.rows_per_env, num_envs, workers)
+        return env.raw, False
+    if isinstance(env, gym.Env) or is_game(env):
+        _check_already_open(1, num_envs, workers)
+        return _grouped([env]), False
+    makers = _makers(env, num_envs, default)
+    workers = checks.whole("workers", workers or 0, "processes", 0)
+    if workers > len(makers):
+        raise ValueError(
+            f"`workers` is {workers}, and there are only {len(makers)} envs to share out. Pass at most "
+            f"`workers={len(makers)}`, or `num_envs={workers}`."
+        )
+    make = functools.partial(_make_raw, makers)
+    if workers:
+        timeout = checks.within("worker_timeout", worker_timeout, 0.001)
+        return Workers(make, len(makers), workers, timeout), True
+    return make(range(len(makers))), True
+
+
+def _check_already_open(count: int, num_envs: int | None, workers: int | None) -> None:
+    if workers or num_envs not in (None, count):
+        name, value = ("workers", workers) if workers else ("num_envs", num_envs)
+        raise ValueError(
+            f"`{name}` is {value}, but `env` is already {counted(count, 'env')}. "
+            f"Pass its id or a function that makes it, or leave `{name}` out."
+        )
+
+
+def _makers(env: Any, num_envs: int | None, default: int) -> list[_Maker]:
+    """An id or a function for each env."""
+    if isinstance(env, str) or callable(env):
+        return [env] * checks.whole("num_envs", default if num_envs is None else num_envs, "envs")
+    if isinstance(env, list | tuple) and env and all(isinstance(one, str) or callable(one) for one in env):
+        if num_envs not in (None, len(env)):
+            raise ValueError(f"`num_envs` is {num_envs}, but `env` lists {len(env)}. Leave `num_envs` out.")
+        return list(env)
+    remedy = ""
+    if hasattr(env, "env_method"):
+        remedy = " In place of a Stable-Baselines3 `VecEnv`, pass the list of functions that it was made from."
+    raise TypeError(
+        "`env`: expected a Gymnasium id, a function that makes an env, a list of those, an env or a vector "
+        f"env, got {env!r:.80}.{remedy}"
+    )
+
+
+def _grouped(envs: list[Any]) -> RawEnvs:
+    return AgentEnvs(envs) if is_game(envs[0]) else PlainEnvs(envs)
+
+
+def _make_raw(makers: Sequence[_Maker], numbers: range) -> RawEnvs:
     with contextlib.ExitStack() as cleanup:
-        made = [cleanup.enter_context(contextlib.closing(make_env(env))) for _ in range(count)]
-        if len({id(unwrapped(one)) for one in made}) < count:
+        made = [cleanup.enter_context(contextlib.closing(make_env(makers[number]))) for number in numbers]
+        if len({id(unwrapped(one)) for one in made}) < len(made):
             raise ValueError(
                 "The function given as `env` returned the same env twice: it must make a new one."
             )
-        group = AgentEnvs(made) if is_game(made[0]) else PlainEnvs(made)
+        group = _grouped(made)
         cleanup.pop_all()
     return group
 
@@ -127,11 +179,3 @@ def make_env(env: str | Callable[[], Any], **options: Any) -> Any:
         if env.startswith(prefix) and env not in gym.registry:
             checks.require(package, "tasks", f"The env {env}")
     return gym.make(env, **options)
-
-
-def _around(env: Any) -> EnvBatch:
-    if isinstance(env, EnvBatch):
-        return env
-    if is_game(env):
-        return RawBatch(AgentEnvs([env]), owned=False)
-    return VectorBatch(env) if isinstance(env, VectorEnv) else RawBatch(PlainEnvs([env]), owned=False)

@@ -16,9 +16,10 @@ from tfrnnpolicy.envs.raw import (
     RawEnvs,
     RawStep,
     check_step_result,
+    close_all,
     find_mask,
     mask_source_of,
-    reset_result,
+    reset_env,
 )
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
@@ -36,6 +37,7 @@ class PlainEnvs(RawEnvs):
             env_id=getattr(first.spec, "id", None),
             time_limit=getattr(first.spec, "max_episode_steps", None),
             reward_threshold=getattr(first.spec, "reward_threshold", None),
+            env_class=type(first.unwrapped).__name__,
         )
 
     def simulators(self) -> list[object]:
@@ -44,7 +46,7 @@ class PlainEnvs(RawEnvs):
     def reset(self, seed: int | None, extras: Extras) -> RawStep:
         given, observations, infos = [], [], []
         for row, env in enumerate(self.envs):
-            observation, info = reset_result(env.reset(seed=None if seed is None else seed + row))
+            observation, info = reset_env(env, seed=None if seed is None else seed + row)
             given.append(observation)
             observations.append(copy.deepcopy(observation))
             infos.append({MASK_KEY: copy.deepcopy(info.get(MASK_KEY))})
@@ -94,8 +96,7 @@ class PlainEnvs(RawEnvs):
             env.set_wrapper_attr(name, value)
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        close_all(self.envs)
 
     def _restart(self, step: RawStep, row: int, terminated: bool, truncated: bool, info: Any) -> None:
         """Keeps what an ended episode showed last, and puts the next one's start in its place."""

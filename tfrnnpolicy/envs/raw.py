@@ -5,6 +5,8 @@ Plain envs, PettingZoo games, worker processes and matches against an opponent a
 
 from __future__ import annotations
 
+import contextlib
+import re
 import abc
 import enum
 from collections.abc import Mapping, Sequence
@@ -16,7 +18,13 @@ from tfrnnpolicy.spaces.spec import MASK_KEY, holds_mask
 
 
 class Description(NamedTuple):
-    """What is known of some envs before they are reset. `EnvBatch` describes each field."""
+    """What is known of some envs before they are reset. `EnvBatch` describes most fields.
+
+    Attributes:
+        env_class: The name of the envs' class, under any wrappers.
+        agent_spaces: In games, each row's observation space and action space. The first row's are also the
+            `observation_space` and the `action_space`.
+    """
 
     rows: int
     observation_space: gym.Space[Any]
@@ -27,6 +35,28 @@ class Description(NamedTuple):
     rows_per_env: int = 1
     critic_keys: tuple[str, ...] = ()
     reward_threshold: float | None = None
+    env_class: str | None = None
+    agent_spaces: tuple[tuple[gym.Space[Any], gym.Space[Any]], ...] = ()
+
+    @staticmethod
+    def joined(parts: Sequence[Description]) -> Description:
+        """The description of all the parts' rows, one after another."""
+        return parts[0]._replace(
+            rows=sum(part.rows for part in parts),
+            agents=tuple(agent for part in parts for agent in part.agents),
+            agent_spaces=tuple(pair for part in parts for pair in part.agent_spaces),
+        )
+
+    def check_agents_are_alike(self) -> None:
+        """Refuses agents that one policy cannot all play."""
+        for agent, pair in zip(self.agents, self.agent_spaces):
+            for kind, first, other in zip(("observation", "action"), self.agent_spaces[0], pair):
+                if other != first:
+                    raise ValueError(
+                        f"The agents {self.agents[0]!r} and {agent!r} have different {kind} spaces, {first} "
+                        f"and {other}: expected one space, since agents share the policy. Pad them to the "
+                        "same space in a wrapper, or train one kind with `Versus(env, opponent, seats)`."
+                    )
 
 
 class Extras(NamedTuple):
@@ -129,8 +159,17 @@ def find_mask(source: str | None, key: str, observation: Any, info: Mapping[str,
     return info.get(MASK_KEY)
 
 
-def reset_result(result: Any) -> tuple[Any, Any]:
-    """What an env's `reset` gave, if it keeps Gymnasium's API."""
+def reset_env(env: Any, **arguments: Any) -> tuple[Any, Any]:
+    """Resets an env that keeps Gymnasium's API, and returns its observation and its info."""
+    try:
+        result = env.reset(**arguments)
+    except TypeError as error:
+        if not re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+            raise
+        raise TypeError(
+            f"{error}. Gymnasium's API is `def reset(self, *, seed=None, options=None)`. Begin that method "
+            "with `super().reset(seed=seed)`, and end it with `return observation, {}`."
+        ) from error
     if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping | list)):
         raise TypeError(
             f"The env's `reset` returned {result!r:.80}: Gymnasium's API is `observation, info = "
@@ -140,9 +179,23 @@ def reset_result(result: Any) -> tuple[Any, Any]:
 
 
 def check_step_result(result: Any) -> None:
-    if not (isinstance(result, tuple | list) and len(result) == 5):
-        raise TypeError(
-            f"The env's `step` returned {result!r:.80}: Gymnasium's API is `observation, reward, terminated, "
-            "truncated, info = env.step(action)`. Split `done` into the two flags, or wrap an old Gym env "
-            "with Shimmy."
+    count = len(result) if isinstance(result, tuple | list) else None
+    if count == 5:
+        return
+    remedy = "Split `done` into the two flags, or wrap an old Gym env with Shimmy."
+    if count == 6:
+        remedy = (
+            "If the third value is a cost, move it in a `gymnasium.Wrapper`, whose `step` ends with "
+            "`return observation, reward, terminated, truncated, {**info, 'cost': cost}`."
         )
+    raise TypeError(
+        f"The env's `step` returned {result!r:.80}: Gymnasium's API is `observation, reward, terminated, "
+        f"truncated, info = env.step(action)`. {remedy}"
+    )
+
+
+def close_all(envs: Sequence[Any]) -> None:
+    """Closes every env, even if one of them raises."""
+    with contextlib.ExitStack() as cleanup:
+        for env in reversed(envs):
+            cleanup.callback(env.close)

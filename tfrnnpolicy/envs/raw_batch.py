@@ -24,8 +24,10 @@ class RawBatch(BuiltInBatch):
 
     def __init__(self, raw: RawEnvs, *, owned: bool):
         found = raw.description
+        found.check_agents_are_alike()
         super().__init__(found.rows, found.observation_space, found.action_space)
         self.env_id = found.env_id
+        self.env_class = found.env_class
         self.time_limit = found.time_limit
         self.reward_threshold = found.reward_threshold
         self.agents = found.agents

@@ -15,7 +15,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.envs.built_in import BuiltInBatch
 from tfrnnpolicy.envs.env_batch import Timestep
-from tfrnnpolicy.envs.raw import check_step_result, find_mask, mask_source_of, reset_result
+from tfrnnpolicy.envs.raw import check_step_result, find_mask, mask_source_of, reset_env
 from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
@@ -46,6 +46,7 @@ class VectorBatch(BuiltInBatch):
         self.env_id = getattr(env.spec, "id", None)
         self.time_limit = getattr(env.spec, "max_episode_steps", None)
         self.reward_threshold = getattr(env.spec, "reward_threshold", None)
+        self.env_class = next((type(simulator).__name__ for simulator in self._simulators()[1:]), None)
 
     def reset(self, seed: int | None) -> Timestep:
         self._claim_simulators()
@@ -138,7 +139,7 @@ class VectorBatch(BuiltInBatch):
         )
 
     def _reset_all(self, seed: int | None) -> tuple[Any, Any]:
-        batch, info = reset_result(self.env.reset(seed=seed))
+        batch, info = reset_env(self.env, seed=seed)
         in_info = any(_entry(info, MASK_KEY, row) is not None for row in range(self.num_envs))
         self._own_mask_method = next(
             (layer.action_masks for layer in _layers(self.env) if hasattr(layer, "action_masks")), None
@@ -231,7 +232,7 @@ class VectorBatch(BuiltInBatch):
         step.final_action_mask = self._dense_masks(found, None, ended)
 
     def _restart_ended(self, step: Timestep, ended: np.ndarray) -> None:
-        batch, info = reset_result(self.env.reset(options={"reset_mask": ended.copy()}))
+        batch, info = reset_env(self.env, options={"reset_mask": ended.copy()})
         step.observations = self._dense_observations(batch)
         fresh = self._dense_masks(self._masks(batch, info), ended)
         if fresh is not None and step.action_mask is not None:
@@ -256,13 +257,13 @@ class VectorBatch(BuiltInBatch):
 
 
 def _named_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode | str | None:
-    in_metadata = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-    own = getattr(env.unwrapped, "autoreset_mode", None)
-    # Before Gymnasium 1.4, `metadata` is shared by all vector envs over one class. From then on it is the
-    # authority, since a wrapper may change the mode.
-    if tuple(map(int, gym.__version__.split(".")[:2])) < (1, 4):
-        return own or in_metadata
-    return in_metadata or own
+    outer, inner = (
+        (getattr(layer, "metadata", None) or {}).get("autoreset_mode") for layer in (env, env.unwrapped)
+    )
+    if outer != inner:
+        return outer or inner  # A wrapper has changed the mode.
+    # Vector envs of one class often share their `metadata`, which then shows the mode of the last one made.
+    return getattr(env.unwrapped, "autoreset_mode", None) or inner
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -291,5 +292,5 @@ def _entry(info: Info, key: str, row: int) -> Any:
         return None
     value = info[key]
     if isinstance(value, Mapping):
-        return {name: _entry(value, name, row) for name in value if not name.startswith("_")}
+        return {name: _entry(value, name, row) for name in value if not str(name).startswith("_")}
     return value[row]

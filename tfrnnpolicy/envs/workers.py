@@ -8,46 +8,53 @@ import itertools
 import multiprocessing
 import os
 import pickle
-import random
 import signal
-import sys
-import threading
-import traceback
+import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import cloudpickle
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector.utils import CloudpickleWrapper
 
 from tfrnnpolicy.envs.raw import Description, Extras, RawEnvs, RawStep
+from tfrnnpolicy.envs.worker_process import MakeEnvs, dumps, serve
 
-# How long a worker may take to close its envs.
-_CLOSING_SECONDS = 5.0
+# When envs are closed in the middle of a step, as after Ctrl-C: how long that step is waited for.
+_GRACE_SECONDS = 5.0
+# The least time that a worker gets to import its libraries and make its envs.
+_START_SECONDS = 120.0
+# Where `warnings` notes what it has shown, so that all workers' equal warnings appear once.
+_SHOWN_WARNINGS: dict[Any, Any] = {}
 
 
 class Workers(RawEnvs):
     """Shares `count` envs out among processes, in runs of neighbouring rows.
 
     Args:
-        make: Makes a group of so many envs. It is called in each worker.
+        make: Makes the envs that have these numbers. It is called in each worker.
         count: Envs in all.
         workers: Processes.
+        timeout: The seconds that a worker may take over one request.
     """
 
-    def __init__(self, make: Callable[[int], RawEnvs], count: int, workers: int):
-        shares = [len(share) for share in np.array_split(np.arange(count), workers)]
+    def __init__(self, make: Callable[[range], RawEnvs], count: int, workers: int, timeout: float):
+        shares = [range(share[0], share[-1] + 1) for share in np.array_split(np.arange(count), workers)]
         self._workers: list[_Worker] = []
         try:
             for number, share in enumerate(shares):
-                self._workers.append(_Worker(number, functools.partial(make, share)))
-            descriptions: list[Description] = self._ask("describe")
+                self._workers.append(_Worker(number, share, functools.partial(make, share), timeout))
+            for worker in self._workers:
+                worker.open()
+            descriptions: list[Description] = [worker.receive() for worker in self._workers]
         except BaseException:
             self.close()
             raise
+        for worker, found in zip(self._workers, descriptions):
+            worker.env_name = found.env_id or found.env_class
+        self.description = Description.joined(descriptions)
         self._first_rows = [0, *itertools.accumulate(found.rows for found in descriptions)]
-        agents = tuple(agent for found in descriptions for agent in found.agents)
-        self.description = descriptions[0]._replace(rows=self._first_rows[-1], agents=agents)
 
     def reset(self, seed: int | None, extras: Extras) -> RawStep:
         for worker, first in zip(self._workers, self._first_rows):
@@ -81,11 +88,12 @@ class Workers(RawEnvs):
         self._ask("set_attr", name, value)
 
     def close(self) -> None:
-        for worker in self._workers:
-            with contextlib.suppress(OSError):
-                worker.pipe.send(("close", ()))
-        for worker in self._workers:
-            worker.stop()
+        workers, self._workers = self._workers, []
+        with contextlib.ExitStack() as cleanup:  # Each worker is stopped, whatever another raises.
+            for worker in workers:
+                cleanup.callback(worker.stop)
+                with contextlib.suppress(ChildProcessError):
+                    worker.send("close")
 
     def _ask(self, method: str, *arguments: Any) -> list[Any]:
         for worker in self._workers:
@@ -94,116 +102,133 @@ class Workers(RawEnvs):
 
 
 class _Worker:
-    """The parent's end of one process."""
+    """The parent's end of one process, which steps the envs numbered `envs`."""
 
-    def __init__(self, number: int, make: Callable[[], RawEnvs]):
+    env_name: str | None = None
+
+    def __init__(self, number: int, envs: range, make: MakeEnvs, timeout: float):
         self.number = number
-        self.pipe, theirs = multiprocessing.Pipe()
-        self.process = multiprocessing.Process(
-            target=_serve, args=(CloudpickleWrapper(make), theirs), name=f"envs-{number}", daemon=True
+        self._envs = envs
+        self._make = make
+        self._timeout = timeout
+        self._is_forked = multiprocessing.get_start_method() == "fork"
+        self._unanswered: list[str] = []  # the methods of those requests
+        self._has_answered = False
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.Process(
+            target=serve, args=(theirs, make if self._is_forked else None), name=f"envs-{number}", daemon=True
         )
-        self.process.start()
+        self._process.start()
         theirs.close()
-        self._unread = 0
+
+    def open(self) -> None:
+        """Asks for the envs to be made. The answer is their `Description`."""
+        seed = int(np.random.randint(2**31))  # from the generator that the envs would use in this process
+        if self._is_forked:
+            self.send("open", seed, b"", {})
+        else:
+            self.send("open", seed, cloudpickle.dumps(self._make), _registered_specs())
 
     def send(self, method: str, *arguments: Any) -> None:
         try:
-            self.pipe.send_bytes(pickle.dumps((method, arguments)))
+            request = dumps((method, arguments))
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"The arguments of `{method}` cannot be sent to a worker process: {error}. Make that value "
+                "inside the env, or leave `workers` out."
+            ) from error
+        try:
+            self._pipe.send_bytes(request)
         except OSError:
             self._raise_death()
-        self._unread += 1
+        self._unanswered.append(method)
 
     def receive(self) -> Any:
-        """The answer to the last request.
-
-        Earlier ones are left over from a call that another worker failed.
-        """
-        while self._unread:
-            try:
-                # A process that the env started may hold the pipe open, so its end would not be noticed.
-                while not self.pipe.poll(1.0):
-                    if not self.process.is_alive() and not self.pipe.poll():
-                        raise EOFError
-                answer = self.pipe.recv_bytes()
-            except (EOFError, OSError):
-                self._raise_death()
-            self._unread -= 1
-        error, result = pickle.loads(answer)
-        if error is not None:
-            raise error from RuntimeError(f"In worker {self.number}:\n{result}")
+        """The answer to the last request. Earlier ones are left from a call that another worker failed."""
+        while self._unanswered:
+            answer = self._read(self._timeout if self._has_answered else max(self._timeout, _START_SECONDS))
+        result, failure, shown = pickle.loads(answer)
+        for message, file, line in shown:
+            warnings.warn_explicit(message, UserWarning, file, line, registry=_SHOWN_WARNINGS)
+        if failure is not None:
+            raise failure.exception() from RuntimeError(f"In worker {self.number}:\n{failure.traceback}")
         return result
 
     def stop(self) -> None:
-        self.process.join(_CLOSING_SECONDS)
-        self.process.kill()
-        self.process.join()
-        self.pipe.close()
+        """Waits for the answer to "close", and ends the process and any that its envs have left running."""
+        try:
+            with contextlib.suppress(ChildProcessError, TimeoutError):
+                while len(self._unanswered) > 1:
+                    self._read(min(_GRACE_SECONDS, self._timeout))
+            if self._unanswered == ["close"]:
+                self.receive()
+        finally:
+            self._kill()
+            self._pipe.close()
+
+    def _read(self, seconds: float) -> bytes:
+        deadline = time.monotonic() + seconds
+        try:
+            # A process that the env started may hold the pipe open, so its end would not be noticed.
+            while not self._pipe.poll(min(seconds, 1.0)):
+                if not self._process.is_alive() and not self._pipe.poll():
+                    raise EOFError
+                if time.monotonic() >= deadline:
+                    break
+            else:
+                answer = self._pipe.recv_bytes()
+                self._has_answered = True
+                del self._unanswered[0]
+                return answer
+        except (EOFError, OSError):
+            self._raise_death()
+        self._raise_timeout()
+
+    def _kill(self) -> None:
+        self._unanswered.clear()
+        if os.name == "posix" and self._process.pid:
+            with contextlib.suppress(OSError):  # The group may be gone, or not made yet.
+                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.kill()
+        self._process.join()
+
+    def _name(self) -> str:
+        envs = self._envs
+        numbers = f"env {envs[0]}" if len(envs) == 1 else f"envs {envs[0]} to {envs[-1]}"
+        return f"Worker {self.number}, with {numbers}" + (f" of {self.env_name}," if self.env_name else ",")
+
+    def _raise_timeout(self) -> NoReturn:
+        method = self._unanswered[0]
+        self._kill()
+        raise TimeoutError(
+            f"{self._name()} has not finished `{method}` after `worker_timeout`={self._timeout:g} seconds. "
+            "If the env is only slow, pass a larger `worker_timeout` to `fit` or `trp.envs.open_envs`. To "
+            "see where it hangs, leave `workers` out and press Ctrl-C."
+        )
 
     def _raise_death(self) -> NoReturn:
-        self.process.join(1.0)
-        code = self.process.exitcode
+        self._process.join(1.0)
+        code = self._process.exitcode
+        self._kill()
         how = (
             f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
         )
-        raise ChildProcessError(
-            f"Worker {self.number} {how}. An env may have crashed, or the machine run out of memory. To see "
-            "a crash in this process, leave `workers` out."
-        ) from None
-
-
-def _serve(make: Callable[[], RawEnvs], pipe: Connection) -> None:
-    """A worker's life: it answers each request with `(None, result)` or `(exception, traceback)`."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    if multiprocessing.get_start_method() == "fork" and "tensorflow" in sys.modules:
-        from tfrnnpolicy._internal import framework  # only here, since envs work without TensorFlow
-
-        framework.forbid_ops(
-            "An env used TensorFlow in a forked worker, where that would hang. Leave `workers` out, or call "
-            "`multiprocessing.set_start_method('spawn')` first."
+        cause = (
+            "An env may have crashed, or the machine run out of memory. To see a crash in this process, "
+            "leave `workers` out."
         )
-    group = None
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            method, arguments = pipe.recv()
-            if method == "close":
-                break
-            try:
-                group = group or make()
-                answer = pickle.dumps((None, _answer(group, method, arguments)))
-            except Exception as error:
-                answer = pickle.dumps((_portable(error), traceback.format_exc()))
-            pipe.send_bytes(answer)
-    if group is not None:
-        group.close()
+        if code == 1 and not (self._is_forked or self._has_answered):
+            cause = (
+                f"With the start method {multiprocessing.get_start_method()!r}, each worker imports your "
+                'script again. Put the code that trains under `if __name__ == "__main__":`.'
+            )
+        raise ChildProcessError(f"{self._name()} {how}. {cause}") from None
 
 
-def _answer(group: RawEnvs, method: str, arguments: Sequence[Any]) -> Any:
-    if method == "describe":
-        return group.description
-    if method == "step":
-        group.send(*arguments)
-        return tuple(group.receive())
-    if method == "reset":
-        # Forked workers start with equal global generators, and envs that use those would all be alike.
-        seed, _ = arguments
-        random.seed(seed)
-        np.random.seed(None if seed is None else seed % 2**32)
-    return getattr(group, method)(*arguments)
-
-
-def _portable(error: Exception) -> Exception:
-    """The error itself, unless it would not survive the pipe."""
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
-
-
-def _exit_with_parent() -> None:
-    """Even if the parent is killed outright, and even in the middle of an env's step."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+def _registered_specs() -> dict[str, bytes]:
+    """Gymnasium's registry, pickled by id. A worker that is not forked lacks the ids registered at run time."""
+    specs = {}
+    for name, spec in gym.registry.items():
+        with contextlib.suppress(TypeError, pickle.PicklingError):  # Such an id stays unknown there.
+            specs[name] = cloudpickle.dumps(spec)
+    return specs

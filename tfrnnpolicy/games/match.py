@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tfrnnpolicy.spaces.spec import holds_mask
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,9 +58,12 @@ class Match(RawEnvs):
         self._games_without_learner = 0
         self._released: dict[int, tuple[Ended, float]] = {}
         self._finished: set[int] = set()
-        first = self._shown()._replace(mask_source=self._latest.mask_source)
+        source = self._latest.mask_source
+        if source == "observation" and not holds_mask(self.description.observation_space, extras.mask_key):
+            source = None  # Only the opponent's seats have masks.
+        first = self._shown()._replace(mask_source=source)
         # A row that waits borrows a mask, from which the batch learns the masks' shapes.
-        borrowed = next((mask for mask in self._latest.masks if mask is not None), None)
+        borrowed = next((mask for mask in (*first.masks, *self._latest.masks) if mask is not None), None)
         return first._replace(
             masks=[mask if turn else borrowed for mask, turn in zip(first.masks, first.turns)]
         )
@@ -105,8 +109,12 @@ class Match(RawEnvs):
         self.games.close()
 
     def _description(self, rows: list[int]) -> Description:
+        spaces = tuple(self._all.agent_spaces[row] for row in rows)
         return self._all._replace(
             rows=len(rows),
+            observation_space=spaces[0][0],
+            action_space=spaces[0][1],
+            agent_spaces=spaces,
             agents=tuple(self._all.agents[row] for row in rows),
             rows_per_env=len(rows) * self._size // self._all.rows,
         )

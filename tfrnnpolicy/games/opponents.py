@@ -70,39 +70,48 @@ class Opponent(abc.ABC):
 
 
 class RandomOpponent(Opponent):
-    """Takes every legal action with the same probability."""
+    """Takes every legal action with the same probability. Its seats may differ in their spaces."""
 
     def __init__(self, seats: Description):
         super().__init__(seats)
-        self._action = action_spec(seats.action_space)
-        self._space = copy.deepcopy(seats.action_space)  # seeding the env's own would change the env
-        self._is_discrete = all(leaf.discrete for leaf in leaves(self._action))
+        self._spaces: list[spaces.Space[Any]] = []
+        for _, space in seats.agent_spaces:
+            if space not in self._spaces:
+                self._spaces.append(copy.deepcopy(space))  # Seeding the env's own would change the env.
+        self._specs = [action_spec(space) for space in self._spaces]
+        self._space_of_row = [self._spaces.index(space) for _, space in seats.agent_spaces]
 
     def start(self, rng: np.random.Generator) -> None:
         super().start(rng)
-        self._space.seed(int(rng.integers(2**31)))
+        for space in self._spaces:
+            space.seed(int(rng.integers(2**31)))
 
     def act(self, turns: Turns) -> Sequence[Any]:
-        found = turns.masks()
+        found = dict(zip(turns.rows, turns.masks()))
+        actions: dict[int, Any] = {}
+        for number in range(len(self._spaces)):
+            rows = [row for row in turns.rows if self._space_of_row[row] == number]
+            actions.update(zip(rows, self._draw(number, rows, [found[row] for row in rows])))
+        return [actions[row] for row in turns.rows]
+
+    def _draw(self, number: int, rows: list[int], found: list[Any]) -> Sequence[Any]:
+        """An action of one of the spaces for each of the rows, whose masks are `found`."""
+        space, action = self._spaces[number], self._specs[number]
         if all(mask is None for mask in found):
-            return [self._space.sample() for _ in found]
-        if mask_tables.shapes_in(self._action, found[0]):
+            return [space.sample() for _ in found]
+        if mask_tables.shapes_in(action, found[0]):
             raise ValueError(
                 "The opponent 'random' cannot draw from masks that are tables by earlier choices. Pass a "
                 "function of the observation and the mask, or an untrained policy."
             )
-        allowed = flat_masks(
-            self._action, found, may_be_short=isinstance(self.seats.action_space, spaces.Discrete)
-        )
-        masks.check_choices(
-            self._action, allowed, np.ones(len(found), bool), lambda i: self.where(turns.rows[i])
-        )
+        allowed = flat_masks(action, found, may_be_short=isinstance(space, spaces.Discrete))
+        masks.check_choices(action, allowed, np.ones(len(found), bool), lambda i: self.where(rows[i]))
         # The allowed choice with the highest random score is a uniform draw.
-        actions = masks.first_allowed(self._action, allowed * (1 + self.rng.random(allowed.shape)))
-        if not self._is_discrete:
-            drawn = dense.from_samples(self._action, [self._space.sample() for _ in found])
+        actions = masks.first_allowed(action, allowed * (1 + self.rng.random(allowed.shape)))
+        if not all(leaf.discrete for leaf in leaves(action)):
+            drawn = dense.from_samples(action, [space.sample() for _ in found])
             actions = trees.map_tree(lambda x, y: y if y.dtype.kind == "f" else x, actions, drawn)
-        return dense.to_samples(self._action, actions)
+        return dense.to_samples(action, actions)
 
 
 class FunctionOpponent(Opponent):
@@ -118,7 +127,7 @@ class FunctionOpponent(Opponent):
             if action is None:
                 raise ValueError(
                     f"`opponent` returned None at {self.where(row)}: expected a member of "
-                    f"{self.seats.action_space}."
+                    f"{self.seats.agent_spaces[row][1]}."
                 )
         return actions
 
@@ -128,6 +137,7 @@ class PolicyOpponent(Opponent):
 
     def __init__(self, seats: Description, player: Player):
         super().__init__(seats)
+        seats.check_agents_are_alike()
         self.player = player
         self._interface = player.interface
         check_fits(self._interface, seats.observation_space, seats.action_space, "For `opponent`, the game")

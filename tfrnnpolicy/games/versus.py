@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gymnasium.vector import VectorEnv
 import contextlib
 import os
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 
 from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.envs.env_batch import EnvBatch
-from tfrnnpolicy.envs.opening import EnvFactory, EnvLike, open_envs
+from tfrnnpolicy.envs.opening import WORKER_TIMEOUT, EnvFactory, EnvLike, open_raw
 from tfrnnpolicy.envs.raw import Description
 from tfrnnpolicy.envs.raw_batch import RawBatch
 from tfrnnpolicy.export import runtime
@@ -70,22 +71,26 @@ class Versus(EnvFactory):
         self.seats = None if seats is None else checks.names("seats", seats)
         self.greedy = bool(greedy)
 
-    def open(self, num_envs: int | None, default: int, workers: int | None) -> EnvBatch:
-        games = open_envs(self.env, num_envs, default, workers=workers)
+    def open(
+        self, num_envs: int | None, default: int, workers: int | None, worker_timeout: float = WORKER_TIMEOUT
+    ) -> EnvBatch:
+        not_a_game = (
+            f"An opponent needs a PettingZoo env, or a function that makes one, and `env` is {self.env!r:.80}."
+        )
+        if isinstance(self.env, EnvBatch | VectorEnv) and not isinstance(self.env, RawBatch):
+            raise ValueError(not_a_game)
+        games, owned = open_raw(self.env, num_envs, default, workers, worker_timeout)
         with contextlib.ExitStack() as cleanup:
-            if games is not self.env:
+            if owned:
                 cleanup.callback(games.close)
-            if not (isinstance(games, RawBatch) and games.agents):
-                raise ValueError(
-                    f"An opponent needs a PettingZoo env, or a function that makes one, and `env` is "
-                    f"{self.env!r:.80}."
-                )
-            match = Match(games.raw, self._own_rows(games), self._make_opponent)
-            batch = RawBatch(match, owned=games.owned and games is not self.env)
+            if not games.description.agents:
+                raise ValueError(not_a_game)
+            match = Match(games, self._own_rows(games.description), self._make_opponent)
+            batch = RawBatch(match, owned=owned)
             cleanup.pop_all()
         return batch
 
-    def _own_rows(self, games: RawBatch) -> list[bool]:
+    def _own_rows(self, games: Description) -> list[bool]:
         size = games.rows_per_env
         agents = list(games.agents[:size])
         if size == 1:
@@ -93,7 +98,7 @@ class Versus(EnvFactory):
                 f"The game has only the agent {agents[0]!r}, so no seat is left for an opponent."
             )
         if self.seats is None:
-            return [row % size == row // size % size for row in range(games.num_envs)]
+            return [row % size == row // size % size for row in range(games.rows)]
         if not self.seats or not set(self.seats) < set(agents):
             raise ValueError(
                 f"`seats`: expected some of the agents {agents!r:.200}, but not all, got {list(self.seats)}."

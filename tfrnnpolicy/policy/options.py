@@ -11,7 +11,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.encoders.base import MESSAGE_ROUNDS
-from tfrnnpolicy.encoders.images import LEAST_FRAME_SIDE, picture_axes
+from tfrnnpolicy.encoders.images import LEAST_FRAME_SIDE, has_many_channels_first, picture_axes
 from tfrnnpolicy.heads import Conditional, Head, Independent, Pointer
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.serialize import sample_to_json, space_from_json, space_to_json
@@ -89,6 +89,15 @@ def option_warnings(net: Network, convolve_frames: bool | None, *, asked_no_mask
             yield (
                 f"`{leaf.name}`, of shape {leaf.shape}, looks like a picture and is flattened into "
                 f"{leaf.size:,} inputs. Pass `convolve_frames=True` for a CNN, or False to keep it flat."
+            )
+    for leaf in leaves(net.interface.observation):
+        if convolve_frames is None and has_many_channels_first(leaf) and not net.has_own_encoder(leaf):
+            channels, height, width = leaf.shape
+            yield (
+                f"`{leaf.name}`, of shape {leaf.shape}, is taken for a picture of {channels} x {height} with "
+                f"{width} channels. If its channels come first, wrap the env in "
+                f"`gymnasium.wrappers.ReshapeObservation(env, {(channels, 1, height, width)})` and pass "
+                "`convolve_frames=True`. If they come last, pass `convolve_frames=False`."
             )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tfrnnpolicy._internal.wording import warn
 import functools
 import itertools
 import warnings
@@ -184,6 +185,8 @@ def check_values(
                 graphs.check_links(leaf, array, counted, lambda *index: where(*index[: real.ndim]))
             continue
         good = np.asarray((array >= leaf.low) & (array <= leaf.high) if leaf.discrete else np.isfinite(array))
+        if leaf.dtype != array.dtype and leaf.dtype == np.uint8:
+            _as_bytes(leaf, np.nan_to_num(array[counted]))
         if bounds:
             good = np.asarray(good & (array >= leaf.low) & (array <= leaf.high))
         if np.count_nonzero(good) == good.size:
@@ -277,7 +280,22 @@ def _leaf(leaf: Leaf, value: Any, rank: int) -> np.ndarray:
             return cast
         if (cast == array).all():
             return cast
-        return np.where(cast == array, cast, NOT_WHOLE) if leaf.discrete else array.astype(np.float32)
+        if leaf.discrete:
+            return np.where(cast == array, cast, NOT_WHOLE)
+        # Sequences may hold padding, and NaN must reach `check_values`. The gate rounds what is left here.
+        return _as_bytes(leaf, array) if rank < 2 and np.isfinite(array).all() else array.astype(np.float32)
+
+
+def _as_bytes(leaf: Leaf, array: np.ndarray) -> np.ndarray:
+    """The nearest uint8 values, which are all that replays, logs and exports can hold of a uint8 Box."""
+    rounded = np.clip(np.round(array), 0, 255).astype(np.uint8)
+    if (rounded != array).any():
+        warn(
+            f"`{leaf.name}` is declared with the dtype uint8, and holds values that are no whole numbers from "
+            "0 to 255. They are rounded to the nearest such number. To keep them, declare the Box with "
+            "`dtype=np.float32`."
+        )
+    return rounded
 
 
 def _warn_if_rounded(leaf: Leaf, array: np.ndarray, cast: np.ndarray) -> None:

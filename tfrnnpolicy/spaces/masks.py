@@ -133,7 +133,7 @@ def check_choices(action: Spec, mask: np.ndarray, real: np.ndarray, where: Calla
         raise ValueError(
             f"`action_mask` allows no action at {where(*index)}: got {mask[index].astype(int).tolist()}, "
             "expected at least one 1 for each discrete part. End the episode there, or add an action that "
-            "does nothing."
+            "does nothing. If the env accepts any action there, wrap it in `trp.envs.UnmaskDeadEnds`."
         )
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import gymnasium as gym
 
 from tfrnnpolicy.envs.pettingzoo.game import Exit, Game, View, ZooEnv, as_game
-from tfrnnpolicy.envs.raw import Description, Ended, Extras, RawEnvs, RawStep, Turn, find_mask, mask_source_of
-from tfrnnpolicy.spaces.spec import MASK_KEY
+from tfrnnpolicy.envs.raw import Description, Ended, Extras, RawEnvs, RawStep, Turn, close_all, find_mask, mask_source_of
+from tfrnnpolicy.spaces.spec import MASK_KEY, holds_mask
 
 
 class AgentEnvs(RawEnvs):
@@ -30,15 +30,19 @@ class AgentEnvs(RawEnvs):
                     f"another {game.agents!r:.200}. The function given as `env` must make them all alike."
                 )
         first = self._games[0]
+        spaces = tuple(
+            (first.env.observation_space(agent), first.env.action_space(agent)) for agent in first.agents
+        )
         self.description = Description(
             len(self._games) * self._size,
-            _shared_space(first, "observation"),
-            _shared_space(first, "action"),
+            *spaces[0],
             env_id=getattr(first.env, "metadata", {}).get("name"),
             time_limit=None,
             agents=tuple(map(str, first.agents)) * len(self._games),
             rows_per_env=self._size,
             critic_keys=tuple(getattr(first.env, "critic_keys", ())),
+            env_class=type(unwrapped(first.env)).__name__,
+            agent_spaces=spaces * len(self._games),
         )
 
     def simulators(self) -> list[object]:
@@ -54,7 +58,8 @@ class AgentEnvs(RawEnvs):
         self._extras = extras
         views = [view for game in self._games for view in game.turns.values()]
         in_info = any(view.info.get(MASK_KEY) is not None for view in views)
-        space = self.description.observation_space
+        spaces = [space for space, _ in self.description.agent_spaces]
+        space = next((space for space in spaces if holds_mask(space, extras.mask_key)), spaces[0])
         self._mask_source = mask_source_of(space, extras.mask_key, in_info=in_info, has_method=False)
         self._actions: Sequence[Any] = [None] * self.description.rows
         return self.receive()._replace(mask_source=self._mask_source)
@@ -88,8 +93,7 @@ class AgentEnvs(RawEnvs):
                 setattr(unwrapped(env), name, value)
 
     def close(self) -> None:
-        for env in self.envs:
-            env.close()
+        close_all(self.envs)
 
     def _move(self, step: RawStep, first: int, game: Game) -> None:
         """Plays one move of the game whose rows begin at `first`, and notes what came of it."""
@@ -124,17 +128,3 @@ def _copied(turns: dict[int, View]) -> dict[int, View]:
 
 def unwrapped(env: Any) -> Any:
     return getattr(env, "unwrapped", env)
-
-
-def _shared_space(game: Game, kind: str) -> gym.Space[Any]:
-    """The "observation" or "action" space that all the game's agents have."""
-    first, *others = game.agents
-    space_of = getattr(game.env, f"{kind}_space")
-    for agent in others:
-        if space_of(agent) != space_of(first):
-            raise ValueError(
-                f"The agents {first!r} and {agent!r} have different {kind} spaces, {space_of(first)} and "
-                f"{space_of(agent)}: expected one space, since agents share the policy. Pad them to the "
-                "same space in a wrapper."
-            )
-    return space_of(first)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import abc
 import copy
 import warnings
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from tfrnnpolicy.envs.raw import check_step_result, reset_result
+from tfrnnpolicy.envs.raw import check_step_result, reset_env
 
 # PettingZoo's `AECEnv` or `ParallelEnv`.
 ZooEnv = Any
@@ -48,6 +49,17 @@ def as_game(env: ZooEnv) -> Game:
     return _TurnBased(env) if hasattr(env, "agent_iter") else _Parallel(env)
 
 
+def _refuse_joined_episodes(env: ZooEnv) -> None:
+    while env is not None:
+        if type(env).__name__.startswith("MultiEpisode"):
+            raise ValueError(
+                f"`{type(env).__name__}` resets the game inside an episode, and loses rewards when it does. "
+                "Pass the game without that wrapper: it is reset after each episode anyway."
+            )
+        inner = getattr(env, "__dict__", {})
+        env = inner.get("env", inner.get("aec_env"))
+
+
 class Game(abc.ABC):
     """An agent's *seat* is its place in `possible_agents`.
 
@@ -64,6 +76,7 @@ class Game(abc.ABC):
                 f"The PettingZoo env {env!r:.60} has no `possible_agents`: expected a list of every agent "
                 "that can take part. Set it in the env's constructor."
             )
+        _refuse_joined_episodes(env)
         self.turns: dict[int, View] = {}
         self.has_moved = [False] * len(self.agents)
         self._seats = {agent: seat for seat, agent in enumerate(self.agents)}
@@ -122,6 +135,8 @@ class Game(abc.ABC):
             if array.size != 1 or array.dtype.kind not in "biuf":
                 raise ValueError(f"`reward` is {reward!r:.60} for the agent {agent!r}: expected one number.")
             reward = array.item()
+        if not math.isfinite(reward):
+            raise ValueError(f"`reward` is {reward} for the agent {agent!r}: expected a finite number.")
         self._rewards[self._seat(agent)] += float(reward)
 
     def _end(self, agent: Hashable, terminated: bool, truncated: bool, view: View) -> None:
@@ -180,7 +195,12 @@ class _Parallel(Game):
     _is_checked = False
 
     def _reset(self, seed: int | None) -> None:
-        observations, infos = reset_result(self.env.reset(seed=seed))
+        observations, infos = reset_env(self.env, seed=seed)
+        if any(isinstance(info, Mapping) and "active_agent" in info for info in infos.values()):
+            raise ValueError(
+                "The game is turn-based, and `turn_based_aec_to_parallel` makes every agent act on every "
+                "turn, with moves that are ignored. Pass the turn-based env itself."
+            )
         self._present.update(self.env.agents)
         self._find_turns(observations, infos)
 
