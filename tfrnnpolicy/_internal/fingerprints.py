@@ -19,16 +19,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import framework
+import json
 
 # Entries of a layer's config that do not change what its weights mean.
 _INCIDENTAL_OPTIONS = ("name", "seed", "trainable")
 _INCIDENTAL_ATTRIBUTES = ("name", "stop_training")
 
-# A layer's class name, and its options. An option that is no number or text is None.
+# A layer's class name, and its options. Lists and dicts are JSON, and any other object is None.
 LayerOptions = tuple[str, dict[str, int | float | str | None]]
 
 
-def python_attributes(layer: keras.layers.Layer) -> tuple[Hashable, ...]:
+def python_attributes(layer: keras.layers.Layer) -> tuple[tuple[str, Hashable], ...]:
     """The layer's public attributes that are numbers, text or None, and its activation, with their names."""
     return tuple(
         (name, value)
@@ -68,11 +69,15 @@ def layer_options(layer: keras.layers.Layer) -> list[LayerOptions]:
             config = part.get_config()
         except NotImplementedError:
             return {}
-        return {
-            name: value if isinstance(value, int | float | str) else None
+        config = {name: value for name, value in config.items() if name not in _INCIDENTAL_OPTIONS}
+        scalars = {name: x if isinstance(x, int | float | str) else None for name, x in config.items()}
+        # Under names of their own, since earlier checkpoints hold None for them.
+        nests = {
+            f"{name} (listed)": json.dumps(value)
             for name, value in config.items()
-            if name not in _INCIDENTAL_OPTIONS
+            if isinstance(value, list | tuple | dict) and _is_plain(value)
         }
+        return scalars | nests
 
     return [(type(part).__name__, options(part)) for part in framework.sublayers(layer)]
 
@@ -89,6 +94,13 @@ def weights_checksum(weights: Iterable[keras.Variable], start: int = 0) -> int:
     for weight in weights:
         checksum = zlib.crc32(np.asarray(weight.numpy()).tobytes(), checksum)
     return checksum
+
+
+def _is_plain(value: object) -> bool:
+    """Whether a config's entry holds only numbers and text, and no layer, whose name would be incidental."""
+    if isinstance(value, dict):
+        return "class_name" not in value and all(map(_is_plain, value.items()))
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str | None)
 
 
 def _class_and_methods(kind: type) -> list[Hashable]:

@@ -168,6 +168,14 @@ def momentum_of(adam: keras.optimizers.Adam, variable: keras.Variable) -> keras.
     return adam._momentums[adam._get_variable_index(variable)]
 
 
+def start_moving_averages(optimizer: keras.optimizers.Optimizer) -> None:
+    """Before any update, sets the averages of `use_ema` to the weights. Keras starts them at 0."""
+    if optimizer.use_ema and optimizer.built and not optimizer.iterations.numpy():
+        for weight, average in zip(optimizer._trainable_variables, optimizer._model_variables_moving_average):
+            if average is not None:
+                average.assign(weight)
+
+
 def run_in_turn(callbacks: keras.callbacks.CallbackList) -> None:
     """Keeps batch callbacks on the calling thread: a second one would compete with the envs."""
     callbacks._async_train = callbacks._async_test = False

@@ -98,7 +98,8 @@ class RunFolder:
                 rows.setdefault(epoch, {"epoch": epoch})[name] = value
         text = io.StringIO()
         writer = csv.DictWriter(text, ["epoch", *history], lineterminator="\n")
-        writer.writeheader()
+        # A spreadsheet would run a key of `info` that starts like a formula.
+        writer.writerow({name: f"'{name}" if name[:1] in "=+-@\t\r" else name for name in writer.fieldnames})
         writer.writerows(rows[epoch] for epoch in sorted(rows))
         _write(self.paths["metrics"], text.getvalue())
 

@@ -15,8 +15,10 @@ Arrays = dict[str, Tree]
 
 # What the policy is given at a step. `action_mask` is there only where actions are masked.
 SEEN = ("observations", "action_mask", "is_first", "previous_action", "previous_reward")
+# In a user's batch: how many of each sequence's first steps only warm up the memory, `[B]`.
+BURN_IN_STEPS = "burn_in_steps"
 # The fields that have no time axis.
-PER_SEQUENCE = ("state", "seq_lens")
+PER_SEQUENCE = ("state", "seq_lens", BURN_IN_STEPS)
 
 
 class Batch(dict[str, Tree]):

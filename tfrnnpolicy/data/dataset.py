@@ -11,6 +11,7 @@ from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.data.batch import Arrays
 from tfrnnpolicy.data.windows import Windows
+from tfrnnpolicy.data.batch import BURN_IN_STEPS
 
 
 def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | None) -> Any:
@@ -19,10 +20,16 @@ def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | N
 
     rng = np.random.default_rng(seed)
 
+    def batch_of(rows: np.ndarray) -> Arrays:
+        batch = lists.padded(windows.batch(rows))
+        if windows.burn_in:
+            batch[BURN_IN_STEPS] = batch["loss_mask"].argmax(1).astype(np.int32)
+        return batch
+
     def batches() -> Iterator[Arrays]:
         order = rng.permutation(len(windows)) if shuffle else np.arange(len(windows))
         for start in range(0, len(order), batch_size):
-            yield lists.padded(windows.batch(order[start : start + batch_size]))
+            yield batch_of(order[start : start + batch_size])
 
     def signature(tree: Tree, leading: tuple[int | None, ...]) -> Tree:
         if isinstance(tree, Padded):
@@ -33,7 +40,7 @@ def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | N
             return tuple(signature(part, leading) for part in tree)
         return tf.TensorSpec((*leading, *tree.shape[len(leading) :])[: tree.ndim], tree.dtype)
 
-    example = lists.padded(windows.batch(np.zeros(1, int)))
+    example = batch_of(np.zeros(1, int))
     specs = signature(example, (None, example["mask"].shape[1]))
     # The generator yields flat tuples, which TensorFlow converts the same way whatever the nesting.
     dataset = tf.data.Dataset.from_generator(

@@ -25,6 +25,7 @@ from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.spaces.spec import MASK_KEY
+from tfrnnpolicy._internal.wording import warn
 
 _MAX_ENVS = 20
 _RECORDED = ("observations", "actions", "rewards", "terminated", "truncated", "action_mask")
@@ -137,7 +138,8 @@ def evaluate(
                 envs.inputs["is_first"] = envs.lengths % forget_every == 0
     counted = play.counted_episodes()
     info = {key: np.array([episode.info[key] for episode in counted]) for key in kept}
-    warn_of_absent_keys(info)
+    for key, values in info.items():
+        warn_if_absent(key, (~np.isnan(values)).sum(), len(values))
     return Evaluation(
         np.array([episode.total_reward for episode in counted]),
         np.array([episode.length for episode in counted]),
@@ -200,14 +202,18 @@ def known_mean(values: Sequence[float] | np.ndarray) -> float:
     return float(np.mean(known)) if known else np.nan
 
 
-def warn_of_absent_keys(info: Mapping[str, Sequence[float] | np.ndarray]) -> None:
-    for key, values in info.items():
-        if len(values) and np.isnan(values).all():
-            warnings.warn(
-                f"`info_keys` names {key!r}, which no episode had in the `info` of its last step. Check the "
-                "spelling, and that the env reports it when an episode ends.",
-                stacklevel=3,
-            )
+def warn_if_absent(key: str, episodes_with_key: float, episodes: float) -> None:
+    """Warns unless every episode ended with this key in its `info`."""
+    if episodes and not episodes_with_key:
+        warn(
+            f"`info_keys` names {key!r}, which no episode had in the `info` of its last step. Check the "
+            "spelling, and that the env reports it when an episode ends."
+        )
+    elif episodes_with_key < episodes:
+        warn(
+            f"`info_keys` names {key!r}, which only some episodes had in the `info` of their last step, so its "
+            "mean is over those alone. If its absence means 0, have the env report 0."
+        )
 
 
 class _Play:
@@ -305,7 +311,10 @@ def _playing(
     needs_steps: bool = False,
 ) -> Iterator[_Play]:
     episodes = checks.whole("episodes", episodes, "episodes")
-    with opened(env, num_envs, min(episodes, _MAX_ENVS), workers=workers) as batch:
+    default = min(episodes, _MAX_ENVS)
+    if workers and num_envs is None and not isinstance(env, list | tuple):
+        workers = min(checks.whole("workers", workers, "processes", 0), default)  # any more would be idle
+    with opened(env, num_envs, default, workers=workers) as batch:
         collector = Collector(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys)
         yield _Play(collector, episodes, needs_steps=needs_steps)
 

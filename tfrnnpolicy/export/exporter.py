@@ -44,7 +44,7 @@ def export_network(
         _write(net, format, signatures, draft / file, quantize)
         describe = functools.partial(description.write, draft / file, format, net.interface.without_critic())
         describe(signatures, facts)
-        runner = runtime.load(draft)
+        runner = runtime.load(draft, default_threads=True)  # as most clients will run it
         verify(net, runner, exact=quantize is None)
         if quantize is not None and episodes is not None:
             checked = check_decisions(net, runner, episodes, quantize)

@@ -14,7 +14,7 @@ class Format(NamedTuple):
 
     file: str
     signatures: tuple[str, ...]
-    read: Callable[[bytes, Signature], Call]
+    read: Callable[[bytes, Signature, bool], Call]
 
 
 SAVED_MODEL = Format("saved_model.pb", (GREEDY, SAMPLE), readers.read_saved_model)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from tfrnnpolicy.export import formats, readers, saved_model
 from tfrnnpolicy.export.graph import GraphDef
 from tfrnnpolicy.export.signature import Signature
+import copy
 
 # How weights can be stored. Inputs, outputs and the state stay float32.
 QUANTIZATIONS = ("float16", "int8")
@@ -25,9 +26,8 @@ def write(graph: GraphDef, signatures: Sequence[Signature], file: Path, quantize
         saved_model.write(graph, signatures, Path(source, formats.SAVED_MODEL.file))
         converter = tf.lite.TFLiteConverter.from_saved_model(source)
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
-        if quantize is not None:
-            converter.optimizations = [tf.lite.Optimize.DEFAULT]  # without sample data, int8 weights
-            converter.target_spec.supported_types = [tf.float16] if quantize == "float16" else []
+        if quantize == "int8":
+            converter.optimizations = [tf.lite.Optimize.DEFAULT]  # without sample data, only the weights
         try:
             model = converter.convert()
         except Exception as error:  # the converter's own error type is private
@@ -37,12 +37,54 @@ def write(graph: GraphDef, signatures: Sequence[Signature], file: Path, quantize
                 f"The format 'litert' cannot hold this policy: {reason}. Replace the layer that is the "
                 "cause, or export as 'tf_saved_model'."
             ) from error
+    if quantize == "float16":
+        model = _with_float16_weights(model)
     if quantize is not None and not _holds(model, quantize):
         raise ValueError(
             f"`quantize={quantize!r}` would change nothing: LiteRT leaves arrays of under 1,024 weights as "
             "they are, and this policy has no larger one. Leave `quantize` out."
         )
     file.write_bytes(model)
+
+
+def _with_float16_weights(model: bytes) -> bytes:
+    """Stores the matrices and kernels as float16.
+
+    The converter would store every constant so, bounds and statistics too, and float16 ends at 65,504.
+    """
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+
+    ops = schema.BuiltinOperator
+    takes_weights = {ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.GATHER}
+    parsed = schema.ModelT.InitFromPackedBuf(model, 0)
+    codes = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in parsed.operatorCodes]
+    dequantize = schema.OperatorCodeT()
+    dequantize.builtinCode = dequantize.deprecatedBuiltinCode = ops.DEQUANTIZE
+    dequantize.version = 3  # the first that reads float16
+    parsed.operatorCodes.append(dequantize)
+    for graph in parsed.subgraphs:
+        read = {index for op in graph.operators if codes[op.opcodeIndex] in takes_weights for index in op.inputs[:2]}
+        for index in sorted(read):
+            tensor = graph.tensors[index]
+            data = parsed.buffers[tensor.buffer].data
+            if data is None or tensor.type != schema.TensorType.FLOAT32 or len(tensor.shape) < 2:
+                continue
+            stored, buffer, widen = copy.copy(tensor), schema.BufferT(), schema.OperatorT()
+            buffer.data = np.frombuffer(data, np.float32).astype(np.float16).view(np.uint8)
+            stored.type, stored.buffer = schema.TensorType.FLOAT16, len(parsed.buffers)
+            stored.name += b"/float16"
+            widen.opcodeIndex, widen.inputs, widen.outputs = len(codes), [len(graph.tensors)], [index]
+            tensor.buffer = 0  # the empty one: the tensor is now computed
+            parsed.buffers.append(buffer)
+            graph.tensors.append(stored)
+            graph.operators.insert(0, widen)
+    used = {tensor.buffer for graph in parsed.subgraphs for tensor in graph.tensors}
+    used |= {entry.buffer for entry in parsed.metadata or ()}
+    parsed.buffers = [one if number in used else schema.BufferT() for number, one in enumerate(parsed.buffers)]
+    builder = flatbuffers.Builder()
+    builder.Finish(parsed.Pack(builder), file_identifier=b"TFL3")
+    return bytes(builder.Output())
 
 
 def _holds(model: bytes, dtype: str) -> bool:

@@ -34,7 +34,7 @@ def write(graph: GraphDef, signatures: Sequence[Signature], file: Path) -> None:
                 custom_op_handlers={
                     "SelectV2": (_select, ["Where"]),
                     "Erfc": (_erfc, ["Sub"]),
-                    "UnsortedSegmentSum": (_segment_sum, ["ScatterND"]),
+                    "UnsortedSegmentSum": (_segment_sum, ["ScatterElements"]),
                 },
                 tensors_to_rename={tensor: port.name for tensor, port in (inputs | outputs).items()},
             )
@@ -75,7 +75,10 @@ def _erfc(graph: Any, node: Any, name: str, arguments: Any) -> Any:
 
 
 def _segment_sum(graph: Any, node: Any, name: str, arguments: Any) -> Any:
-    """One scatter that adds. The converter would pad every segment to the longest."""
+    """One scatter that adds. The converter would pad every segment to the longest.
+
+    It is no ScatterND, whose additions race with each other on ONNX Runtime's threads.
+    """
 
     def made(op: str, *inputs: str, **attributes: Any) -> str:
         return graph.make_node(op, list(inputs), attr=attributes).output[0]
@@ -85,8 +88,11 @@ def _segment_sum(graph: Any, node: Any, name: str, arguments: Any) -> Any:
     minus_one = graph.make_const(f"{name}/minus_one", np.array([-1], "int64")).output[0]
     rows = made("Reshape", made("Cast", count, to=onnx.TensorProto.INT64), minus_one)
     shape = made("Concat", rows, made("Shape", values, start=1), axis=0)
-    indices = made("Unsqueeze", made("Cast", segments, to=onnx.TensorProto.INT64), minus_one)
-    node.type = "ScatterND"
+    rank = len(graph.get_shape(values))
+    column = graph.make_const(f"{name}/column", np.array([-1, *[1] * (rank - 1)], "int64")).output[0]
+    indices = made("Reshape", made("Cast", segments, to=onnx.TensorProto.INT64), column)
+    indices = made("Expand", indices, made("Shape", values))
+    node.type = "ScatterElements"
     node.set_attr("reduction", "add")
     graph.replace_inputs(node, [made("ConstantOfShape", shape), indices, values])
     return node

@@ -14,6 +14,7 @@ from tfrnnpolicy.export import description as descriptions
 from tfrnnpolicy.export.formats import FORMATS, MODEL_FILES
 from tfrnnpolicy.export.signature import COMPACT, GREEDY, SAMPLE, Call, Signature, signature
 from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.export.forked import watched
 
 
 class Runner:
@@ -48,7 +49,10 @@ class Runner:
                 "or export it as 'tf_saved_model'."
             )
         if name not in self._calls:
-            self._calls[name] = self._prepare(self.signatures[name])
+            if self.format in ("live", "tf_saved_model"):
+                self._calls[name] = watched(watched(self._prepare)(self.signatures[name]))
+            else:
+                self._calls[name] = self._prepare(self.signatures[name])
         return self._calls[name]
 
     def run(self, inputs: Mapping[str, Any], name: str | None = None) -> dict[str, Any]:
@@ -66,7 +70,7 @@ class Runner:
         return gives.unflatten(call(arrays))
 
 
-def load(path: files.PathLike) -> Runner:
+def load(path: files.PathLike, *, default_threads: bool = False) -> Runner:
     """Opens an export: its folder, its model file, or a folder of versions, of which the highest is taken."""
     folder = _folder(files.local_path(path))
     description = descriptions.read(folder)
@@ -81,7 +85,11 @@ def load(path: files.PathLike) -> Runner:
     except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
         raise descriptions.damaged(folder, f"{descriptions.FILE} makes no sense ({error!r:.200})") from error
     model = descriptions.read_model(folder / format.file, description)
-    return Runner(description["format"], interface, found, functools.partial(format.read, model), description)
+
+    def prepare(one: Signature) -> Call:
+        return format.read(model, one, default_threads)
+
+    return Runner(description["format"], interface, found, prepare, description)
 
 
 def _folder(path: Path) -> Path:

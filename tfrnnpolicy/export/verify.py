@@ -17,8 +17,8 @@ from tfrnnpolicy.export.step import chooser, runs_critic
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.probes import random_inputs
 
-# The rows and the list width of each step that is tried.
-_STEPS = ((4, 3), (4, 5), (4, 2), (1, 4))
+# The rows and the list width of each step that is tried. The first is large, so that threads share it out.
+_STEPS = ((32, 40), (4, 3), (4, 5), (4, 2), (1, 4))
 # Relative to the largest value. These catch a wrong conversion, and let any runtime's rounding pass.
 _TOLERANCE, _LOG_PROB_TOLERANCE = 2e-4, 2e-3
 _NOT_FINITE = "The policy holds or gives NaN or infinity, so it is not exported. Has training diverged?"

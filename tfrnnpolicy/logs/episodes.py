@@ -304,7 +304,8 @@ class Episodes:
         A batch is a dict of `[B, T, ...]` tensors, where T is `burn_in + sequence_length + lookahead`:
         `observations`, `actions`, `rewards`, `terminated`, `truncated`, `is_first`, `previous_action`,
         `previous_reward`, `action_mask` if the log has masks, `mask` (real slots), `loss_mask` (those to
-        learn from), and `seq_lens`, `[B]`.
+        learn from), and `seq_lens`, `[B]`. With `burn_in`, `burn_in_steps`, `[B]`, counts the first steps that
+        only warm up the memory.
 
         Args:
             sequence_length: As in `plan`, like `batch_size` and `burn_in`.

@@ -128,6 +128,10 @@ def _fill(spec: Spec, value: Tree, real: Tensor, padding: Tree, slots: tuple[Ten
         dtype = "int32" if spec.discrete else "float32"
         if spec.dtype == np.uint8 and value.dtype == tf.uint8:
             dtype = "uint8"  # pixels stay small until their encoder
+        elif spec.dtype == np.uint8:
+            # Replays and exports hold whole bytes. The gradient passes, for those who differentiate inputs.
+            value = tf.cast(value, dtype)
+            value += tf.stop_gradient(tf.round(tf.clip_by_value(value, 0.0, 255.0)) - value)
         return choose(tf.cast(value, dtype), padding.astype(dtype))
     axis = len(real.shape)
     # Wide enough for the padding list, and never zero wide, which reductions and exports cannot take.

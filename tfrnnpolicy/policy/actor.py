@@ -17,6 +17,7 @@ from tfrnnpolicy.export.signature import GREEDY, SAMPLE
 from tfrnnpolicy.policy.episode_state import EpisodeState, StateLayout
 from tfrnnpolicy.spaces import conversion, dense
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
+from tfrnnpolicy.policy import null_rows
 
 if TYPE_CHECKING:
     from tfrnnpolicy.policy.policy import Policy
@@ -163,9 +164,16 @@ class Actor:
             "previous_action": before.action if previous_action is None else previous_action,
             "previous_reward": previous_reward,
         }
-        inputs = self._dense(given, len(rows)) | {"is_first": before.is_first}
+        unreadable = np.zeros(len(rows), bool)
+        try:
+            inputs = self._dense(given, len(rows))
+        except (ValueError, TypeError):
+            if strict or not (unreadable := null_rows.unreadable(interface, given, len(rows))).any():
+                raise
+            inputs = null_rows.dense_without(interface, given, unreadable)
+        inputs["is_first"] = before.is_first
         outputs = self._run(inputs | {"state": before.memory})
-        valid = outputs["valid"] & ~layout.foreign(rows)
+        valid = outputs["valid"] & ~layout.foreign(rows) & ~unreadable
         following = layout.pack(
             EpisodeState(np.zeros(len(rows), bool), outputs["next_state"], outputs["action"])
         )

@@ -176,6 +176,7 @@ class Policy(Supervised):
         )
         with seeded(seed):
             self.network = Network(architecture, Gate(interface, padding_observation, mask_value), given)
+        self._weight_seed = None if seed is None else checks.seed(seed)
         self._acting = Acting(self.network)
         self.built = True
         for message in policy_options.option_warnings(
@@ -386,3 +387,8 @@ class Policy(Supervised):
 def acting_of(policy: Policy) -> Acting:
     """A policy's compiled steps, which are no promise to users."""
     return policy._acting  # noqa: SLF001
+
+
+def weight_seed_of(policy: Policy) -> int | None:
+    """The `seed` that the constructor was given."""
+    return policy._weight_seed  # noqa: SLF001

@@ -24,6 +24,9 @@ from tfrnnpolicy.network.review import warn_of_troubles
 from tfrnnpolicy.network.user_batches import checked_batch
 from tfrnnpolicy.policy.adapting import named
 from tfrnnpolicy.spaces import dense
+import inspect
+from tfrnnpolicy.policy import class_weights
+from tfrnnpolicy.spaces.interface import FLAG, REWARD
 
 # AutoGraph has nothing to convert here, and would spend seconds finding that out in a user's `tf.function`.
 plain: Callable[[Any], Any] = tf.autograph.experimental.do_not_convert
@@ -83,28 +86,34 @@ class Supervised(Storable):
 
     def fit(self, x: Any = None, y: Any = None, *args: Any, **options: Any) -> keras.callbacks.History:
         """Keras' `fit`, after setting any statistics that the policy lacks. By default it clones `y`."""
-        if type(self).train_step is Supervised.train_step:
-            self._check_compiled("fit")
-            x, y = self._as_arrays(x, y)
-            warn_of_troubles(self.network)
-            batches = self._checked_data(x, y, options.get("steps_per_epoch"))
-            self.prepare_for(batches)
-            for _ in batches:  # the values are checked even where no statistic needs them
-                pass
-        return super().fit(x, y, *args, **options)
+        if type(self).train_step is not Supervised.train_step:
+            return super().fit(x, y, *args, **options)
+        self._check_compiled("fit")
+        given = self._arguments(keras.Model.fit, x, y, args, options)
+        if given.get("validation_data") is not None and isinstance(given["validation_data"], list | tuple):
+            held_out = keras.utils.unpack_x_y_sample_weight(tuple(given["validation_data"]))
+            given["validation_data"] = keras.utils.pack_x_y_sample_weight(*self._as_arrays(*held_out))
+        warn_of_troubles(self.network)
+        batches = self._checked_data(given["x"], given["y"], given.get("steps_per_epoch"))
+        self.prepare_for(batches)
+        for _ in batches:  # the values are checked even where no statistic needs them
+            pass
+        if given.get("class_weight"):
+            given = class_weights.as_sample_weights(self.network.interface, given)
+        return super().fit(**given)
 
     def evaluate(self, x: Any = None, y: Any = None, *args: Any, **options: Any) -> Any:
         """Keras' `evaluate`: the loss and the metrics on real steps. To play an env, use `trp.evaluate`."""
-        if type(self).test_step is Supervised.test_step:
-            self._check_compiled("evaluate")
-            x, y = self._as_arrays(x, y)
-        return super().evaluate(x, y, *args, **options)
+        if type(self).test_step is not Supervised.test_step:
+            return super().evaluate(x, y, *args, **options)
+        self._check_compiled("evaluate")
+        return super().evaluate(**self._arguments(keras.Model.evaluate, x, y, args, options))
 
     def predict(self, x: Any, *args: Any, **options: Any) -> Tree:
         """Greedy actions `[N, T, ...]`, in the action space's dtypes. On padded steps they mean nothing."""
         if type(self).predict_step is not Supervised.predict_step:
             return super().predict(x, *args, **options)
-        found = super().predict(self._as_arrays(x, None)[0], *args, **options)
+        found = super().predict(self._as_arrays(x, None, None)[0], *args, **options)
         padded = tf.nest.map_structure(
             lambda a: a.to_tensor() if isinstance(a, tf.RaggedTensor) else a, found
         )
@@ -117,11 +126,13 @@ class Supervised(Storable):
         with tf.GradientTape() as tape:
             outputs = self.unroll_episodes(x, y)
             loss = self.compute_loss(x, y, outputs, sample_weight)
-            scaled = self.optimizer.scale_loss(loss)
+            scaled = self.optimizer.scale_loss(loss * _replica_weight(self._counted_steps(x, y, outputs)))
         if not self.optimizer.built:
             self.optimizer.build(variables)
-        pairs = [pair for pair in zip(tape.gradient(scaled, variables), variables) if pair[0] is not None]
-        self.optimizer.apply_gradients(pairs)
+        # A `MultiOptimizer` insists on a gradient for every variable.
+        is_multi = hasattr(getattr(self.optimizer, "inner_optimizer", self.optimizer), "optimizers")
+        gradients = tape.gradient(scaled, variables, unconnected_gradients="zero" if is_multi else "none")
+        self.optimizer.apply_gradients([pair for pair in zip(gradients, variables) if pair[0] is not None])
         self.mark_trained()
         return self._logs(loss, x, y, outputs, sample_weight)
 
@@ -156,7 +167,7 @@ class Supervised(Storable):
         if self.loss is None:
             cloning = losses.cloning(y_pred.distribution, actions, counted)
             mean = losses.masked_mean(cloning if weights is None else cloning * weights, counted)
-            return mean + sum(self.losses)
+            return (mean + sum(self.losses)) / _replicas()  # as Keras scales a compiled loss
         configs = [loss.get_config() for loss in keras.tree.flatten(self.loss) if hasattr(loss, "get_config")]
         wants_logits = any(config.get("from_logits") for config in configs)
         distribution = y_pred.distribution.given(actions)
@@ -194,7 +205,7 @@ class Supervised(Storable):
             given["actions"] = y
         if interface.previous_action and "previous_action" not in given and "actions" in given:
             actions = inputs.to_dense(interface.action, given["actions"], 2, [])
-            given["previous_action"] = trees.map_tree(lambda a: tf.concat([a[:, :1], a[:, :-1]], 1), actions)
+            given["previous_action"] = trees.map_tree(_shifted, actions, self.network.gate.padding_action())
         return given
 
     def _targets(self, x: Any, y: Any, outputs: Unrolled, sample_weight: Any) -> tuple[Tree, Tensor, Tensor]:
@@ -212,16 +223,18 @@ class Supervised(Storable):
         if sample_weight is not None:
             ragged = isinstance(sample_weight, tf.RaggedTensor)
             weights = tf.cast(sample_weight.to_tensor() if ragged else sample_weight, tf.float32)
-            per_row = weights[:, None] if len(weights.shape) == 1 else weights
+            per_row = tf.reshape(weights, [tf.shape(weights)[0], -1])  # from [B] or [B, T]
             fields["weights"] = tf.broadcast_to(per_row, tensors.shape(counted))
         fields = trees.map_tree(tf.convert_to_tensor, fields)
         gated = self.network.gate({**fields, "mask": counted, "is_first": counted})
         return gated["actions"], counted, gated.get("weights")
 
+    def _counted_steps(self, x: Any, y: Any, outputs: Unrolled) -> Tensor:
+        return tf.reduce_sum(tf.cast(self._targets(x, y, outputs, None)[1], tf.float32))
+
     def _logs(self, loss: Tensor, x: Any, y: Any, outputs: Unrolled, sample_weight: Any) -> dict[str, Tensor]:
-        steps = tf.reduce_sum(tf.cast(self._targets(x, y, outputs, None)[1], tf.float32))
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
-        tracker.update_state(loss, sample_weight=steps)
+        tracker.update_state(loss * _replicas(), sample_weight=self._counted_steps(x, y, outputs))
         return self.compute_metrics(x, y, outputs, sample_weight)
 
     def _check_compiled(self, method: str) -> None:
@@ -231,7 +244,16 @@ class Supervised(Storable):
                 "use a learner such as `PPO(policy)` or `BC(policy)`, or `trp.evaluate(policy, env)`."
             )
 
-    def _as_arrays(self, x: Any, y: Any) -> tuple[Any, Any]:
+    def _arguments(
+        self, method: Callable[..., Any], x: Any, y: Any, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The arguments of Keras' `fit` or `evaluate` by name, with the data as arrays."""
+        names = list(inspect.signature(method).parameters)[3:]
+        given = dict(zip(names, args), **options)
+        x, y, weights = self._as_arrays(x, y, given.get("sample_weight"))
+        return given | {"x": x, "y": y, "sample_weight": weights}
+
+    def _as_arrays(self, x: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
         """Pads nested lists, which Keras would take for several inputs, and refuses what is no data."""
         if isinstance(x, str) or callable(x) or hasattr(x, "observation_space"):
             raise TypeError(
@@ -241,13 +263,23 @@ class Supervised(Storable):
             )
         if isinstance(x, Mapping):
             x = {key: np.asarray(part) if key == "seq_lens" else part for key, part in x.items()}
-        if not isinstance(x, list):
-            return x, y
         interface = self.network.interface
-        given = self._named(x, y)
-        batch = inputs.sequences(self.network.gate, {name: given.get(name) for name in SEEN}, None, None)
-        del batch["is_first"]
-        return batch, None if y is None else inputs.to_dense(interface.action, y, 2, [])
+        if _holds_lists(x):
+            given = self._named(x, y)
+            seen = {name: given.get(name) for name in SEEN}
+            x = inputs.sequences(self.network.gate, seen, *map(given.get, ("seq_lens", "mask", "loss_mask")))
+            if seen["is_first"] is None:
+                del x["is_first"]
+            for name, spec in (("actions", interface.action), ("loss_mask", FLAG)):
+                if given.get(name) is not None:
+                    x[name] = inputs.to_dense(spec, given[name], 2, [])
+            if given.get("state") is not None:
+                x["state"] = np.asarray(given["state"], np.float32)
+        if _holds_lists(y):
+            y = inputs.to_dense(interface.action, y, 2, [])
+        if isinstance(sample_weight, list):
+            sample_weight = inputs.to_dense(REWARD, sample_weight, 1 + np.ndim(sample_weight[0]), [])
+        return x, y, sample_weight
 
     def _checked_data(self, x: Any, y: Any, steps: int | None) -> Iterator[RealSteps]:
         """One pass over what `fit` was given. An iterator has only one, and is left alone."""
@@ -260,6 +292,29 @@ class Supervised(Storable):
                 raise ValueError("`y` is missing: expected the actions to learn from, [N, T, ...].")
             batch: Arrays = checked_batch(self.network.gate, given, ())
             yield inputs.for_statistics(batch), batch["loss_mask"]
+
+
+def _holds_lists(data: Any) -> bool:
+    if isinstance(data, Mapping | tuple):
+        return any(map(_holds_lists, data.values() if isinstance(data, Mapping) else data))
+    return isinstance(data, list)
+
+
+def _shifted(actions: Tensor, first: np.ndarray) -> Tensor:
+    """Each step's previous action, `[B, T, ...]`. The first step gets `first`, and so not its own label."""
+    start = tf.zeros_like(actions[:, :1]) + tf.cast(first, actions.dtype)
+    return tf.concat([start, actions[:, :-1]], 1)
+
+
+def _replicas() -> int:
+    return tf.distribute.get_strategy().num_replicas_in_sync
+
+
+def _replica_weight(steps: Tensor) -> Tensor:
+    """This replica's steps over the replicas' mean, by which their summed gradient weighs all steps alike."""
+    if _replicas() == 1:
+        return 1.0
+    return tf.math.divide_no_nan(steps, tf.distribute.get_replica_context().all_reduce("mean", steps))
 
 
 def _only(counted: Tensor, per_step: Tree) -> Tree:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 from tfrnnpolicy.training.checkpoints import Checkpoints
-from tfrnnpolicy.training.sources.base import State
+from tfrnnpolicy.training.sources.base import Minibatches, State
+import dataclasses
 
 _DEFAULTS: dict[int, Callable[[int, FrameType | None], object] | signal.Handlers] = {
     signal.SIGINT: signal.default_int_handler,
@@ -47,10 +48,23 @@ class Autosave:
                 self._save_after(error)
                 raise
 
-    def begin_updates(self) -> None:
-        """From here to `end_round`, the weights are ahead of the run's counters."""
+    def begin_updates(self, minibatches: Minibatches) -> Minibatches:
+        """From here to `end_round`, the weights are ahead of the run's counters. Gives what to update on."""
         self._interrupts.hold()
         self._is_resumable = False
+        play = minibatches.meanwhile
+        if play is None:
+            return minibatches
+
+        def meanwhile() -> None:
+            try:
+                play()
+            except BaseException:
+                # The envs failed, and not the updates beside them, which are waited for.
+                self._is_resumable = self._has_unsaved_work = True
+                raise
+
+        return dataclasses.replace(minibatches, meanwhile=meanwhile)
 
     def end_round(self) -> None:
         self._is_resumable = self._has_unsaved_work = True

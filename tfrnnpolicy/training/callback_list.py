@@ -16,15 +16,18 @@ from keras import callbacks as stock
 from tfrnnpolicy._internal import files, framework
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
+from tfrnnpolicy.training.learner import LearnerBase, internals_of
 
 Callback: TypeAlias = keras.callbacks.Callback
 
 _WRITERS = (stock.ModelCheckpoint, stock.CSVLogger, stock.TensorBoard)
+_JUDGES = (stock.EarlyStopping, stock.ReduceLROnPlateau, stock.ModelCheckpoint)
 # The attributes in which Keras' callbacks keep what they have seen.
 _STOCK_STATE = {
     stock.EarlyStopping: ("best", "wait", "best_epoch", "stopped_epoch", "best_weights"),
     stock.ReduceLROnPlateau: ("best", "wait", "cooldown_counter"),
     stock.ModelCheckpoint: ("best",),
+    stock.SwapEMAWeights: ("_ema_weights_in_model",),
 }
 
 
@@ -33,7 +36,7 @@ class FitCallbacks(stock.CallbackList):
 
     def __init__(
         self,
-        learner: keras.Model,
+        learner: LearnerBase,
         given: Callback | Sequence[Callback] | None,
         *,
         is_chief: bool,
@@ -43,7 +46,7 @@ class FitCallbacks(stock.CallbackList):
     ):
         callbacks = keras.tree.flatten(given or [])
         for callback in callbacks:
-            _check(callback)
+            _check(callback, learner)
             _set_direction(callback)
         kept = [callback for callback in callbacks if is_chief or not isinstance(callback, _WRITERS)]
         if verbose and not any(isinstance(callback, stock.ProgbarLogger) for callback in kept):
@@ -75,8 +78,9 @@ class FitCallbacks(stock.CallbackList):
         return {key: state for key, state in found.items() if state is not None}
 
     def end_round(self, step: int, logs: Metrics) -> None:
-        # NaN stands for "no episode yet", which `TerminateOnNaN` would take for divergence.
-        self.on_train_batch_end(step, {name: value for name, value in logs.items() if not math.isnan(value)})
+        # Any other NaN stands for "no episode yet", which `TerminateOnNaN` would take for divergence.
+        known = {name: value for name, value in logs.items() if name == "loss" or not math.isnan(value)}
+        self.on_train_batch_end(step, known)
 
     def end_epoch(self, epoch: int, logs: Metrics) -> None:
         """`on_epoch_end`, which may add to `logs`."""
@@ -123,10 +127,16 @@ class _ProgressBar(stock.ProgbarLogger):
         return logs
 
 
-def _check(callback: Callback) -> None:
+def _check(callback: Callback, learner: LearnerBase) -> None:
     """Refuses now what would fail after the first epoch."""
     if not isinstance(callback, stock.Callback):
         raise TypeError(f"`callbacks`: expected Keras callbacks, got {callback!r:.80}.")
+    sets_rate = isinstance(callback, stock.ReduceLROnPlateau | stock.LearningRateScheduler)
+    if sets_rate and internals_of(learner).settings.is_scheduled("learning_rate"):
+        raise ValueError(
+            f"{type(callback).__name__} cannot set the learning rate, which follows a schedule. Pass a number "
+            "as `learning_rate`, or leave the callback out."
+        )
     if isinstance(callback, stock.CSVLogger):
         files.check_writable("CSVLogger(filename)", callback.filename)
     if isinstance(callback, stock.ModelCheckpoint):
@@ -148,7 +158,7 @@ def _set_direction(callback: Callback) -> None:
 
 def _monitors_nan(callback: Callback, logs: Metrics) -> bool:
     """Whether it would compare a return that is not known yet, or a loss before any update."""
-    judges = isinstance(callback, tuple(_STOCK_STATE)) and getattr(callback, "save_best_only", True)
+    judges = isinstance(callback, _JUDGES) and getattr(callback, "save_best_only", True)
     return judges and "env_steps" in logs and math.isnan(logs.get(callback.monitor, 0.0))
 
 

@@ -15,6 +15,7 @@ from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.evaluation.evaluate import evaluate
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
+import weakref
 
 
 class KeepsBest(keras.callbacks.Callback):
@@ -28,9 +29,13 @@ class KeepsBest(keras.callbacks.Callback):
         self._restore_best = restore_best
         self._filepath = filepath
         self._best_weights: list[np.ndarray] | None = None
+        self._scored_policy: weakref.ref[keras.Model] | None = None
 
     def on_train_begin(self, logs: Metrics | None = None) -> None:
-        """Refuses now what would fail after the first epoch."""
+        """Forgets the best of any other policy, and refuses now what would fail after the first epoch."""
+        if self._scored_policy is not None and self._scored_policy() is not self.model.policy:
+            self.best_return, self._best_weights = -math.inf, None
+        self._scored_policy = weakref.ref(self.model.policy)
         if self._filepath is not None:
             if not os.fspath(self._filepath).endswith(".keras"):
                 raise ValueError(f"`filepath` must end in .keras, got {os.fspath(self._filepath)!r}.")
@@ -115,6 +120,8 @@ class EvaluateInEnv(KeepsBest):
         self._episodes = checks.whole("episodes", episodes, "episodes")
         self._seed = checks.seed(seed) if seed is not None else None
         self._info_keys = checks.names("info_keys", info_keys)
+        if "return" in self._info_keys:
+            raise ValueError("`info_keys` names 'return', which would replace `eval_return`. Rename it in the env.")
         self._stop_at = None if stop_at is None else checks.within("stop_at", stop_at, -math.inf)
 
     def on_train_begin(self, logs: Metrics | None = None) -> None:

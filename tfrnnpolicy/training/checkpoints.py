@@ -22,6 +22,8 @@ from tfrnnpolicy.training.learner import LearnerBase, internals_of
 from tfrnnpolicy.training.metrics import RunningMeans
 from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.sources.base import Source, State
+from tfrnnpolicy._internal.wording import warn
+from tfrnnpolicy.policy.policy import weight_seed_of
 
 _LAYERS = ("core", "encoder", "action_head")
 
@@ -95,6 +97,7 @@ class Checkpoints:
         self.call = call
         self._policy = _describe_policy(learner.policy)
         self._data: dict[str, str] = {}
+        self._earlier_data: dict[str, dict[str, str]] = {}  # of the script's earlier calls, by number
         self._given_rates: list[float] = []
 
     @contextlib.contextmanager
@@ -117,6 +120,8 @@ class Checkpoints:
             "model": self._classes(),
             "policy": self._policy,
             "data": self._data,
+            "earlier_data": self._earlier_data,
+            "policy_seed": weight_seed_of(self.learner.policy),
             "call": self.call,
             "epoch": position.epoch,
             "stopped": position.stopped,
@@ -135,9 +140,9 @@ class Checkpoints:
         if snapshot is not None:
             checkpoint_file.write(self.path, snapshot)
 
-    def restore(self, source: Source) -> Position:
-        """Loads the checkpoint into the learner and the source, if there is one."""
-        self._data = source.identity()
+    def restore(self, source: Source, seed: int | None) -> Position:
+        """Loads the checkpoint into the learner and the source, if there is one. `seed` is that of `fit`."""
+        self._data = source.identity() | ({} if seed is None else {"`seed`": str(seed)})
         self._given_rates = _rates_of(self.learner)
         position = Position()
         if self.path.exists():
@@ -161,9 +166,14 @@ class Checkpoints:
     def _resume(self, stored: State, source: Source) -> Position:
         self._check_model(stored)
         histories = stored["histories"]
+        data_by_call = stored.get("earlier_data", {}) | {str(stored["call"]): stored["data"]}
+        self._earlier_data = {call: data for call, data in data_by_call.items() if int(call) < self.call}
         if stored["call"] < self.call:
             # The checkpoint is of an earlier call, and the live learner is at least as far.
             return Position(other_histories=histories)
+        if changes := _changes(data_by_call.get(str(self.call), {}), self._data):
+            raise ResumeError(self.path, f"it is of other data: {changes}", weights_fit=True)
+        self._warn_of_other_seed(stored.get("policy_seed"))
         if stored["call"] == self.call:
             self._keep_stored_adam(stored)
         history = histories.get(str(self.call), {})
@@ -174,8 +184,6 @@ class Checkpoints:
                 # That call may have compiled another optimiser, and will load that and the rest itself.
                 return Position(history=history, resumed=True, superseded=True)
             self._check_class(stored, "optimizer")
-            if changes := _changes(stored["data"], self._data):
-                raise ResumeError(self.path, f"it is of other data: {changes}", weights_fit=True)
             _assign("optimizer", optimizer.variables, stored["optimizer"])
             # Keep the stored rate, which a callback may have lowered, unless the script now gives another.
             if stored["learning_rates"] != self._given_rates:
@@ -192,6 +200,14 @@ class Checkpoints:
             callbacks=stored["callbacks"],
             metrics=stored["metrics"],
         )
+
+    def _warn_of_other_seed(self, theirs: int | None) -> None:
+        ours = weight_seed_of(self.learner.policy)
+        if None not in (theirs, ours) and theirs != ours:
+            warn(
+                f"This policy has `seed={ours}`, and is given the weights in {self.path}, of a policy with "
+                f"`seed={theirs}`. For a run of its own, give each seed its own `checkpoint_dir`."
+            )
 
     def _keep_stored_adam(self, stored: State) -> None:
         """A run that began with Adam, the default of earlier releases, goes on with Adam."""

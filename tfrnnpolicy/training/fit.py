@@ -1,7 +1,4 @@
-"""`Learner.fit`: its arguments, and its loop over a source's rounds.
-
-Keras' own loop reads one batch ahead, which would make rollouts stale, and fails with several workers.
-"""
+"""`Learner`: `fit` and the methods like it, from their arguments to a source and a `Loop`."""
 
 from __future__ import annotations
 
@@ -36,8 +33,10 @@ from tfrnnpolicy.training.metrics import PRIORITIES, Metrics
 from tfrnnpolicy.training.minibatches import BatchSizes
 from tfrnnpolicy.training.sources.base import Minibatches, Source, State
 from tfrnnpolicy.training.sources.envs import EnvOptions
-from tfrnnpolicy.training.sources.logged import Logged, log_source
+from tfrnnpolicy.training.sources.logged import Logged, log_source, user_minibatches
 from tfrnnpolicy.training.updates import Updater
+from tfrnnpolicy._internal.wording import warn
+from tfrnnpolicy.training.loop import Loop
 
 
 class Learner(LearnerBase):
@@ -121,7 +120,8 @@ class Learner(LearnerBase):
             callbacks: Keras callbacks.
             checkpoint_dir: A folder for checkpoints. Running the same script again resumes.
             checkpoint_seconds: The time between checkpoints within an epoch; by default 60.
-            worker_timeout: With several workers, the seconds that one waits for the others before it raises.
+            worker_timeout: The seconds to wait for a process of `workers`, or for the other workers of a
+                cluster, before raising.
             verbose: 0 for silence, 1 for a progress bar with the headline numbers, 2 for all of them each
                 epoch.
             seed: Seeds envs, sampling and shuffling. The policy's own `seed` seeds its initial weights.
@@ -143,6 +143,9 @@ class Learner(LearnerBase):
         )
         internals = self._internals
         internals.cluster.timeout = checks.within("worker_timeout", worker_timeout, 0.001)
+        has_workers = workers or internals.cluster.workers > 1
+        if worker_timeout != DEFAULT_TIMEOUT and not has_workers:
+            warn("`worker_timeout` has no effect on envs in this process. Pass `workers=1` or more too.")
         self._get_ready()
         sync_copied_layers(self)
 
@@ -151,10 +154,11 @@ class Learner(LearnerBase):
             if isinstance(source, Episodes | tf.data.Dataset):
                 source, validation = arguments.log_sources(self, source, epochs, sizes, on_logs)
             elif not isinstance(source, Source):
-                envs = cleanup.enter_context(opened(source, num_envs, self.default_num_envs, workers=workers))
+                envs = cleanup.enter_context(
+                    opened(source, num_envs, self.default_num_envs, workers=workers, worker_timeout=worker_timeout)
+                )
                 check_fits(self.policy.network.interface, envs.observation_space, envs.action_space, "`env`")
-                internals.envs = envs
-                cleanup.callback(setattr, internals, "envs", None)
+                cleanup.enter_context(internals.on_envs(envs))
                 source = self._env_source(envs, epochs, sizes, on_envs)
             cleanup.callback(source.close)
 
@@ -162,13 +166,13 @@ class Learner(LearnerBase):
             if checkpoint_dir is not None:
                 checkpoints = Checkpoints(self, checkpoint_dir, self._fit_calls)
                 cleanup.enter_context(checkpoints.claimed())
-                position = checkpoints.restore(source)
+                position = checkpoints.restore(source, seed)
             if not position.resumed:
                 position.epoch = initial_epoch
             if seed is not None:
                 internals.seed.assign(seed)
 
-            loop = _Loop(self._updater, source, validation, position, checkpoints, seconds)
+            loop = Loop(self._updater, source, validation, position, checkpoints, seconds)
             loop.run(callbacks, verbose)
         self._fit_calls += 1
         return self.history
@@ -203,12 +207,14 @@ class Learner(LearnerBase):
         else:
             count = 20 if episodes is None else episodes
             played = record(self.policy, source, count, seed=seed, greedy=self.plays_greedily)
+            with self._internals.on_envs(None):
+                losses = self._test_on_env(source, played, sizes, checks.seed(seed))
             logs = {
                 "episode_return": float(played.returns.mean()),
                 "episode_length": float(played.lengths.mean()),
                 "episodes": float(len(played)),
                 "reward_per_step": float(played.returns.sum() / played.num_steps),
-                **self._test_on_env(source, played, sizes, checks.seed(seed)),
+                **losses,
             }
         if checks.verbosity(verbose):
             print(" - ".join(f"{name}: {value:.4g}" for name, value in logs.items()))
@@ -218,13 +224,13 @@ class Learner(LearnerBase):
         """Makes one update on a batch like those of `Episodes.to_dataset`, and returns its masked means."""
         self._get_ready()
         self._updater.keras_metrics.reset()
-        logs = self._updater.update(Minibatches(self.check_batch(batch)), in_fit=False)
+        logs = self._updater.update(user_minibatches(self, batch), in_fit=False)
         return logs.result() | self._updater.keras_metrics.result()
 
     def test_on_batch(self, batch: Mapping[str, Any]) -> Metrics:
         """`train_on_batch` without the update."""
         self._get_ready()
-        return self._updater.test([Minibatches(self.check_batch(batch))])
+        return self._updater.test([user_minibatches(self, batch)])
 
     def load_checkpoint(self, checkpoint_dir: files.PathLike) -> None:
         """Loads the weights and statistics of a run, to train on from them with other data or settings."""
@@ -265,138 +271,3 @@ class Learner(LearnerBase):
                 "the policy and its learner under the same `tf.device` as `fit`.",
                 stacklevel=3,
             )
-
-
-class _Loop:
-    """The epochs and rounds of one call to `fit`, from `position` on."""
-
-    def __init__(
-        self,
-        updater: Updater,
-        source: Source,
-        validation: Validation | None,
-        position: Position,
-        checkpoints: Checkpoints | None,
-        checkpoint_seconds: float,
-    ):
-        self.learner = updater.learner
-        self.updater = updater
-        self.source = source
-        self.validation = validation
-        self.position = position
-        self.checkpoints = checkpoints
-        self.autosave = Autosave(checkpoints, self._snapshot, checkpoint_seconds)
-
-    def run(self, callbacks: Sequence[keras.callbacks.Callback] | None, verbose: int) -> None:
-        """Trains, and leaves the history of the whole call in `learner.history`."""
-        learner, source, position = self.learner, self.source, self.position
-        is_chief = self.updater.cluster.is_chief
-        verbose = verbose if is_chief else 0
-        # A call that a later one has superseded must not touch its callbacks' files, or the weights.
-        given = None if position.superseded else callbacks
-        self.callbacks = FitCallbacks(
-            learner, given, is_chief=is_chief, verbose=verbose, epochs=source.epochs, steps=source.steps
-        )
-        first_epoch = self._begin(verbose)
-
-        metrics: Metrics = {}
-        with self.autosave.on_any_exit():
-            for epoch in range(first_epoch, source.epochs):
-                metrics = self._train_epoch(epoch)
-                self._end_epoch(epoch, metrics)
-                if position.stopped:
-                    break
-
-        uses_ema = any(inner.use_ema for inner in optimizers.innermost(learner.optimizer))
-        if uses_ema and not position.superseded:
-            learner.optimizer.finalize_variable_values(internals_of(learner).optimized_variables)
-        self.callbacks.on_train_end(metrics)
-        learner.history.hints = hints_after_fit(learner, source, self.callbacks.callbacks)
-        if verbose and first_epoch < source.epochs:
-            print("".join(f"Hint: {hint}\n" for hint in learner.history.hints), end="", flush=True)
-
-    def _begin(self, verbose: int) -> int:
-        """Starts the source and the callbacks. Returns the first epoch that is still to do."""
-        learner, source, position = self.learner, self.source, self.position
-        is_over = position.stopped or position.superseded
-        first_epoch = source.epochs if is_over else source.start(position.epoch, position.resumed)
-        if verbose:
-            lines = [source.describe(), learner.chosen_settings()]
-            if position.resumed:
-                where = (
-                    f"within epoch {first_epoch + 1}"
-                    if position.means.steps
-                    else f"after epoch {first_epoch}"
-                )
-                lines.append(f"Resuming from the checkpoint {where}.")
-            print("\n".join(filter(None, lines)), flush=True)
-        learner.stop_training = False
-        self.callbacks.begin(position.callbacks if position.resumed else None, position.history)
-        backed_up_epoch = framework.take_restored_epoch(learner)
-        if backed_up_epoch and not position.resumed:
-            first_epoch = source.start(backed_up_epoch, True)
-        learner.history.history = position.history
-        learner.history.epoch = list(range(len(position.history.get("loss", []))))
-        return first_epoch
-
-    def _train_epoch(self, epoch: int) -> Metrics:
-        """Makes the updates of each round that the source gives. Returns the epoch's metrics."""
-        source, position, updater, autosave = self.source, self.position, self.updater, self.autosave
-        position.epoch = epoch
-        self.callbacks.on_epoch_begin(epoch)
-        updater.refresh()
-        updater.keras_metrics.set_state(position.metrics)
-        step = source.step or 0  # on the progress bar
-        for one_round in source.rounds(epoch):
-            self.callbacks.on_train_batch_begin(step)
-            updater.settings.progress = min(source.progress(epoch), 1.0)
-            for minibatches in one_round:  # On envs, asking for these plays the envs.
-                autosave.begin_updates()
-                position.means.add(updater.update(minibatches, in_fit=True))
-            if self.checkpoints is not None:
-                position.metrics = updater.keras_metrics.get_state()
-            autosave.end_round()
-            step = step + 1 if source.step is None else source.step
-            self.callbacks.end_round(max(step - 1, 0), self._metrics())
-            if self._should_stop():
-                break
-            autosave.save_if_due()
-        metrics = self._metrics()
-        if not position.means.sums:
-            metrics = dict.fromkeys(_names_of_metrics(self.learner), math.nan) | metrics
-        return dict(sorted(metrics.items()))
-
-    def _end_epoch(self, epoch: int, metrics: Metrics) -> None:
-        """Validates, runs the callbacks and writes a checkpoint. The first two add to `metrics`."""
-        position = self.position
-        self.autosave.begin_callbacks()
-        if self.validation is not None and self.validation.is_due(epoch):
-            measured = self.updater.test(self.validation.source.one_pass(), self.callbacks)
-            metrics |= {f"val_{name}": value for name, value in measured.items()}
-        position.pad_history(metrics)
-        self.callbacks.end_epoch(epoch, metrics)
-        with self.autosave.closing_epoch():
-            position.stopped = self._should_stop()
-            position.go_to(epoch + 1)
-            self.source.end_epoch()
-
-    def _metrics(self) -> Metrics:
-        return self.source.logs() | self.position.means.result() | self.updater.keras_metrics.result()
-
-    def _should_stop(self) -> bool:
-        return bool(self.updater.cluster.total(self.learner.stop_training))
-
-    def _snapshot(self) -> State | None:
-        if self.checkpoints is None:
-            return None
-        self.position.callbacks = self.callbacks.get_states()
-        return self.checkpoints.snapshot(self.source, self.position)
-
-
-def _names_of_metrics(learner: LearnerBase) -> list[str]:
-    """What updates would report, for an epoch that has made none."""
-    try:
-        names = set(learner.test_step(example_batch(learner))) - {PRIORITIES}
-    except NotImplementedError:  # The learner has only a `train_step`.
-        names = {"loss"}
-    return [*names, "gradient_norm", "learning_rate"]

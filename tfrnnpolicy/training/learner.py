@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, Self
 
 import keras
@@ -22,7 +22,7 @@ from tfrnnpolicy._internal.shapes import ShapeBuckets
 from tfrnnpolicy._internal.storable import Storable
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.data.batch import Arrays, Batch
+from tfrnnpolicy.data.batch import BURN_IN_STEPS, Arrays, Batch
 from tfrnnpolicy.envs.env_batch import EnvBatch
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.network import Unrolled
@@ -48,6 +48,7 @@ class Internals:
         seed: An int64 weight, from which all of training's random numbers follow.
         env_steps: An int64 weight that counts the env steps trained on.
         envs: The envs that `fit` is playing, if it is.
+        is_on_envs: Whether the present batches come from envs, in `fit` or in `evaluate`.
         mode: How the steps are compiled.
         metrics: Those that `compile` was given.
         default_rate: The learning rate that the algorithm chose for itself, if it did.
@@ -60,11 +61,22 @@ class Internals:
     seed: keras.Variable
     env_steps: keras.Variable
     envs: EnvBatch | None = None
+    is_on_envs: bool = False
     mode: Mode = "auto"
     metrics: Sequence[keras.metrics.Metric | str] | None = None
     default_rate: float | None = None
     has_default_optimizer: bool = True
     optimized_variables: Sequence[keras.Variable] = ()
+
+    @contextlib.contextmanager
+    def on_envs(self, envs: EnvBatch | None) -> Iterator[None]:
+        """Sets `is_on_envs` and `envs` for the length of a block."""
+        before = self.is_on_envs, self.envs
+        self.is_on_envs, self.envs = True, envs
+        try:
+            yield
+        finally:
+            self.is_on_envs, self.envs = before
 
 
 class LearnerBase(Storable):
@@ -212,6 +224,8 @@ class LearnerBase(Storable):
         checked = checked_batch(net.gate, batch, self.batch_fields)
         if batch.get("state") is not None:
             checked["state"] = np.asarray(inputs.checked_state(batch["state"], net.state_size, checked))
+        if batch.get(BURN_IN_STEPS) is not None:
+            checked[BURN_IN_STEPS] = np.asarray(batch[BURN_IN_STEPS], np.int32)
         return padded_to(checked, *self._shapes.holding(*checked["mask"].shape))
 
     def compile(

@@ -11,7 +11,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks, lists, shapes, trees
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
-from tfrnnpolicy.data.batch import PER_SEQUENCE, SEEN, Arrays, gather
+from tfrnnpolicy.data.batch import BURN_IN_STEPS, PER_SEQUENCE, SEEN, Arrays, gather
 
 # Padding up to this many item slots in one call costs little, whatever the lists are like.
 _HARMLESS_SLOTS = 1 << 20
@@ -51,12 +51,15 @@ def padded_to(batch: Arrays, rows: int, steps: int) -> Arrays:
     return {name: grow(name) for name in batch}
 
 
-def with_previous_action(windows: Arrays) -> Arrays:
-    """The windows with `previous_action`. If they lack it, each first step is given its own action."""
+def with_previous_action(windows: Arrays, default: Tree) -> Arrays:
+    """The windows with `previous_action`. If they lack it, each first step is given the action `default`."""
     if "previous_action" in windows:
         return windows
-    shifted = trees.map_tree(lambda x: np.concatenate([x[:, :1], x[:, :-1]], 1), windows["actions"])
-    return {**windows, "previous_action": shifted}
+
+    def shifted(actions: np.ndarray, first: np.ndarray) -> np.ndarray:
+        return np.concatenate([np.full_like(actions[:, :1], first), actions[:, :-1]], 1)
+
+    return {**windows, "previous_action": trees.map_tree(shifted, windows["actions"], default)}
 
 
 def fields_for_update(windows: Arrays, input_names: list[str]) -> Arrays:
@@ -77,7 +80,8 @@ def split_burn_in(batch: Arrays, burn_in: int | None = None) -> Arrays:
     if burn_in == 0:
         return batch
     rows, steps = batch["mask"].shape
-    counts = batch["loss_mask"].argmax(1)[:, None]
+    batch = dict(batch)
+    counts = batch.pop(BURN_IN_STEPS, batch["loss_mask"].argmax(1))[:, None]
     if burn_in is None and not counts.any():
         return batch
     width = min(shapes.bucket(int(counts.max())), steps) if burn_in is None else burn_in

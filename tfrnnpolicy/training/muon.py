@@ -29,7 +29,8 @@ class Muon(keras.optimizers.Adam):
         if len(variable.shape) != 2 or min(variable.shape) < _LEAST_SIDE:
             super().update_step(gradient, variable, learning_rate)
             return
-        gradient, momentum = tf.cast(gradient, variable.dtype), framework.momentum_of(self, variable)
+        gradient = tf.cast(tf.convert_to_tensor(gradient), variable.dtype)  # an embedding's is sparse
+        momentum = framework.momentum_of(self, variable)
         latest = self.beta_1 * momentum + (1 - self.beta_1) * gradient
         self.assign(momentum, latest)
         direction = _orthogonalized(self.beta_1 * latest + (1 - self.beta_1) * gradient)

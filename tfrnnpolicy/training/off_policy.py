@@ -143,7 +143,8 @@ class OffPolicyLearner(Learner):
     @property
     def cloning_weight(self) -> Tensor:
         """`behavior_weight`, or its default for what the learner is now being trained on."""
-        return float(self.envs is None) if self.behavior_weight is None else self.behavior_weight
+        default = 0.0 if self._internals.is_on_envs else 1.0
+        return default if self.behavior_weight is None else self.behavior_weight
 
     def add_target(self, target: keras.layers.Layer, source: keras.layers.Layer) -> None:
         """Freezes `target`, and has it follow `source`, of the same design, at `target_rate`.

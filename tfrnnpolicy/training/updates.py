@@ -41,8 +41,12 @@ from tfrnnpolicy.training.minibatches import (
     with_previous_action,
 )
 from tfrnnpolicy.training.sources.base import Minibatches, Outcome
+import collections
+from tfrnnpolicy._internal.wording import warn
 
 Work = Callable[[], None]
+# How often a learner's attribute may cause a compilation before the user is told.
+_TOLERATED_CHANGES = 2
 
 
 class Updater:
@@ -63,6 +67,8 @@ class Updater:
         self._internals = internals
         self._layers_fingerprint: Hashable = None
         self._traced_with: Hashable = None
+        self._attributes: dict[str, Hashable] = {}  # the learner's, as of the last compilation
+        self._changes: collections.Counter[str] = collections.Counter()
         self._thread = ThreadPoolExecutor(1, "updates")
 
     def update(self, minibatches: Minibatches, *, in_fit: bool) -> RunningMeans:
@@ -130,7 +136,7 @@ class Updater:
         input_names = self.learner.policy.network.interface.input_names
         if self.learner.reads_previous_action:
             input_names.append("previous_action")
-            windows = with_previous_action(windows)
+            windows = with_previous_action(windows, self.learner.policy.network.gate.padding_action())
         batch = Batch(split_burn_in(fields_for_update(windows, input_names), burn_in))
         return dict(self.learner.prepare_batch(batch, rng))
 
@@ -219,7 +225,7 @@ class Updater:
 
     def _python_values(self) -> Hashable:
         """What a trace may hold as constants: settings that are no numbers, and the learner's attributes."""
-        on_envs = self.learner.envs is not None
+        on_envs = self._internals.is_on_envs, self.learner.envs is not None
         return on_envs, *self.settings.constants().items(), *fingerprints.python_attributes(self.learner)
 
     def _traced_values(self) -> Hashable:
@@ -228,7 +234,20 @@ class Updater:
 
     def _compile_if_stale(self) -> None:
         if self._traced_values() != self._traced_with:
+            self._warn_of_restless_attributes()
             self._compile(self._usable_mode())
+
+    def _warn_of_restless_attributes(self) -> None:
+        before, self._attributes = self._attributes, dict(fingerprints.python_attributes(self.learner))
+        for name in before.keys() & self._attributes.keys():
+            self._changes[name] += before[name] != self._attributes[name]
+            if self._changes[name] == _TOLERATED_CHANGES + 1:
+                self._changes[name] += 1
+                warn(
+                    f"The learner's attribute `{name}` keeps changing, and each change compiles the updates "
+                    f"again, which takes seconds. If the losses do not read it, name it `_{name}`. If they "
+                    f"do, declare it in the class as `{name} = trp.toolkit.Setting.number()`."
+                )
 
     def _compile(self, mode: Mode) -> None:
         self._known_shapes: set[Hashable] = set()

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tfrnnpolicy._internal.wording import counted, warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.env_batch import EnvBatch
-from tfrnnpolicy.evaluation.evaluate import warn_of_absent_keys
+from tfrnnpolicy.evaluation.evaluate import warn_if_absent
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
@@ -32,6 +32,12 @@ _OWN_LOGS = (
     "reward_per_step",
     "steps_per_second",
     "env_steps",
+    "epoch",
+    "eval_return",
+    "explained_variance",
+    "stopped_early",
+    "loss",
+    "entropy",
 )
 
 
@@ -77,9 +83,7 @@ class EnvSource(Source):
             "env_steps", options.env_steps, "transitions, and is needed to train on an env"
         )
         self.info_keys = checks.names("info_keys", options.info_keys or ())
-        for key in self.info_keys:
-            if key in (*_OWN_LOGS, "loss", "entropy"):
-                raise ValueError(f"`info_keys` names {key!r}, which `fit` logs itself. Rename it in the env.")
+        self.check_info_keys(_OWN_LOGS)
         if not cluster.agrees(envs.num_envs, self.budget):
             raise ValueError(
                 f"Workers differ in `num_envs` or `env_steps`: this one has {envs.num_envs} and "
@@ -98,6 +102,7 @@ class EnvSource(Source):
             )
         self.steps = math.ceil(rounds / self.epochs)
         self.steps_taken = 0
+        self._episodes_ended = 0.0
         self.play = PlayRecord(should_improve=False)
         self.sums: dict[str, float] = {}  # over the epoch so far
         self._latest = dict.fromkeys(("episode_return", "episode_length", *self.info_keys), math.nan)
@@ -112,6 +117,23 @@ class EnvSource(Source):
             f"{type(self.learner).__name__}: {self.budget:,} env steps in {counted(self.epochs, 'epoch')}. "
             f"A step of the bar is {step}."
         )
+
+    def check_info_keys(self, logged: Collection[str]) -> None:
+        """Refuses a key of `info` that would replace one of the `logged` metrics, or be replaced by it."""
+        for key in self.info_keys:
+            if key in logged:
+                raise ValueError(f"`info_keys` names {key!r}, which `fit` logs itself. Rename it in the env.")
+
+    def warn_if_no_episode_ended(self) -> None:
+        """Each call resets the envs, so a series of short calls never sees how an episode goes on."""
+        is_later_call = self.learner.env_steps > self.steps_taken
+        if is_later_call and not self._episodes_ended:
+            steps = self.steps_taken // (self.envs.num_envs * self.cluster.workers)
+            warn(
+                f"No episode ended in this call to `fit`, which took {steps:,} steps in each env. Each call "
+                "resets the envs, so later steps are never seen. Make one longer call, with a callback for "
+                "what is done between calls, or lower `num_envs`."
+            )
 
     def open_collector(self, rng: np.random.Generator) -> None:
         """Resets the envs. `rng` seeds them, and then shuffles or samples the updates' sequences."""
@@ -166,15 +188,17 @@ class EnvSource(Source):
         }
 
     def end_epoch(self) -> None:
-        if self.sums.get("episodes"):
-            warn_of_absent_keys(
-                {key: [math.nan] for key in self.info_keys if not self.sums.get(f"{key} count")}
-            )
+        episodes = self.sums.get("episodes", 0.0)
+        self._episodes_ended += episodes
+        for key in self.info_keys:
+            warn_if_absent(key, self.sums.get(f"{key} count", 0.0), episodes)
         self.sums = {}
         self.step = 0
 
     def identity(self) -> dict[str, str]:
-        return {} if self.envs.env_id is None else {"env": self.envs.env_id}
+        if self.envs.env_id is not None:
+            return {"env": self.envs.env_id}
+        return {} if self.envs.env_class is None else {"env class": self.envs.env_class}
 
     def get_state(self) -> State:
         own = {"done": self.steps_taken, "sums": dict(self.sums), "latest": dict(self._latest)}

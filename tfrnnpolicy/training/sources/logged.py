@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +23,7 @@ from tfrnnpolicy.policy.adapting import all_steps, checked_store
 from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
 from tfrnnpolicy.training.minibatches import BatchSizes, shuffled_rows
 from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Minibatches, Source, State
+from tfrnnpolicy.data.batch import BURN_IN_STEPS
 
 Logged: TypeAlias = Episodes | tf.data.Dataset
 
@@ -118,6 +119,12 @@ def log_source(learner: LearnerBase, data: Logged, sizes: BatchSizes, what: str)
     if not isinstance(data, tf.data.Dataset):
         raise TypeError(f"{what}: expected Episodes or a tf.data.Dataset of batches, got {data!r:.80}.")
     return DatasetSource(learner, data, sizes)
+
+
+def user_minibatches(learner: LearnerBase, batch: Mapping[str, Any]) -> Minibatches:
+    """One update on a user's batch. Gradients pass through all its steps, unless it names a burn-in."""
+    windows = learner.check_batch(batch)
+    return Minibatches(windows, burn_in=None if BURN_IN_STEPS in windows else 0)
 
 
 class EpisodeSource(LogSource):
@@ -247,4 +254,4 @@ class DatasetSource(LogSource):
         return self._checked(itertools.islice(self._stream, max((self.steps or 0) - self.step, 0)))
 
     def _checked(self, batches: Iterable[Any]) -> Iterator[Minibatches]:
-        return (Minibatches(self.learner.check_batch(batch)) for batch in batches)
+        return (user_minibatches(self.learner, batch) for batch in batches)
