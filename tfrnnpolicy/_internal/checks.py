@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import importlib
 import importlib.util
 import math
 import numbers
+import os
 import random
 import sys
+import threading
 from collections.abc import Collection
 from types import ModuleType
 from typing import Any

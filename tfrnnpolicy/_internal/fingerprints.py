@@ -11,6 +11,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import zlib
 from collections.abc import Hashable, Iterable
 
@@ -19,7 +20,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import framework
-import json
 
 # Entries of a layer's config that do not change what its weights mean.
 _INCIDENTAL_OPTIONS = ("name", "seed", "trainable")
@@ -100,7 +100,11 @@ def _is_plain(value: object) -> bool:
     """Whether a config's entry holds only numbers and text, and no layer, whose name would be incidental."""
     if isinstance(value, dict):
         return "class_name" not in value and all(map(_is_plain, value.items()))
-    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, int | float | str | None)
+    return (
+        all(map(_is_plain, value))
+        if isinstance(value, list | tuple)
+        else isinstance(value, int | float | str | None)
+    )
 
 
 def _class_and_methods(kind: type) -> list[Hashable]:

@@ -31,6 +31,7 @@ _LOAD_FLAGS = {
     "choices": "--choices PART=A,B",
     "reward": "--reward MODULE:FUNCTION",
     "missing": "--missing POLICY",
+    "missing_values": "--missing-values A,B",
     "time_format": "--time-format FORMAT",
     "time_limit": "--time-limit N",
     "header": "--header A,B",

@@ -9,9 +9,8 @@ import numpy as np
 
 from tfrnnpolicy._internal import lists, trees
 from tfrnnpolicy._internal.trees import Padded, Tree
-from tfrnnpolicy.data.batch import Arrays
+from tfrnnpolicy.data.batch import BURN_IN_STEPS, Arrays
 from tfrnnpolicy.data.windows import Windows
-from tfrnnpolicy.data.batch import BURN_IN_STEPS
 
 
 def make_dataset(windows: Windows, batch_size: int, shuffle: bool, seed: int | None) -> Any:

@@ -1,8 +1,8 @@
 """Batches of envs, and small tasks that need memory, which are registered under `tfrnnpolicy/` on import."""
 
-from tfrnnpolicy.envs.dead_ends import UnmaskDeadEnds
 import gymnasium as gym
 
+from tfrnnpolicy.envs.dead_ends import UnmaskDeadEnds
 from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep
 from tfrnnpolicy.envs.opening import open_envs
 from tfrnnpolicy.envs.pettingzoo.state import WithState

@@ -24,8 +24,6 @@ _USERS: weakref.WeakValueDictionary[int, BuiltInBatch] = weakref.WeakValueDictio
 class BuiltInBatch(EnvBatch):
     """A batch whose timesteps are already in our dtypes, and share no memory with the envs."""
 
-    env_class: str | None = None
-
     def __init__(self, num_envs: int, observation_space: gym.Space[Any], action_space: gym.Space[Any]):
         self.num_envs = num_envs
         self.observation_space = observation_space

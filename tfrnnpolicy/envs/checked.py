@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tfrnnpolicy.envs.global_random import GlobalRandomWatch
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.built_in import BuiltInBatch
 from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep, name_of_row
+from tfrnnpolicy.envs.global_random import GlobalRandomWatch
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface

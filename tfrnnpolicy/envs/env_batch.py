@@ -58,6 +58,7 @@ class EnvBatch(abc.ABC):
         can_idle: Whether a `Timestep.mask` is ever false.
         can_wait: Whether it is ever false in the middle of an episode, as while another agent has its turn.
         env_id: The Gymnasium id, if known.
+        env_class: The name of the envs' class, if known. Without an id, it tells checkpoints apart.
         time_limit: The most steps in an episode, if known.
         reward_threshold: The return at which the task counts as solved, if the env declares one.
         mask_source: Where the envs put their action masks, once they have been reset; or None.
@@ -74,6 +75,7 @@ class EnvBatch(abc.ABC):
     can_idle: bool = True
     can_wait: bool = False
     env_id: str | None = None
+    env_class: str | None = None
     time_limit: int | None = None
     reward_threshold: float | None = None
     mask_source: str | None = None

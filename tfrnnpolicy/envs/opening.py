@@ -142,7 +142,9 @@ def _makers(env: Any, num_envs: int | None, default: int) -> list[_Maker]:
         return list(env)
     remedy = ""
     if hasattr(env, "env_method"):
-        remedy = " In place of a Stable-Baselines3 `VecEnv`, pass the list of functions that it was made from."
+        remedy = (
+            " In place of a Stable-Baselines3 `VecEnv`, pass the list of functions that it was made from."
+        )
     raise TypeError(
         "`env`: expected a Gymnasium id, a function that makes an env, a list of those, an env or a vector "
         f"env, got {env!r:.80}.{remedy}"

@@ -5,10 +5,10 @@ Plain envs, PettingZoo games, worker processes and matches against an opponent a
 
 from __future__ import annotations
 
-import contextlib
-import re
 import abc
+import contextlib
 import enum
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 

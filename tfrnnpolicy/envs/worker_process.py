@@ -93,7 +93,7 @@ def serve(pipe: Connection, inherited: MakeEnvs | None) -> NoReturn:
             "export in the format 'onnx' or 'litert'."
         )
     shown: list[tuple[str, str, int]] = []
-    warnings.showwarning = lambda message, _, file, line, *__, **___: shown.append((str(message), file, line))  # type: ignore[assignment]
+    warnings.showwarning = lambda message, _, file, line, *__, **___: shown.append((str(message), file, line))
     server, method = _Server(inherited), ""
     with contextlib.suppress(EOFError, ConnectionError):
         with _dying_with_parent():

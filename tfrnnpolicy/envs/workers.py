@@ -226,7 +226,7 @@ class _Worker:
 
 
 def _registered_specs() -> dict[str, bytes]:
-    """Gymnasium's registry, pickled by id. A worker that is not forked lacks the ids registered at run time."""
+    """Gymnasium's registry, pickled by id. A spawned worker lacks the ids registered at run time."""
     specs = {}
     for name, spec in gym.registry.items():
         with contextlib.suppress(TypeError, pickle.PicklingError):  # Such an id stays unknown there.

@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrnnpolicy._internal import checks, files, lists, trees
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.opening import EnvLike, opened
@@ -25,7 +26,7 @@ from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.spaces.spec import MASK_KEY
-from tfrnnpolicy._internal.wording import warn
+from tfrnnpolicy.spaces.interface import Interface
 
 _MAX_ENVS = 20
 _RECORDED = ("observations", "actions", "rewards", "terminated", "truncated", "action_mask")
@@ -159,13 +160,18 @@ def record(
     num_envs: int | None = None,
     workers: int | None = None,
     max_episode_steps: int = 1_000_000,
+    all_keys: bool = False,
 ) -> Episodes:
     """Plays as `evaluate` does, and returns the episodes with their masks and final observations.
 
     In a game, an agent's episode that ends before its first action has no step to record, and does not count.
+
+    Args:
+        all_keys: Whether to keep the keys of the observation that the policy ignores, which a teacher or a
+            critic may need. The other arguments are those of `evaluate`.
     """
     records, endings = [], []
-    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, needs_steps=True) as play:
+    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, needs_steps=True, all_keys=all_keys) as play:
         envs = play.collector.envs
         rows = np.arange(envs.num_envs)
         for step, counted in play.steps(max_episode_steps):
@@ -297,6 +303,18 @@ class _Play:
             self._counts[row] = True
 
 
+class _AllKeysCollector(Collector):
+    """Also reads the keys that the policy ignores, as far as any policy could read them."""
+
+    def _env_interface(self) -> Interface:
+        interface = super()._env_interface()
+        for key in interface.ignore_keys:
+            others = tuple(other for other in interface.ignore_keys if other != key)
+            with contextlib.suppress(TypeError, ValueError):  # such as Text, or an unused mask
+                interface = dataclasses.replace(interface, ignore_keys=others)
+        return interface
+
+
 @contextlib.contextmanager
 def _playing(
     policy: Policy | files.PathLike,
@@ -309,13 +327,15 @@ def _playing(
     info_keys: Sequence[str] = (),
     *,
     needs_steps: bool = False,
+    all_keys: bool = False,
 ) -> Iterator[_Play]:
     episodes = checks.whole("episodes", episodes, "episodes")
     default = min(episodes, _MAX_ENVS)
     if workers and num_envs is None and not isinstance(env, list | tuple):
         workers = min(checks.whole("workers", workers, "processes", 0), default)  # any more would be idle
     with opened(env, num_envs, default, workers=workers) as batch:
-        collector = Collector(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys)
+        kind = _AllKeysCollector if all_keys else Collector
+        collector = kind(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys)
         yield _Play(collector, episodes, needs_steps=needs_steps)
 
 

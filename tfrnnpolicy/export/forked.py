@@ -1,4 +1,4 @@
-"""Running TensorFlow in a forked process, where its threads are gone and a call may wait for them for ever."""
+"""Running TensorFlow in a forked process, where a call may wait for ever for threads that are gone."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _within_patience(function: Callable[[Argument], Result], argument: Argument)
 
 
 def _note_fork() -> None:
-    global _has_lost_threads  # noqa: PLW0603
+    global _has_lost_threads
     _has_lost_threads = "tensorflow" in sys.modules
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import tempfile
 from collections.abc import Sequence
@@ -13,7 +14,6 @@ import tensorflow as tf
 from tfrnnpolicy.export import formats, readers, saved_model
 from tfrnnpolicy.export.graph import GraphDef
 from tfrnnpolicy.export.signature import Signature
-import copy
 
 # How weights can be stored. Inputs, outputs and the state stay float32.
 QUANTIZATIONS = ("float16", "int8")
@@ -64,7 +64,12 @@ def _with_float16_weights(model: bytes) -> bytes:
     dequantize.version = 3  # the first that reads float16
     parsed.operatorCodes.append(dequantize)
     for graph in parsed.subgraphs:
-        read = {index for op in graph.operators if codes[op.opcodeIndex] in takes_weights for index in op.inputs[:2]}
+        read = {
+            index
+            for op in graph.operators
+            if codes[op.opcodeIndex] in takes_weights
+            for index in op.inputs[:2]
+        }
         for index in sorted(read):
             tensor = graph.tensors[index]
             data = parsed.buffers[tensor.buffer].data
@@ -81,7 +86,9 @@ def _with_float16_weights(model: bytes) -> bytes:
             graph.operators.insert(0, widen)
     used = {tensor.buffer for graph in parsed.subgraphs for tensor in graph.tensors}
     used |= {entry.buffer for entry in parsed.metadata or ()}
-    parsed.buffers = [one if number in used else schema.BufferT() for number, one in enumerate(parsed.buffers)]
+    parsed.buffers = [
+        one if number in used else schema.BufferT() for number, one in enumerate(parsed.buffers)
+    ]
     builder = flatbuffers.Builder()
     builder.Finish(parsed.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())

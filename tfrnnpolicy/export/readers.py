@@ -33,7 +33,9 @@ def read_onnx(model: bytes, signature: Signature, default_threads: bool) -> Call
 
 
 def read_litert(model: bytes, signature: Signature, default_threads: bool) -> Call:
-    interpreter = litert_runtime().Interpreter(model_content=model, num_threads=None if default_threads else 1)
+    interpreter = litert_runtime().Interpreter(
+        model_content=model, num_threads=None if default_threads else 1
+    )
     # The signature's own runner resizes and reallocates on every call, which costs more than a step.
     runner = interpreter.get_signature_runner(signature.name)
     inputs = [runner.get_input_details()[port.name]["index"] for port in signature.inputs.ports]

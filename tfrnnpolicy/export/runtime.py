@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,10 @@ import numpy as np
 
 from tfrnnpolicy._internal import files
 from tfrnnpolicy.export import description as descriptions
+from tfrnnpolicy.export.forked import watched
 from tfrnnpolicy.export.formats import FORMATS, MODEL_FILES
 from tfrnnpolicy.export.signature import COMPACT, GREEDY, SAMPLE, Call, Signature, signature
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.export.forked import watched
 
 
 class Runner:

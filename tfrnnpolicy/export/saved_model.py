@@ -36,7 +36,9 @@ def read(model: bytes, signature: Signature, default_threads: bool) -> Call:
         tf.graph_util.import_graph_def(
             framework.saved_model_message().FromString(model).meta_graphs[0].graph_def, name=""
         )
-    config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=0 if default_threads else -1, device_count={"GPU": 0})
+    config = tf.compat.v1.ConfigProto(
+        inter_op_parallelism_threads=0 if default_threads else -1, device_count={"GPU": 0}
+    )
     feeds = [f"{port.node}:0" for port in signature.inputs.ports]
     fetches = [f"{output_node(signature, port)}:0" for port in signature.outputs.ports]
     call = framework.session_call(tf.compat.v1.Session(graph=graph, config=config), feeds, fetches)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tfrnnpolicy.spaces.spec import holds_mask
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy.envs.raw import Description, Ended, Extras, RawEnvs, RawStep, Turn
 from tfrnnpolicy.games.opponents import Opponent, Turns
+from tfrnnpolicy.spaces.spec import holds_mask
 
 # In the last `info` of the learner's episodes: 1 for a win, 0 for a draw and -1 for a loss.
 OUTCOME_KEY = "match_outcome"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from gymnasium.vector import VectorEnv
 import contextlib
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
+
+from gymnasium.vector import VectorEnv
 
 from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.envs.env_batch import EnvBatch
@@ -74,9 +75,7 @@ class Versus(EnvFactory):
     def open(
         self, num_envs: int | None, default: int, workers: int | None, worker_timeout: float = WORKER_TIMEOUT
     ) -> EnvBatch:
-        not_a_game = (
-            f"An opponent needs a PettingZoo env, or a function that makes one, and `env` is {self.env!r:.80}."
-        )
+        not_a_game = f"An opponent needs a PettingZoo env or a function that makes one, got {self.env!r:.80}."
         if isinstance(self.env, EnvBatch | VectorEnv) and not isinstance(self.env, RawBatch):
             raise ValueError(not_a_game)
         games, owned = open_raw(self.env, num_envs, default, workers, worker_timeout)

@@ -13,7 +13,7 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.wording import errors_in
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.data.store import Store, join, offsets_of
-from tfrnnpolicy.logs import convert, ends, inference, validation
+from tfrnnpolicy.logs import convert, ends, inference, sensors, validation
 from tfrnnpolicy.logs.columns import Column, Where, count_rows, take_rows
 from tfrnnpolicy.logs.joining import settle_names
 from tfrnnpolicy.logs.load_options import LoadOptions
@@ -42,9 +42,9 @@ def build_store(logs: Sequence[Log], options: LoadOptions, source: str = "") -> 
         kept = {leaf.name for spec in specs for leaf in leaves(spec)}
         names = checked_names({name: part for name, part in names.items() if name in kept}, *specs)
     stores = []
-    for log in logs:
+    for log, decided in zip(logs, ends.decide_ends(logs, options.time_limit)):
         with errors_in(log.source):
-            stores.append(_store(log, observation_space, action_space, names, options))
+            stores.append(_store(log, decided, observation_space, action_space, names, options))
     return join(stores, [log.source for log in logs], names), _merged_notes(logs) + notes
 
 
@@ -94,10 +94,10 @@ def _spaces(logs: Sequence[Log], options: LoadOptions, names: Names, notes: list
     return observation_space, action_space
 
 
-def _store(log: Log, observation_space: Any, action_space: Any, names: Names, options: LoadOptions) -> Store:
+def _store(log: Log, decided: ends.Ends, observation_space: Any, action_space: Any, names: Names, options: LoadOptions) -> Store:
     mask_shapes = _mask_shapes(log, action_spec(action_space))
     observation, action = observation_spec(observation_space), action_spec(action_space, mask_shapes)
-    terminated, truncated, known_finals = ends.decide_ends(log, options.time_limit)
+    terminated, truncated, known_finals = decided
     last = np.flatnonzero(terminated | truncated)
     where = log.where or (lambda row: f"episode {np.searchsorted(last, row)}, row {row}")
     if isinstance(log.observations, Mapping) and isinstance(observation, Group):
@@ -123,6 +123,8 @@ def _store(log: Log, observation_space: Any, action_space: Any, names: Names, op
             "Give them as `action_mask`, or take the key out of the space."
         )
     validation.check_steps(observation, action, steps, where, from_table=log.from_table)
+    if log.from_table:
+        log.notes.extend(sensors.fault_notes(observation, steps["observations"], names, last, where))
 
     final_steps = last[:0] if known_finals is None else known_finals.steps
     finals = _finals(

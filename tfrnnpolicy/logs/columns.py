@@ -145,6 +145,12 @@ def marked(count: int, rows: Any) -> np.ndarray:
     return flags
 
 
+def runs_of(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row and the length of each unbroken run of true in `flags`, `[N]`."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    return edges[::2], edges[1::2] - edges[::2]
+
+
 def as_flags(name: str, column: Column, where: Where) -> np.ndarray:
     """A column of true and false, or of 1 and 0, `[N]` or `[N, 1]`, as booleans `[N]`."""
     array = np.asarray(column)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfrnnpolicy._internal.wording import counted
+from tfrnnpolicy._internal.wording import counted, errors_in
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.logs.columns import Column, Where, as_flags, count_rows, equal_rows, marked, take_rows
 from tfrnnpolicy.logs.log import EndMarks, Finals, Log
@@ -22,6 +22,7 @@ from tfrnnpolicy.logs.roles import Roles, used
 from tfrnnpolicy.logs.row_keys import RowKeys
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table
+from collections.abc import Sequence
 
 _ROWS_AT_ONCE = 1024
 # In a log that was written at a fixed rate, a step this many intervals long has lost a row.
@@ -43,6 +44,7 @@ class Evidence(NamedTuple):
     last_steps: bool
     ids: bool
     is_timed: bool
+    one_flag: bool
 
 
 def mark_rows(
@@ -56,6 +58,7 @@ def mark_rows(
 
     # Where a column or the layout marks every end, a flag elsewhere ends nothing.
     explicit_ends = flags.get("episode_end", flags.get("is_last"))
+    has_one_flag = explicit_ends is None and terminated is not None and truncated is None
     if table.ends is not None:
         explicit_ends = np.append(changes_trajectory, True) | (
             False if explicit_ends is None else explicit_ends
@@ -90,7 +93,7 @@ def mark_rows(
         may_guess = not keys.has_ids and keys.steps is None
         pauses = _gaps_in_time(np.diff(keys.times[order.rows]), inside, max_gap, may_guess, where, notes)
         rows = dataclasses.replace(rows, gaps=rows.gaps | np.append(pauses, False))
-    rows = _with_final_rows(table, roles, keys, rows)
+    rows = _with_final_rows(table, roles, keys, rows, notes)
     if keys.has_ids:
         rows = _without_rows_after_ends(table, rows, notes)
 
@@ -98,7 +101,7 @@ def mark_rows(
         keys.has_ids or order.counter_restarts or explicit_ends is not None or "episode_start" in flags
     )
     evidence = Evidence(
-        terminated is not None, truncated is not None, has_last_steps, keys.has_ids, order.is_timed
+        terminated is not None, truncated is not None, has_last_steps, keys.has_ids, order.is_timed, has_one_flag
     )
     return rows, evidence
 
@@ -115,6 +118,7 @@ def marks_of(rows: Rows, evidence: Evidence) -> EndMarks:
         rows.last_steps if evidence.last_steps else None,
         gaps,
         evidence.ids,
+        evidence.one_flag,
     )
 
 
@@ -203,7 +207,7 @@ def _gaps_in_time(
     return found & (limit is not None)
 
 
-def _with_final_rows(table: Table, roles: Roles, keys: RowKeys, rows: Rows) -> Rows:
+def _with_final_rows(table: Table, roles: Roles, keys: RowKeys, rows: Rows, notes: list[str]) -> Rows:
     """Takes an episode's last row as its final observation, if that row holds no step."""
     only_observed = keys.lacks_action[rows.order]
     if only_observed.any():
@@ -218,10 +222,38 @@ def _with_final_rows(table: Table, roles: Roles, keys: RowKeys, rows: Rows) -> R
     rows = dataclasses.replace(rows, terminated=terminated, truncated=truncated)
     only_observed &= rows.is_last
     if "is_last" in keys.flags and "next_observation" not in roles:
-        only_observed |= keys.flags["is_last"][rows.order]
+        is_last = keys.flags["is_last"][rows.order]
+        if not _last_rows_are_steps(table, roles, rows.order, is_last & ~keys.lacks_action[rows.order], notes):
+            only_observed |= is_last
     if only_observed.all():
         raise ValueError("No row holds a step: each has only a final observation.")
+    if alone := int((only_observed & np.append(True, rows.is_last[:-1])).sum()):
+        notes.append(f"Dropped {counted(alone, 'episode')} of one row, which holds only a final observation.")
     return rows.with_finals(only_observed)
+
+
+def _last_rows_are_steps(
+    table: Table, roles: Roles, order: np.ndarray, is_last: np.ndarray, notes: list[str]
+) -> bool:
+    """RLDS says that an `is_last` row has no action and no reward. Many writers put the last step there."""
+    is_paid = np.zeros(len(order), bool)
+    for name in used(roles.get("reward")):
+        known = np.flatnonzero(~table.blank(name)[order])
+        rewards = np.asarray(table.column(name, order[known])) if len(known) else np.zeros(0)
+        if rewards.dtype.kind in "biuf" and rewards.size:
+            is_paid[known] |= np.nan_to_num(rewards).reshape(len(known), -1).any(1)
+    paid_last = int((is_paid & is_last).sum())
+    if not paid_last:
+        return False
+    name = roles["is_last"]
+    if not (is_paid & ~is_last).any():
+        notes.append(f"Took the rows of {name!r} as steps, and not as final observations: they hold every reward.")
+        return True
+    notes.append(
+        f"Took the rows of {name!r} as final observations, as RLDS defines them, and dropped the "
+        f"{counted(paid_last, 'reward')} in them. If they are steps, pass `columns={{'episode_end': {name!r}}}`."
+    )
+    return False
 
 
 def _without_rows_after_ends(table: Table, rows: Rows, notes: list[str]) -> Rows:
@@ -250,20 +282,42 @@ class Ends(NamedTuple):
     finals: Finals | None
 
 
-def decide_ends(log: Log, time_limit: int | None) -> Ends:
-    """Ends episodes where the log marks it, where its next observations jump, and at the time limit."""
-    count = count_rows({"rewards": log.rewards})
-    if log.is_timed:
-        time_limit = None  # A process runs on past its limit, so `cut_process` cuts it later.
+def decide_ends(logs: Sequence[Log], time_limit: int | None) -> list[Ends]:
+    """Ends episodes where a log marks it, where its next observations jump, and at the time limit.
+
+    The logs are the files of one load, and a time limit that nobody stated is guessed from all of them.
+    """
+    # A process runs on past its limit, so `cut_process` cuts it later.
+    limits = [None if log.is_timed else time_limit for log in logs]
+    marks, lengths = [], []
+    for log, limit in zip(logs, limits):
+        with errors_in(log.source):
+            marks.append(_checked_marks(log, limit))
+        lengths.append(np.diff(np.flatnonzero(_is_last(marks[-1], _count(log), limit)), prepend=-1))
+    likely_limit = _shared_longest(np.concatenate(lengths))
+    decided = []
+    for log, own_marks, limit in zip(logs, marks, limits):
+        with errors_in(log.source):
+            terminated, truncated = _labelled(log, own_marks, limit, likely_limit)
+            finals = _finals(log, np.flatnonzero(terminated | truncated))
+        if limit == 1 and finals is None and truncated.any():
+            log.notes.append("Took each step as terminal, since `time_limit` is 1 and nothing follows a step.")
+            terminated, truncated = np.ones_like(terminated), np.zeros_like(truncated)
+        decided.append(Ends(terminated, truncated, finals))
+    return decided
+
+
+def _count(log: Log) -> int:
+    return count_rows({"rewards": log.rewards})
+
+
+def _checked_marks(log: Log, time_limit: int | None) -> EndMarks:
     terminated, truncated = (
         None if column is None else as_flags(name, column, log.locate)
         for name, column in (("terminated", log.marks.terminated), ("truncated", log.marks.truncated))
     )
     marks = dataclasses.replace(log.marks, terminated=terminated, truncated=truncated)
-    if log.next_observations is not None:
-        marks = _with_jumps(log, marks, count, time_limit)
-    terminated, truncated = _labelled(marks, count, time_limit, log.locate, log.notes)
-    return Ends(terminated, truncated, _finals(log, np.flatnonzero(terminated | truncated)))
+    return marks if log.next_observations is None else _with_jumps(log, marks, _count(log), time_limit)
 
 
 def cut_process(store: Store, time_limit: int) -> Store:
@@ -283,9 +337,10 @@ def _is_last(marks: EndMarks, count: int, time_limit: int | None) -> np.ndarray:
 
 
 def _labelled(
-    marks: EndMarks, count: int, time_limit: int | None, where: Where, notes: list[str]
+    log: Log, marks: EndMarks, time_limit: int | None, likely_limit: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """New arrays `terminated` and `truncated`, `[count]`, of which each last step has one or both."""
+    """New arrays `terminated` and `truncated`, `[N]`, of which each last step has one or both."""
+    count, where, notes = _count(log), log.locate, log.notes
     terminated, truncated = (_or_false(flag, count).copy() for flag in (marks.terminated, marks.truncated))
     last = np.flatnonzero(_is_last(marks, count, time_limit))
     lengths = np.diff(last, prepend=-1)
@@ -299,11 +354,11 @@ def _labelled(
     at_limit = lengths == (time_limit or 0)
     if marks.gaps is not None:
         truncated |= marks.gaps & ~terminated
-    has_terminated, has_truncated = marks.terminated is not None, marks.truncated is not None
+    has_terminated, has_truncated = marks.terminated is not None, marks.truncated is not None and not marks.has_one_flag
     if not (has_terminated or has_truncated) and marks.last_steps is not None:
         # Ends without a reason.
         if not time_limit:
-            at_limit = _shared_longest(lengths)
+            at_limit = lengths == likely_limit
         terminated[last] = marks.last_steps[last] & ~at_limit & ~truncated[last]
         limited = f" and {at_limit.sum():,} of {lengths.max()} steps as truncated" if at_limit.any() else ""
         advice = "" if time_limit else " Pass `time_limit=` to state the env's limit."
@@ -318,7 +373,7 @@ def _labelled(
         terminated[last[at_limit]] = False
         if relabelled:
             notes.append(f"Took {counted(relabelled, 'episode')} of {time_limit} steps as truncated.")
-    elif not has_truncated and (suspects := int((_shared_longest(lengths) & terminated[last]).sum())):
+    elif not has_truncated and (suspects := int(((lengths == likely_limit) & terminated[last]).sum())):
         notes.append(
             f"The log has one flag for all ends, read as terminated. If the {suspects:,} episodes of "
             f"{lengths.max()} steps hit a time limit, pass `time_limit={lengths.max()}`."
@@ -387,10 +442,9 @@ def _are_next_starts(finals: Column, observations: Column, last: np.ndarray) -> 
     return bool((starts != np.rint(starts)).any()) and len(np.unique(starts, axis=0)) == len(starts)
 
 
-def _shared_longest(lengths: np.ndarray) -> np.ndarray:
-    """Several episodes of the same, greatest length are the sign of a time limit."""
-    longest = lengths == lengths.max()
-    return longest & (longest.sum() > 1)
+def _shared_longest(lengths: np.ndarray) -> int:
+    """The greatest length, if several episodes have it, which is the sign of a time limit; else 0."""
+    return int(lengths.max()) if (lengths == lengths.max()).sum() > 1 else 0
 
 
 def _steps_at_limit(last: np.ndarray, time_limit: int) -> np.ndarray:

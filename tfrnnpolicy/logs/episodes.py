@@ -59,6 +59,7 @@ class Episodes:
         choices: Mapping[str, Sequence[Choice]] | None = None,
         reward: RewardFunction | None = None,
         missing: str = "error",
+        missing_values: Sequence[str | float] = (),
         max_gap: float | datetime.timedelta | None = None,
         time_format: str | None = None,
         header: Sequence[str] | None = None,
@@ -82,6 +83,7 @@ class Episodes:
                 observation.
             missing: What an empty cell or NaN gets: an "error"; the "previous" value in its episode; or its
                 row is left out and the episode cut there, with "drop".
+            missing_values: Codes that also stand for no value, such as `[-9999, "I/O Timeout"]`.
             max_gap: Episodes are cut where more time than this passes, in seconds or the column's own units.
                 By default a log with a fixed rate and no episode ids is cut wherever it lacks a row.
             time_format: As in `datetime.strptime`, for times that are not ISO 8601.
@@ -102,6 +104,7 @@ class Episodes:
             choices=choices,
             reward=reward,
             missing=missing,
+            missing_values=missing_values,
             max_gap=max_gap,
             time_format=time_format,
             header=header,
@@ -304,8 +307,8 @@ class Episodes:
         A batch is a dict of `[B, T, ...]` tensors, where T is `burn_in + sequence_length + lookahead`:
         `observations`, `actions`, `rewards`, `terminated`, `truncated`, `is_first`, `previous_action`,
         `previous_reward`, `action_mask` if the log has masks, `mask` (real slots), `loss_mask` (those to
-        learn from), and `seq_lens`, `[B]`. With `burn_in`, `burn_in_steps`, `[B]`, counts the first steps that
-        only warm up the memory.
+        learn from), and `seq_lens`, `[B]`. With `burn_in`, `burn_in_steps`, `[B]`, counts the first steps
+        that only warm up the memory.
 
         Args:
             sequence_length: As in `plan`, like `batch_size` and `burn_in`.

@@ -14,13 +14,15 @@ from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, Finals, Log
 from tfrnnpolicy.logs.order import sort_rows
 from tfrnnpolicy.logs.rewards import computed_rewards
-from tfrnnpolicy.logs.roles import FLAGS, USUAL_NAMES, Roles, Selection, assign_roles, is_usual, used
+from tfrnnpolicy.logs.roles import FLAGS, USUAL_NAMES, Roles, Selection, assign_roles, is_usual, pivot_advice, used
 from tfrnnpolicy.logs.row_keys import read_keys
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.values import Values
 from tfrnnpolicy.spaces.names import Names
+from gymnasium import spaces
 
+_IMAGE_RANK = 3
 _ROLES_THAT_SHOW_ENDS = {*FLAGS, "episode", "step", "time", "next_observation"}
 
 
@@ -39,7 +41,7 @@ def log_from_table(table: Table, options: LoadOptions) -> Log:
     table.keep_as_text(text_columns)
     rows, evidence, start_time = _ordered_rows(table, roles, count, options, notes)
 
-    values = Values(table, count, options.missing, notes)
+    values = Values(table, count, options, notes)
     needed = used([roles.get(role) for role in ("observation", "action", "reward", "action_mask")])
     rows = values.complete_rows(rows, list(needed))
     rows, rewards = _rewards(values, rows, roles, options)
@@ -76,6 +78,10 @@ def _roles_and_count(table: Table, options: LoadOptions) -> tuple[Roles, int]:
     columns = {**table.layout, **options.columns, **({} if options.reward is None else {"reward": None})}
     roles = assign_roles(table.names, columns)
     _check_roles(roles, table, columns)
+    for role in {"observation", "next_observation"} & roles.keys():
+        is_listed = isinstance(columns.get(role), list | tuple | Mapping)
+        if not is_listed and not isinstance(options.observation_space, spaces.Box):
+            roles[role] = _with_images_apart(roles[role], table)
     count = table.count(next(used(roles["action"])))
     if not count:
         raise ValueError("The file has the columns of a log and no rows: expected at least one step.")
@@ -86,6 +92,19 @@ def _roles_and_count(table: Table, options: LoadOptions) -> tuple[Roles, int]:
             "pass `time_limit=`, or pass `columns={'episode': None}` if it is one episode."
         )
     return roles, count
+
+
+def _with_images_apart(selection: Selection, table: Table) -> Selection:
+    """Numbered columns make one vector, but `camera_0` and `camera_1` are two keys."""
+    if isinstance(selection, list) and all(table.rank(name) >= _IMAGE_RANK for name in selection):
+        return {re.split(r"[./]", name)[-1].removeprefix("next_"): name for name in selection}
+    if not isinstance(selection, dict):
+        return selection
+    parts = {}
+    for key, part in selection.items():
+        apart = _with_images_apart(part, table)
+        parts |= apart if isinstance(part, list) and isinstance(apart, dict) else {key: apart}
+    return parts
 
 
 def _ordered_rows(
@@ -108,6 +127,12 @@ def _rewards(values: Values, rows: Rows, roles: Roles, options: LoadOptions) -> 
     if options.reward is not None:
         return computed_rewards(values, rows, options.reward)
     if "reward" in roles:
+        for name in used(roles["reward"]):
+            if extra := int(values.table.has_final(name, rows.order).sum()):
+                values.notes.append(
+                    f"In {counted(extra, 'episode')}, {name!r} has one more row than the actions. Dropped the "
+                    "last; if the first is the one that follows no action, remove that one yourself."
+                )
         return rows, values.select(roles["reward"], rows.order)
     values.notes.append("The log has no rewards, so all are 0.")
     return rows, np.zeros(len(rows), np.float32)
@@ -172,6 +197,7 @@ def _check_roles(roles: Roles, table: Table, columns: Mapping[str, Selection]) -
     has = f"It has {list(table.names)!s:.400}."
     if not {"observation", "action"} & roles.keys():
         raise ValueError(
+            pivot_advice(table.names) or
             f"The log's layout is unknown: no column is named like an observation or an action. {has} Map "
             "them, as in `columns={'observation': ['x', 'y'], 'action': 'u', 'reward': 'r', "
             "'episode': 'run'}`."

@@ -18,6 +18,8 @@ from tfrnnpolicy.spaces.spec import MASK_KEY, MAX_DEPTH
 
 # Whole numbers that span more values than this are taken for quantities, not for categories.
 MAX_CATEGORIES = 4096
+# The span of whole actions, and the count of their changes, from which they may be settings.
+_LEAST_SETTINGS, _LEAST_MOVES = 20, 30
 
 _DECIMAL = re.compile(r"-?\d+\.\d+")
 _ARRAYS = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
@@ -79,7 +81,9 @@ def infer_action_space(
 
     def leaf(arrays: list[np.ndarray], in_list: bool) -> spaces.Space[Any]:
         low, high = _range(arrays)
-        if not _are_choices(arrays, low, high, max(mask_width or 0, MAX_CATEGORIES)):
+        if not _are_choices(arrays, low, high, max(mask_width or 0, MAX_CATEGORIES)) or (
+            not mask_width and _are_settings(arrays, low, high)
+        ):
             return _box(np.atleast_1d(low), np.atleast_1d(high))
         start = (np.minimum(low, 0) if zero_based else low).astype(np.int64)
         count = np.maximum(high.astype(np.int64) - start + 1, 2)
@@ -209,6 +213,21 @@ def _are_choices(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray, mo
         return True
     values = np.unique(np.concatenate([np.unique(array) for array in arrays]))
     return len(values) > 1 and bool((np.diff(values) == 1).all())
+
+
+def _are_settings(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray) -> bool:
+    """Whether whole numbers measure something, as a valve's percent do: up to 100, or moved in small steps."""
+    spans = (high - low).reshape(-1)
+    if spans.max() < _LEAST_SETTINGS:
+        return False
+    if low.min() >= 0 and high.max() == 100:
+        return True
+    widest = int(spans.argmax())
+    entries = [array.reshape(len(array), -1)[:, widest].astype(np.float32) for array in arrays]
+    moves = np.abs(np.diff(np.concatenate(entries)))
+    moves = moves[moves > 0]
+    # Choices that are drawn at random move by 0.3 of their span.
+    return len(moves) >= _LEAST_MOVES and bool(np.median(moves) <= 0.1 * spans.max())
 
 
 def _box(low: np.ndarray, high: np.ndarray) -> spaces.Box:

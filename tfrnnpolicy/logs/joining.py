@@ -17,6 +17,7 @@ from tfrnnpolicy.logs.columns import Column, plain
 from tfrnnpolicy.logs.inference import MAX_CATEGORIES
 from tfrnnpolicy.logs.log import Log
 from tfrnnpolicy.spaces.names import Choice, Names
+import re
 
 # The fields of a log that hold members of a space, and which space.
 _FIELDS = {
@@ -219,7 +220,7 @@ def _numbered(names: Names, log: Log, name: str, column: Column) -> Column:
 def _spelling(value: object) -> str:
     if isinstance(value, float) and not value.is_integer():
         return f"{value:.7g}"
-    return _normalized(str(value)).removesuffix(".0")
+    return re.sub(r"^(-?\d+)\.0$", r"\1", _normalized(str(value)))
 
 
 def _normalized(text: str) -> str:

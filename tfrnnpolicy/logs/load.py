@@ -36,9 +36,11 @@ from tfrnnpolicy.logs.from_table import log_from_table
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
 from tfrnnpolicy.logs.tables import JoinedTable, Table
+import re
 
 # In a folder, a file named so must load; any other may turn out to be a README.
 _LOG_SUFFIXES = {".npz", ".h5", ".hdf5", ".mat", ".csv", ".tsv", ".parquet", ".jsonl", ".arrow"}
+_RLLIB_RUN = re.compile(r"run-\d+-\d+")
 _logger = logging.getLogger("tfrnnpolicy")
 
 
@@ -84,16 +86,19 @@ def _read_path(path: Path, options: LoadOptions, notes: list[str]) -> list[Log]:
     return logs
 
 
-def _read_folder(folder: Path, options: LoadOptions, skipped: list[str], notes: list[str]) -> list[Log]:
+def _read_folder(
+    folder: Path, options: LoadOptions, skipped: list[str], notes: list[str], parents_rllib: dict[str, Table] | None = None
+) -> list[Log]:
+    """RLlib writes one recording into several `run-` folders, whose tables are joined in `parents_rllib`."""
     if reader := reader_of_dataset(folder):
         return _read_with(reader, folder, options)
     logs: list[Log] = []
-    rllib: dict[str, Table] = {}
+    rllib = {} if parents_rllib is None else parents_rllib
     for path in sorted(folder.iterdir(), key=lambda path: natural_key(path.name)):
         if path.name.startswith("."):
             continue
         if path.is_dir() and not path.is_symlink():
-            logs += _read_folder(path, options, skipped, notes)
+            logs += _read_folder(path, options, skipped, notes, rllib if _RLLIB_RUN.fullmatch(path.name) else None)
         elif not path.is_file():
             skipped.append(path.name)
         else:
@@ -103,7 +108,7 @@ def _read_folder(folder: Path, options: LoadOptions, skipped: list[str], notes: 
                 if not isinstance(error.__context__, NotALogError) or path.suffix.lower() in _LOG_SUFFIXES:
                     raise
                 skipped.append(path.name)
-    if rllib:
+    if rllib and parents_rllib is None:
         logs += _read_with(lambda *_: [JoinedTable(_without_repeats(rllib, notes))], folder, options)
     return logs
 
@@ -122,7 +127,8 @@ def _read_with(
             if isinstance(found, Log):
                 logs.append(found)
             elif rllib is not None and "eps_id" in found.names and not closes_its_file:
-                rllib[path.name] = found
+                is_in_run = _RLLIB_RUN.fullmatch(path.parent.name)
+                rllib[f"{path.parent.name}/{path.name}" if is_in_run else path.name] = found
             else:
                 logs.append(log_from_table(found, options))
     return [

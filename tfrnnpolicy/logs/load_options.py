@@ -6,7 +6,7 @@ import dataclasses
 import datetime
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tfrnnpolicy._internal import checks
 from tfrnnpolicy.logs.convert import ACTION_SCALES
 from tfrnnpolicy.logs.roles import Selection, check_columns
 from tfrnnpolicy.spaces.names import Choice
+import numbers
 
 # From the columns `[N, ...]` of every step, and those of the step after each, to the rewards `[N]`.
 RewardFunction = Callable[[Mapping[str, np.ndarray], Mapping[str, np.ndarray]], ArrayLike]
@@ -38,6 +39,7 @@ class LoadOptions:
     choices: Mapping[str, Sequence[Choice]] = dataclasses.field(default_factory=dict)
     reward: RewardFunction | None = None
     missing: str = "error"
+    missing_values: Sequence[str | float] = ()
     max_gap: float | None = None
     time_format: str | None = None
     header: Sequence[str] | None = None
@@ -69,6 +71,9 @@ class LoadOptions:
             )
         self.max_bytes = checks.whole("max_bytes", self.max_bytes, "bytes")
         checks.one_of("missing", self.missing, ("error", "previous", "drop"))
+        self.missing_values = _checked_codes(self.missing_values)
+        if self.missing_values and self.missing == "error":
+            raise ValueError("`missing_values` need `missing='previous'` or `missing='drop'`. Pass one too.")
         if not (self.reward is None or _takes_two(self.reward)):
             raise TypeError(
                 f"`reward`: expected a function of two arguments, (step, following), "
@@ -120,6 +125,20 @@ def _checked_choices(choices: Any) -> dict[str, list[Choice]]:
         if not listed or len(set(listed)) < len(listed):
             raise ValueError(f"`choices[{name!r}]`: expected a list of different values, got {given!r:.60}.")
         checked[name] = listed
+    return checked
+
+
+def _checked_codes(codes: Any) -> list[str | float]:
+    """`missing_values`, in which the text "-9999" is the number too."""
+    listed = [codes] if isinstance(codes, str | numbers.Real) else codes
+    if not isinstance(listed, Collection) or not all(isinstance(one, str | numbers.Real) for one in listed):
+        raise TypeError(f"`missing_values`: expected a list such as [-9999, 'Bad Input'], got {codes!r:.60}.")
+    checked: list[str | float] = []
+    for code in listed:
+        try:
+            checked.append(float(code))
+        except ValueError:
+            checked.append(str(code).strip())
     return checked
 
 

@@ -24,6 +24,7 @@ class EndMarks:
         last_steps: True on last steps that the source shows by other means, such as episode ids.
         gaps: True on steps after which something is missing, so that their episode is truncated.
         has_ids: Whether `last_steps` are certain, so that no other evidence may cut an episode.
+        has_one_flag: Whether `truncated` only marks the ends that the source's one flag leaves out.
     """
 
     terminated: Column = None
@@ -31,6 +32,7 @@ class EndMarks:
     last_steps: np.ndarray | None = None
     gaps: np.ndarray | None = None
     has_ids: bool = False
+    has_one_flag: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,18 @@ def rows_with_holes(column: Column) -> np.ndarray:
         # A minimum is NaN if any entry is, and takes no array of the column's size.
         return np.isnan(column.min(tuple(range(1, column.ndim)), initial=0))
     return np.zeros(count, bool)
+
+
+def codes_as_nan(column: Column, codes: Sequence[float]) -> Column:
+    """The column with NaN in place of the numbers that stand for no value."""
+    if isinstance(column, Mapping):
+        return {key: codes_as_nan(part, codes) for key, part in column.items()}
+    if type(column) is tuple:
+        return tuple(codes_as_nan(part, codes) for part in column)
+    if not (codes and isinstance(column, np.ndarray) and column.dtype.kind in "iuf"):
+        return column
+    is_code = np.isin(column, np.array(codes, column.dtype if column.dtype.kind == "f" else None))
+    return np.where(is_code, np.nan, column) if is_code.any() else column
 
 
 def carried_forward(column: Column, order: np.ndarray, episodes: np.ndarray) -> Column:

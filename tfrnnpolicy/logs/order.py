@@ -46,6 +46,8 @@ def sort_rows(table: Table, roles: Roles, keys: RowKeys, notes: list[str]) -> Or
         trajectories, rows = keys.trajectories, _by_counter(keys.trajectories, counter)
         if counts_time and (np.diff(rows) != 1).any():
             notes.append("Sorted the rows by time.")
+        elif not counts_time and ((np.diff(rows) < 0) & (np.diff(trajectories[rows]) == 0)).any():
+            notes.append(f"Sorted each episode's rows by {roles['step']!r}.")
     is_timed = counts_time and not (keys.has_ids or keys.flags or restarts is not None)
 
     is_repeat = (np.diff(trajectories[rows]) == 0) & (counter[rows[1:]] == counter[rows[:-1]])
@@ -115,7 +117,9 @@ def _without_repeats(
             same[filled] = equal_rows(table.column(name, first[filled]), table.column(name, second[filled]))
     if unit is not None and not same.all():
         one, other = (table.locate(int(side[same.argmin()])) for side in (first, second))
-        remedy = " If clocks were put back, give the times with their UTC offset." if unit == "time" else ""
+        remedy = " If that column is no step number, pass `columns={'step': None}`."
+        if unit == "time":
+            remedy = " If clocks were put back, give the times with their UTC offset."
         raise ValueError(
             f"The same {unit} is logged at {one} and at {other}, with other values: expected it once. Remove "
             f"one, or give each trajectory its own episode id.{remedy}"

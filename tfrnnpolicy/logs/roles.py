@@ -64,6 +64,9 @@ _FORMS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(_VECTORS, (object, ", a list of names or a dict of those")),
     "time": (str | list | tuple, ", or a list such as ['Date', 'Time']"),
 }
+# The columns of a historian's long format, which has a row for each sensor and time.
+_TAG_NAMES = ("tag", "tagname", "name", "variable", "signal", "sensor", "metric", "point", "channel", "parameter")
+_VALUE_NAMES = ("value", "val", "reading")
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\W*")
 
 
@@ -115,6 +118,19 @@ def count_known(names: Sequence[str], columns: Mapping[str, Selection]) -> int:
     return sum(plain(name) in known or plain(name).rstrip("0123456789") in known for name in names)
 
 
+def pivot_advice(names: Sequence[str]) -> str:
+    """How to load a table of these columns, if they are those of the long format; else ""."""
+    tags, values = ([name for name in names if plain(name) in words] for words in (_TAG_NAMES, _VALUE_NAMES))
+    others = [name for name in names if name not in (*tags, *values)]
+    if not (tags and values and others):
+        return ""
+    index = next((name for name in others if is_usual(name, "time")), others[0])
+    return (
+        f"The table has a row for each reading, named in {tags[0]!r}: expected a row for each step. Read it "
+        f"with pandas, and load `frame.pivot(index={index!r}, columns={tags[0]!r}, values={values[0]!r})`."
+    )
+
+
 def is_usual(name: str, role: str) -> bool:
     """Whether a column is named after its role, perhaps with a number, and so has no name of its own."""
     return plain(name).rstrip("0123456789") in (
@@ -146,7 +162,8 @@ def _resolve(selection: Selection, names: Sequence[str], families: bool = True) 
         return [_resolve(name, names, families=False) for name in selection]
     found = selection if names.count(selection) == 1 else _find(selection, names, families)
     if found is None:
-        raise ValueError(f"`columns` names {selection!r}, and the log has only {list(names)!s:.400}.")
+        problem = f"`columns` names {selection!r}, and the log has only {list(names)!s:.400}."
+        raise ValueError(f"{problem} {pivot_advice(names)}".strip())
     return found
 
 

@@ -13,6 +13,9 @@ from tfrnnpolicy.logs.roles import FLAGS, Roles, used
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.times import read_times
 
+# The share of a counter's strides that are alike, once its rows are sorted.
+_LEAST_REGULAR = 0.8
+
 
 @dataclasses.dataclass(frozen=True)
 class RowKeys:
@@ -45,7 +48,15 @@ def read_keys(table: Table, roles: Roles, count: int, options: LoadOptions, note
     lacks_action = np.all([table.blank(name) for name in used(roles["action"])], 0)
     flags = {role: _flag(table, roles[role], lacks_action, options, notes) for role in FLAGS if role in roles}
     steps = _step_numbers(table, roles["step"], lacks_action) if "step" in roles else None
-    shows_order = has_ids or bool(flags) or "step" in roles or "next_observation" in roles
+    shows_order = has_ids or bool(flags) or "next_observation" in roles
+    is_guess = "step" not in options.columns and (shows_order or "time" in roles or options.time_limit)
+    if steps is not None and is_guess and not _counts(steps, trajectories):
+        notes.append(
+            f"Kept the rows in the file's order: {roles['step']!r} is named like a step number, and does not "
+            f"count. To sort by it, pass `columns={{'step': {roles['step']!r}}}`."
+        )
+        steps = None
+    shows_order |= steps is not None
     times = _times(table, roles, count, options, notes, is_needed=not shows_order)
     return RowKeys(streams, trajectories, has_ids, lacks_action, flags, steps, times)
 
@@ -117,6 +128,21 @@ def _step_numbers(table: Table, name: str, lacks_action: np.ndarray) -> np.ndarr
     steps = np.full(len(lacks_action), np.inf)
     steps[known] = given.reshape(-1)
     return steps
+
+
+def _counts(steps: np.ndarray, trajectories: np.ndarray) -> bool:
+    """Whether a column behaves as a step number does, and not as a temperature that is called `T`."""
+    known = np.isfinite(steps)
+    steps, trajectories = steps[known], trajectories[known]
+    if len(steps) < 2 or (steps.min() in (0, 1) and (steps == np.rint(steps)).all()):
+        return True
+    in_file = np.argsort(trajectories, kind="stable")
+    goes_on, ordered = np.diff(trajectories[in_file]) == 0, steps[in_file]
+    if ((np.diff(ordered) > 0) | (ordered[1:] == ordered.min()))[goes_on].all() and np.ptp(steps):
+        return True  # It already rises, or starts again.
+    strides = np.diff(steps[np.lexsort((steps, trajectories))])[goes_on]
+    usual = np.median(strides) if len(strides) else 0
+    return bool(usual and np.isclose(strides, usual, 1e-3).mean() >= _LEAST_REGULAR)
 
 
 def _times(

@@ -52,6 +52,10 @@ class Table(abc.ABC):
         """Sets `text_columns`."""
         self.text_columns = names
 
+    def rank(self, name: str) -> int:
+        """The axes of one row's value in a column, or 0 if the format does not say."""
+        return 0
+
     def labels(self, name: str) -> np.ndarray:
         """A column of episode ids or times, which may be text."""
         return np.asarray(self.column(name))
@@ -104,6 +108,9 @@ class ArrayTable(Table):
         column = self.load(name) if rows is None else take_rows(self.load(name), rows)
         return block(column) if isinstance(column, list) else column
 
+    def rank(self, name: str) -> int:
+        return max(len(self.shapes[name]) - 1, 0)
+
     def _rows(self, name: str) -> range:
         return range(self.shapes[name][0] if self.shapes[name] else 0)
 
@@ -137,6 +144,9 @@ class EpisodeTable(Table):
         else:
             column = join_columns(name, [first, *parts])
         return column if rows is None else take_rows(column, rows)
+
+    def rank(self, name: str) -> int:
+        return max(len(self._shape(0, name)) - 1, 0)
 
     def has_final(self, name: str, rows: np.ndarray) -> np.ndarray:
         is_longer = [self._shape(i, name)[:1] == (length + 1,) for i, length in enumerate(self._lengths)]

@@ -8,23 +8,28 @@ import numpy as np
 
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs import missing
-from tfrnnpolicy.logs.columns import Column, take_rows
+from tfrnnpolicy.logs.columns import Column, runs_of, take_rows
 from tfrnnpolicy.logs.roles import Selection
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table, by_key
+from tfrnnpolicy.logs.load_options import LoadOptions
+
+_LONG_OUTAGE = 10  # steps
 
 
 class Values:
-    """Reads a table of `count` rows. `policy` is the `missing` of `Episodes.load`.
+    """Reads a table of `count` rows.
 
     Attributes:
+        policy: The `missing` of `Episodes.load`.
         widths: How many numbers each column that was read holds in a row; None if that varies, or for text.
     """
 
-    def __init__(self, table: Table, count: int, policy: str, notes: list[str]):
+    def __init__(self, table: Table, count: int, options: LoadOptions, notes: list[str]):
         self.table = table
         self.count = count
-        self.policy = policy
+        self.policy = options.missing
+        self._codes = [code for code in options.missing_values if not isinstance(code, str)]
         self.notes = notes
         self.widths: dict[str, int | None] = {}
         # A column's values where it has any, and for each row of the table which of them it gets, or -1.
@@ -95,6 +100,7 @@ class Values:
         if not len(present):
             return np.zeros(0), sources
         values = by_key(self.table.column(name, None if len(present) == self.count else present))
+        values = missing.codes_as_nan(values, self._codes)
         sources[present] = np.arange(len(present))
         holes = missing.rows_with_holes(values)
         if carry_along is not None:
@@ -107,9 +113,20 @@ class Values:
         sources[present[holes]] = -1
         if carry_along is not None:
             sources[order] = sources[order[missing.latest(sources[order, None] >= 0, episodes)[:, 0]]]
-            if filled := int((was_missing & (sources[order] >= 0)).sum()):
-                self.notes.append(f"Filled {counted(filled, 'cell')} of {name!r} with the value before.")
+            self._note_filled(name, was_missing & (sources[order] >= 0), order)
         return values, sources
+
+    def _note_filled(self, name: str, is_filled: np.ndarray, order: np.ndarray) -> None:
+        if not is_filled.any():
+            return
+        note = f"Filled {counted(int(is_filled.sum()), 'cell')} of {name!r} with the value before."
+        starts, lengths = runs_of(is_filled)
+        if lengths.max() >= _LONG_OUTAGE:
+            note += (
+                f" {lengths.max():,} are in a row, from {self.table.locate(int(order[starts[lengths.argmax()]]))}. "
+                "To cut episodes at missing values instead, pass `missing='drop'`."
+            )
+        self.notes.append(note)
 
 
 def _is_everything(rows: np.ndarray, count: int) -> bool:

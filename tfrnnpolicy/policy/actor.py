@@ -14,10 +14,10 @@ from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy._internal.seeds import sampling_generator
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.export.signature import GREEDY, SAMPLE
+from tfrnnpolicy.policy import null_rows
 from tfrnnpolicy.policy.episode_state import EpisodeState, StateLayout
 from tfrnnpolicy.spaces import conversion, dense
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
-from tfrnnpolicy.policy import null_rows
 
 if TYPE_CHECKING:
     from tfrnnpolicy.policy.policy import Policy

@@ -23,7 +23,9 @@ def as_sample_weights(interface: Interface, arguments: Mapping[str, Any]) -> dic
 
     def weights_of(x: Any, y: Any) -> Tensor:
         actions = named(interface, x)["actions"] if y is None else y
-        actions = tf.cast(actions.to_tensor() if isinstance(actions, tf.RaggedTensor) else actions, tf.float32)
+        actions = tf.cast(
+            actions.to_tensor() if isinstance(actions, tf.RaggedTensor) else actions, tf.float32
+        )
         weights = tf.ones_like(actions)
         for action, weight in by_action.items():
             weights = tf.where(actions == float(action), float(weight), weights)
@@ -50,7 +52,9 @@ def as_sample_weights(interface: Interface, arguments: Mapping[str, Any]) -> dic
 def _check(interface: Interface, by_action: Mapping[int, float], sample_weight: Any) -> None:
     space = interface.action_space
     if not isinstance(space, spaces.Discrete):
-        raise ValueError(f"`class_weight` needs a Discrete action, got {space}. Pass `sample_weight`, [N, T].")
+        raise ValueError(
+            f"`class_weight` needs a Discrete action, got {space}. Pass `sample_weight`, [N, T]."
+        )
     if sample_weight is not None:
         raise ValueError("`class_weight` and `sample_weight` cannot be combined. Multiply them into one.")
     if unknown := [action for action in by_action if int(action) not in space]:

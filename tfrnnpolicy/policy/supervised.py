@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -22,10 +23,9 @@ from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.network import Network, Unrolled
 from tfrnnpolicy.network.review import warn_of_troubles
 from tfrnnpolicy.network.user_batches import checked_batch
+from tfrnnpolicy.policy import class_weights
 from tfrnnpolicy.policy.adapting import named
 from tfrnnpolicy.spaces import dense
-import inspect
-from tfrnnpolicy.policy import class_weights
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
 
 # AutoGraph has nothing to convert here, and would spend seconds finding that out in a user's `tf.function`.

@@ -25,6 +25,7 @@ from tfrnnpolicy.policy.policy import Policy, acting_of
 from tfrnnpolicy.rollout.noise import ActionNoise
 from tfrnnpolicy.rollout.players import Decided, ExportPlayer, LivePlayer, Player, has_lists
 from tfrnnpolicy.rollout.storage import RolloutStorage
+from tfrnnpolicy.spaces.interface import Interface
 
 
 class Collector:
@@ -81,7 +82,7 @@ class Collector:
         with contextlib.ExitStack() as cleanup:
             batch = cleanup.enter_context(opened(env, num_envs, workers=workers))
             checked = WaitingEnvs if batch.can_wait else CheckedEnvs
-            self.envs = checked(batch, self._player.interface, seed, checks.names("info_keys", info_keys))
+            self.envs = checked(batch, self._env_interface(), seed, checks.names("info_keys", info_keys))
             self._cleanup = cleanup.pop_all()
         self._state = self._player.initial_state(batch.num_envs)
         self._has_lists = has_lists(self._player.interface)
@@ -161,6 +162,10 @@ class Collector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _env_interface(self) -> Interface:
+        """What is read from the envs."""
+        return self._player.interface
 
     def _refresh(self, *, snapshot: bool) -> None:
         self._player.refresh(self.envs.num_envs, snapshot=snapshot)

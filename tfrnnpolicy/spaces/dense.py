@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tfrnnpolicy._internal.wording import warn
 import functools
 import itertools
 import warnings
@@ -15,6 +14,7 @@ from gymnasium import spaces
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.lists import Packed
 from tfrnnpolicy._internal.trees import Padded, Tree
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.spaces import graphs
 from tfrnnpolicy.spaces.spec import MAX_ITEMS, NOT_WHOLE, Graph, Group, Items, Leaf, OneOf, Spec, describe
 

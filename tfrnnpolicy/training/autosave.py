@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import signal
 import threading
 import time
@@ -11,7 +12,6 @@ from types import FrameType
 
 from tfrnnpolicy.training.checkpoints import Checkpoints
 from tfrnnpolicy.training.sources.base import Minibatches, State
-import dataclasses
 
 _DEFAULTS: dict[int, Callable[[int, FrameType | None], object] | signal.Handlers] = {
     signal.SIGINT: signal.default_int_handler,

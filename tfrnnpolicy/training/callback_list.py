@@ -14,9 +14,9 @@ import keras
 from keras import callbacks as stock
 
 from tfrnnpolicy._internal import files, framework
+from tfrnnpolicy.training.learner import LearnerBase, internals_of
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
-from tfrnnpolicy.training.learner import LearnerBase, internals_of
 
 Callback: TypeAlias = keras.callbacks.Callback
 

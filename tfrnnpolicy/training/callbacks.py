@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import weakref
 from collections.abc import Sequence
 
 import keras
@@ -15,7 +16,6 @@ from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.evaluation.evaluate import evaluate
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
-import weakref
 
 
 class KeepsBest(keras.callbacks.Callback):
@@ -121,7 +121,9 @@ class EvaluateInEnv(KeepsBest):
         self._seed = checks.seed(seed) if seed is not None else None
         self._info_keys = checks.names("info_keys", info_keys)
         if "return" in self._info_keys:
-            raise ValueError("`info_keys` names 'return', which would replace `eval_return`. Rename it in the env.")
+            raise ValueError(
+                "`info_keys` names 'return', which would replace `eval_return`. Rename it in the env."
+            )
         self._stop_at = None if stop_at is None else checks.within("stop_at", stop_at, -math.inf)
 
     def on_train_begin(self, logs: Metrics | None = None) -> None:

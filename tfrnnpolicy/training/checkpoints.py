@@ -14,7 +14,9 @@ import numpy as np
 
 from tfrnnpolicy._internal import compat, files, fingerprints, versions
 from tfrnnpolicy._internal.storable import all_or_nothing
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.policy.options import plain_config
+from tfrnnpolicy.policy.policy import weight_seed_of
 from tfrnnpolicy.spaces.serialize import space_from_json
 from tfrnnpolicy.training import checkpoint_file, optimizers
 from tfrnnpolicy.training.checkpoint_file import FILE_NAME
@@ -22,8 +24,6 @@ from tfrnnpolicy.training.learner import LearnerBase, internals_of
 from tfrnnpolicy.training.metrics import RunningMeans
 from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.sources.base import Source, State
-from tfrnnpolicy._internal.wording import warn
-from tfrnnpolicy.policy.policy import weight_seed_of
 
 _LAYERS = ("core", "encoder", "action_head")
 

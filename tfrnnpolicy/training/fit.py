@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,32 +10,29 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, devices, files, framework
+from tfrnnpolicy._internal import checks, devices, files
 from tfrnnpolicy._internal.cluster import DEFAULT_TIMEOUT
 from tfrnnpolicy._internal.compiled import Mode
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.envs.env_batch import EnvBatch
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.evaluation.evaluate import record
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.review import warn_of_troubles
 from tfrnnpolicy.spaces.fitting import check_fits
-from tfrnnpolicy.training import arguments, optimizers
-from tfrnnpolicy.training.arguments import Data, LogOptions, Validation
-from tfrnnpolicy.training.autosave import Autosave
-from tfrnnpolicy.training.callback_list import FitCallbacks
+from tfrnnpolicy.training import arguments
+from tfrnnpolicy.training.arguments import Data, LogOptions
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position
 from tfrnnpolicy.training.critic import sync_copied_layers
 from tfrnnpolicy.training.distributed import DistributedUpdater
-from tfrnnpolicy.training.hints import hints_after_fit
-from tfrnnpolicy.training.learner import LearnerBase, example_batch, internals_of
-from tfrnnpolicy.training.metrics import PRIORITIES, Metrics
+from tfrnnpolicy.training.learner import LearnerBase
+from tfrnnpolicy.training.loop import Loop
+from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.minibatches import BatchSizes
-from tfrnnpolicy.training.sources.base import Minibatches, Source, State
+from tfrnnpolicy.training.sources.base import Source
 from tfrnnpolicy.training.sources.envs import EnvOptions
 from tfrnnpolicy.training.sources.logged import Logged, log_source, user_minibatches
 from tfrnnpolicy.training.updates import Updater
-from tfrnnpolicy._internal.wording import warn
-from tfrnnpolicy.training.loop import Loop
 
 
 class Learner(LearnerBase):
@@ -155,7 +151,13 @@ class Learner(LearnerBase):
                 source, validation = arguments.log_sources(self, source, epochs, sizes, on_logs)
             elif not isinstance(source, Source):
                 envs = cleanup.enter_context(
-                    opened(source, num_envs, self.default_num_envs, workers=workers, worker_timeout=worker_timeout)
+                    opened(
+                        source,
+                        num_envs,
+                        self.default_num_envs,
+                        workers=workers,
+                        worker_timeout=worker_timeout,
+                    )
                 )
                 check_fits(self.policy.network.interface, envs.observation_space, envs.action_space, "`env`")
                 cleanup.enter_context(internals.on_envs(envs))

@@ -156,7 +156,11 @@ class Loop:
 
     def _warn_if_idle(self) -> None:
         if not self._has_updated:
-            remedy = " Raise `env_steps`, or lower `warmup_steps`." if hasattr(self.learner, "warmup_steps") else ""
+            remedy = (
+                " Raise `env_steps`, or lower `warmup_steps`."
+                if hasattr(self.learner, "warmup_steps")
+                else ""
+            )
             warn(f"`fit` made no update, so the policy has learned nothing.{remedy}")
         elif not self._loss_steps:
             warn(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode, shapes_of
 from tfrnnpolicy._internal.sharing import TraceKey
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.data.batch import Arrays, Batch
 from tfrnnpolicy.policy.policy import acting_of
 from tfrnnpolicy.training import optimizers
@@ -41,8 +43,6 @@ from tfrnnpolicy.training.minibatches import (
     with_previous_action,
 )
 from tfrnnpolicy.training.sources.base import Minibatches, Outcome
-import collections
-from tfrnnpolicy._internal.wording import warn
 
 Work = Callable[[], None]
 # How often a learner's attribute may cause a compilation before the user is told.

@@ -6,10 +6,18 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
-
 from tfrnnpolicy.envs.pettingzoo.game import Exit, Game, View, ZooEnv, as_game
-from tfrnnpolicy.envs.raw import Description, Ended, Extras, RawEnvs, RawStep, Turn, close_all, find_mask, mask_source_of
+from tfrnnpolicy.envs.raw import (
+    Description,
+    Ended,
+    Extras,
+    RawEnvs,
+    RawStep,
+    Turn,
+    close_all,
+    find_mask,
+    mask_source_of,
+)
 from tfrnnpolicy.spaces.spec import MASK_KEY, holds_mask
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import abc
 import copy
+import math
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tfrnnpolicy.logs.formats import arrow, datasets, delimited, hdf5, json_lines, matlab, minari, npz
-from tfrnnpolicy.logs.formats.reading import NotALogError, open_text
+from tfrnnpolicy.logs.formats.reading import NotALogError, start_of_text
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
 from tfrnnpolicy.logs.tables import Table
@@ -55,8 +55,7 @@ def reader_of_file(path: Path) -> Reader:
     for signature, reason in _REFUSED.items():
         if head.startswith(signature):
             raise NotALogError(f"The file {reason}.")
-    with open_text(path) as text:
-        start = text.read(1024)
+    start = start_of_text(path)
     if "\0" in start:
         raise NotALogError(f"The file is in an unknown binary format, or damaged: expected {FORMATS}.")
     # The second line counts too, so that JSON below a comment or a "[" is not mistaken for a table.

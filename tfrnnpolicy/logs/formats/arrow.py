@@ -134,7 +134,7 @@ class ArrowTable(Table):
     def __init__(
         self, schema: pa.Schema, count: int, load: Callable[[str], Iterable[pa.Array]], options: LoadOptions
     ) -> None:
-        self.names = schema.names
+        self.names, self._schema = schema.names, schema
         self._count, self._load, self._options = count, load, options
         self.layout = _stated_layout(schema)
 
@@ -154,6 +154,12 @@ class ArrowTable(Table):
             return cells.parse(self, name, np.strings.strip(text), rows, None, self._options)
         return column
 
+    def rank(self, name: str) -> int:
+        kind, rank = self._schema.field(name).type, 0
+        while hasattr(kind, "value_field"):
+            kind, rank = kind.value_type, rank + 1
+        return rank + len(getattr(kind, "shape", ()))
+
     def labels(self, name: str) -> np.ndarray:
         return np.asarray(to_column(name, self.chunks(name), self.place, self._options))
 
@@ -167,7 +173,7 @@ class ArrowTable(Table):
         blank = np.concatenate(nulls)
         if texts:
             text = to_column(name, texts, self.place, self._options)
-            blank[~blank] = cells.is_missing(np.strings.strip(text.astype("T")))
+            blank[~blank] = cells.is_missing(np.strings.strip(text.astype("T")), self._options)
         return blank
 
     def chunks(self, name: str) -> Iterator[pa.Array]:

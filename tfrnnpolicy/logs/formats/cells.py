@@ -51,7 +51,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
     return None
 
 
-def is_missing(cells: np.ndarray) -> np.ndarray:
+def is_missing(cells: np.ndarray, options: LoadOptions) -> np.ndarray:
     """Which cells of stripped text stand for no value."""
     missing = np.strings.str_len(cells) <= max(map(len, MISSING))
     short = cells[missing].tolist()
@@ -60,6 +60,8 @@ def is_missing(cells: np.ndarray) -> np.ndarray:
     if any(cell.lower() not in _NO_VALUE for cell in found) and not any(map(is_number, cells.tolist())):
         found = {cell for cell in found if cell.lower() in _NO_VALUE}
     missing[missing] = np.fromiter(map(found.__contains__, short), bool, len(short))
+    for code in options.missing_values:
+        missing |= cells == str(code)
     return missing
 
 
@@ -94,7 +96,8 @@ def parse(
         return block([_structure(name, cell, row, where, options) for row, cell in enumerate(cells.tolist())])
     numbers = None
     has_dots = (np.strings.find(cells, ".") >= 0).any()
-    if mark != "," or not has_dots:
+    # Python would read the id "1_12" as 112.
+    if (mark != "," or not has_dots) and not (np.strings.find(cells, "_") >= 0).any():
         with contextlib.suppress(ValueError), np.errstate(over="ignore"):
             numbers = cells.astype(np.float64)
     if numbers is None:
@@ -103,7 +106,7 @@ def parse(
         if pair := next((pair for pair in _BOOLEANS if words <= {*pair, "0", "1"}), None):
             return np.array([_tidy(cell) in (pair[1], "1") for cell in cells.tolist()], np.int64)
         if not any(map(is_number, distinct)):
-            if (missing := is_missing(cells)).any():
+            if (missing := is_missing(cells, options)).any():
                 row = int(missing.argmax())
                 raise ValueError(
                     f"The column {name!r} holds {cells[row]!r} at {where(row)}: expected a value. "
@@ -165,9 +168,15 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
             distinct[cell] = float(text)
         else:
             like = f" with the decimal mark {mark!r}" if decimal_mark([cell]) else ""
-            advice = (
-                MISSING_ADVICE if text in MISSING else "Correct the cell, or empty it and pass `missing=`."
-            )
+            advice = MISSING_ADVICE
+            if text not in MISSING:
+                codes = sorted(other for other in distinct if not is_number(other) and other.lower() not in MISSING)
+                advice = "Correct the cell."
+                if cell in codes:
+                    advice += (
+                        f" If it stands for no value, pass `missing_values={codes[:10]!r:.300}`, with "
+                        "`missing='previous'` or `missing='drop'`."
+                    )
             raise ValueError(
                 f"The column {name!r} holds {cell!r:.60} at {where(cells.index(cell))}: "
                 f"expected a number{like}, like the others. {advice}"

@@ -17,7 +17,7 @@ from tfrnnpolicy.logs.formats import cells, layouts
 from tfrnnpolicy.logs.formats.reading import NotALogError, open_text
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.logs.roles import count_known
+from tfrnnpolicy.logs.roles import count_known, pivot_advice
 from tfrnnpolicy.logs.tables import Table
 
 _SEPARATORS = ",;\t| "
@@ -134,11 +134,14 @@ class _TextTable(Table):
     def labels(self, name: str) -> np.ndarray:
         text = self._text(self.names.index(name))
         with contextlib.suppress(ValueError, OverflowError):
-            return text.astype(np.int64)
-        return np.strings.replace(text, ",", ".") if self._mark == "," else text
+            numbers = text.astype(np.int64)
+            if (numbers.astype(text.dtype) == text).all():  # "07" and "7" are two ids, as are "1_12" and "11_2"
+                return numbers
+        has_decimal_commas = self._mark == "," and not (np.strings.find(text, ".") >= 0).any()
+        return np.strings.replace(text, ",", ".") if has_decimal_commas else text
 
     def blank(self, name: str) -> np.ndarray:
-        return cells.is_missing(self._text(self.names.index(name)))
+        return cells.is_missing(self._text(self.names.index(name)), self._options)
 
     def place(self, row: int) -> str:
         return f"row {self._numbers[row]}"
@@ -174,6 +177,8 @@ def _find_header(lines: list[str], options: LoadOptions) -> tuple[int, str]:
                 f"Found no header: the file begins {first!r:.200}. Name its columns with `header=`, as in "
                 "`header=['episode', 'obs_0', 'obs_1', 'action', 'reward', 'done']`."
             )
+        if advice := pivot_advice([name.strip('" ') for name in re.split(r"[,;\t|]", first)]):
+            raise NotALogError(advice)
         raise NotALogError(
             f"The log's layout is unknown: no header in its first {_MAX_LINES_ABOVE_HEADER} rows has usual "
             f"names, and it begins {first!r:.400}. Map its names, as in "

@@ -117,8 +117,8 @@ def _stacked(rows: list[Any]) -> Column:
 def _columns(given: Mapping[Any, Any]) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     for name, value in given.items():
-        if name == "next" and hasattr(value, "items"):
-            columns |= {f"next/{key}": _array(part) for key, part in value.items()}
+        if name in ("next", "collector") and hasattr(value, "items"):  # as TorchRL nests them
+            columns |= {f"{name}/{key}": _array(part) for key, part in value.items()}
         else:
             columns[str(name)] = value if name == FINAL else _array(value)
     return columns
@@ -143,7 +143,12 @@ def _as_row(member: Any, like: Column) -> Column:
         own = {"index": np.array([index]), str(index): _as_row(held, like[str(index)])}
         return take_rows(like, np.array([0])) | own
     if isinstance(like, Mapping):
+        if not isinstance(member, Mapping) or like.keys() - member.keys():
+            found = f"the keys {list(member)}" if isinstance(member, Mapping) else f"{member!r:.60}"
+            raise ValueError(f"`{FINAL}` has {found}: expected the keys {list(like)}, as the steps have.")
         return {key: _as_row(member[key], part) for key, part in like.items()}
+    if isinstance(member, Mapping) and isinstance(like, np.ndarray):
+        raise ValueError(f"`{FINAL}` has the keys {list(member)}: expected an array, as the steps have.")
     if type(like) is tuple:
         return tuple(map(_as_row, member, like))
     return np.asarray(member)[None] if isinstance(like, np.ndarray) else [member]

@@ -14,7 +14,7 @@ from tfrnnpolicy._internal.wording import errors_in
 from tfrnnpolicy.data.store import offsets_of
 from tfrnnpolicy.logs.columns import Column, count_rows, join_columns, take_rows
 from tfrnnpolicy.logs.formats import in_memory, layouts, pickled
-from tfrnnpolicy.logs.formats.reading import NotALogError, decoding, open_text
+from tfrnnpolicy.logs.formats.reading import NotALogError, decoding, open_text, start_of_text
 from tfrnnpolicy.logs.formats.typed import TypedTable
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
@@ -69,8 +69,7 @@ def _of_one_policy(found: Iterator[tuple[int, Any]], unit: str) -> Iterator[tupl
 
 
 def _is_array(path: Path) -> bool:
-    with open_text(path) as text:
-        return text.read(1024).lstrip().startswith("[")
+    return start_of_text(path).lstrip().startswith("[")
 
 
 def _items(path: Path, options: LoadOptions) -> Iterator[tuple[int, Any]]:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from tfrnnpolicy.logs.columns import Column, natural_key
+from tfrnnpolicy.logs.columns import Column, as_flags, natural_key, take_rows
 from tfrnnpolicy.logs.roles import Selection, is_usual
 from tfrnnpolicy.logs.tables import ArrayTable, EpisodeTable, Table
+from tfrnnpolicy._internal.wording import counted
+from tfrnnpolicy._internal import trees
 
 # `data/demo_3/obs/pos`, as robomimic and Minari have it; and `observations_3`, as d3rlpy 2 does.
 _GROUP = re.compile(r"(?:.*?\D)??(?P<episode>\d{1,9})/(?P<name>.+)")
@@ -29,7 +31,7 @@ def recognized(table: ArrayTable) -> Table:
         is_flat = any(is_usual(name, role) and not name[-1].isdigit() for name in table.names)
         if not is_flat and any(is_usual(match["name"].partition("/")[0], role) for match in matches):
             return _by_episode(table, matches)
-    return with_next(_merged_rows(table))
+    return with_next(_without_padding(_merged_rows(table)))
 
 
 def with_next(table: Table) -> Table:
@@ -101,7 +103,21 @@ def _imitation(table: ArrayTable) -> Table:
     return without_rewards_if_absent(found, "rews")
 
 
-def _merged_rows(table: ArrayTable) -> Table:
+def _without_padding(table: ArrayTable) -> Table:
+    """TorchRL's `split_trajs` pads each trajectory, and marks the real steps."""
+    name = next((name for name in ("collector/mask", "collector.mask") if name in table.names), None)
+    if name is None:
+        return table
+    real = np.flatnonzero(as_flags(name, table.load(name), table.place))
+    rows = table.shapes[name][:1]
+    shapes = {name: (len(real), *shape[1:]) for name, shape in table.shapes.items() if shape[:1] == rows}
+    del shapes[name]
+    unpadded = ArrayTable(shapes, lambda name: take_rows(table.load(name), real))
+    unpadded.notes = [f"Dropped {counted(rows[0] - len(real), 'row')} of padding."] if len(real) < rows[0] else []
+    return unpadded
+
+
+def _merged_rows(table: ArrayTable) -> ArrayTable:
     """TorchRL collects `[envs, time, ...]`. Each env's steps then follow those of the env before."""
     shape = next((table.shapes[name] for name in ("next/done", "next.done") if name in table.names), ())
     if len(shape) != 3:
@@ -116,6 +132,6 @@ def _merged_rows(table: ArrayTable) -> Table:
     def load(name: str) -> np.ndarray:
         if name == _ENV:
             return np.repeat(np.arange(shape[0]), shape[1])
-        return table.load(name).reshape(shapes[name])
+        return trees.map_tree(lambda array: array.reshape(-1, *array.shape[2:]), table.load(name))
 
     return ArrayTable(shapes, load)

@@ -32,14 +32,19 @@ def decoding(what: str) -> Iterator[None]:
 
 
 def open_text(path: Path) -> TextIO:
-    """Opens text with its line ends untouched."""
-    with open(path, "rb") as stream:
-        head = stream.read(1 << 16)
-        if stream.read(1):
-            head = head.rstrip(bytes(range(128, 256)))  # the cut may fall inside a character
-    fitting = [
-        match.encoding for match in charset_normalizer.from_bytes(head, threshold=99, cp_isolation=_ENCODINGS)
-    ]
-    encoding = min(fitting, key=_ENCODINGS.index, default="utf_8").replace("utf_8", "utf_8_sig")
+    """Opens text with its line ends untouched. The whole file decides its encoding."""
     # A byte that fits no character is harmless in a comment, and is reported with its row in a number.
-    return open(path, encoding=encoding, errors="replace", newline="")
+    return open(path, encoding=_encoding(path.read_bytes()), errors="replace", newline="")
+
+
+def start_of_text(path: Path) -> str:
+    """A file's first characters, enough to tell its format by."""
+    with open(path, "rb") as stream:
+        head = stream.read(1 << 12)
+    return head.decode(_encoding(head), errors="replace")[:1024]
+
+
+def _encoding(content: bytes) -> str:
+    matches = charset_normalizer.from_bytes(content, threshold=99, cp_isolation=_ENCODINGS)
+    fitting = [match.encoding for match in matches]
+    return min(fitting, key=_ENCODINGS.index, default="utf_8").replace("utf_8", "utf_8_sig")

@@ -30,4 +30,4 @@ class TypedTable(ArrayTable):
     def blank(self, name: str) -> np.ndarray:
         column = super().column(name)
         text = cells.as_text(column)
-        return blank_rows(column) if text is None else cells.is_missing(text)
+        return blank_rows(column) if text is None else cells.is_missing(text, self._options)

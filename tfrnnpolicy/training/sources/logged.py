@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import checks, lists, trees
 from tfrnnpolicy._internal.storable import all_or_nothing
+from tfrnnpolicy.data.batch import BURN_IN_STEPS
 from tfrnnpolicy.data.windows import Windows
 from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.logs.episodes import Episodes
@@ -23,7 +24,6 @@ from tfrnnpolicy.policy.adapting import all_steps, checked_store
 from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
 from tfrnnpolicy.training.minibatches import BatchSizes, shuffled_rows
 from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Minibatches, Source, State
-from tfrnnpolicy.data.batch import BURN_IN_STEPS
 
 Logged: TypeAlias = Episodes | tf.data.Dataset
 
