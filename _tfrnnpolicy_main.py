@@ -242,6 +242,7 @@ def _log_flags(command: argparse.ArgumentParser) -> None:
         help="computes the rewards from (step, following); the module may lie in the working folder",
     )
     add("--missing", choices=["error", "previous", "drop"], help="what an empty cell gets (default: error)")
+    add("--missing-values", type=_names, metavar="A,B", help="codes that also stand for no value")
     add("--max-gap", type=float, metavar="SECONDS", help="cut episodes where more time than this passes")
     add(
         "--time-format",

@@ -65,8 +65,8 @@ class ActionDistribution(tfd.AutoCompositeTensorDistribution):  # type: ignore[n
         """A sample and its log-density, both differentiable everywhere, as SAC needs them."""
         if self.reparameterization_type != tfd.FULLY_REPARAMETERIZED:
             raise TypeError(
-                f"{type(self).__name__} has no differentiable samples, which SAC needs. Leave `action_head` out, "
-                "or use PPO or IQL. If the distribution is your own and its `from_noise` is "
+                f"{type(self).__name__} has no differentiable samples, which SAC needs. Leave `action_head` "
+                "out, or use PPO or IQL. If the distribution is your own and its `from_noise` is "
                 "differentiable, pass `smooth=True` to `ActionDistribution.__init__`."
             )
         sample = self.from_noise(noise)

@@ -25,8 +25,8 @@ from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.rollout.collector import Collector
-from tfrnnpolicy.spaces.spec import MASK_KEY
 from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.spec import MASK_KEY
 
 _MAX_ENVS = 20
 _RECORDED = ("observations", "actions", "rewards", "terminated", "truncated", "action_mask")
@@ -171,7 +171,9 @@ def record(
             critic may need. The other arguments are those of `evaluate`.
     """
     records, endings = [], []
-    with _playing(policy, env, episodes, seed, greedy, num_envs, workers, needs_steps=True, all_keys=all_keys) as play:
+    with _playing(
+        policy, env, episodes, seed, greedy, num_envs, workers, needs_steps=True, all_keys=all_keys
+    ) as play:
         envs = play.collector.envs
         rows = np.arange(envs.num_envs)
         for step, counted in play.steps(max_episode_steps):
@@ -217,8 +219,8 @@ def warn_if_absent(key: str, episodes_with_key: float, episodes: float) -> None:
         )
     elif episodes_with_key < episodes:
         warn(
-            f"`info_keys` names {key!r}, which only some episodes had in the `info` of their last step, so its "
-            "mean is over those alone. If its absence means 0, have the env report 0."
+            f"`info_keys` names {key!r}, which only some episodes had in the `info` of their last step, so "
+            "its mean is over those alone. If its absence means 0, have the env report 0."
         )
 
 

@@ -94,7 +94,14 @@ def _spaces(logs: Sequence[Log], options: LoadOptions, names: Names, notes: list
     return observation_space, action_space
 
 
-def _store(log: Log, decided: ends.Ends, observation_space: Any, action_space: Any, names: Names, options: LoadOptions) -> Store:
+def _store(
+    log: Log,
+    decided: ends.Ends,
+    observation_space: Any,
+    action_space: Any,
+    names: Names,
+    options: LoadOptions,
+) -> Store:
     mask_shapes = _mask_shapes(log, action_spec(action_space))
     observation, action = observation_spec(observation_space), action_spec(action_space, mask_shapes)
     terminated, truncated, known_finals = decided

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,6 @@ from tfrnnpolicy.logs.roles import Roles, used
 from tfrnnpolicy.logs.row_keys import RowKeys
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table
-from collections.abc import Sequence
 
 _ROWS_AT_ONCE = 1024
 # In a log that was written at a fixed rate, a step this many intervals long has lost a row.
@@ -101,7 +101,12 @@ def mark_rows(
         keys.has_ids or order.counter_restarts or explicit_ends is not None or "episode_start" in flags
     )
     evidence = Evidence(
-        terminated is not None, truncated is not None, has_last_steps, keys.has_ids, order.is_timed, has_one_flag
+        terminated is not None,
+        truncated is not None,
+        has_last_steps,
+        keys.has_ids,
+        order.is_timed,
+        has_one_flag,
     )
     return rows, evidence
 
@@ -223,7 +228,9 @@ def _with_final_rows(table: Table, roles: Roles, keys: RowKeys, rows: Rows, note
     only_observed &= rows.is_last
     if "is_last" in keys.flags and "next_observation" not in roles:
         is_last = keys.flags["is_last"][rows.order]
-        if not _last_rows_are_steps(table, roles, rows.order, is_last & ~keys.lacks_action[rows.order], notes):
+        if not _last_rows_are_steps(
+            table, roles, rows.order, is_last & ~keys.lacks_action[rows.order], notes
+        ):
             only_observed |= is_last
     if only_observed.all():
         raise ValueError("No row holds a step: each has only a final observation.")
@@ -247,11 +254,14 @@ def _last_rows_are_steps(
         return False
     name = roles["is_last"]
     if not (is_paid & ~is_last).any():
-        notes.append(f"Took the rows of {name!r} as steps, and not as final observations: they hold every reward.")
+        notes.append(
+            f"Took the rows of {name!r} as steps, and not as final observations: they hold every reward."
+        )
         return True
     notes.append(
         f"Took the rows of {name!r} as final observations, as RLDS defines them, and dropped the "
-        f"{counted(paid_last, 'reward')} in them. If they are steps, pass `columns={{'episode_end': {name!r}}}`."
+        f"{counted(paid_last, 'reward')} in them. If they are steps, pass `columns={{'episode_end': "
+        f"{name!r}}}`."
     )
     return False
 
@@ -301,7 +311,9 @@ def decide_ends(logs: Sequence[Log], time_limit: int | None) -> list[Ends]:
             terminated, truncated = _labelled(log, own_marks, limit, likely_limit)
             finals = _finals(log, np.flatnonzero(terminated | truncated))
         if limit == 1 and finals is None and truncated.any():
-            log.notes.append("Took each step as terminal, since `time_limit` is 1 and nothing follows a step.")
+            log.notes.append(
+                "Took each step as terminal, since `time_limit` is 1 and nothing follows a step."
+            )
             terminated, truncated = np.ones_like(terminated), np.zeros_like(truncated)
         decided.append(Ends(terminated, truncated, finals))
     return decided
@@ -354,7 +366,10 @@ def _labelled(
     at_limit = lengths == (time_limit or 0)
     if marks.gaps is not None:
         truncated |= marks.gaps & ~terminated
-    has_terminated, has_truncated = marks.terminated is not None, marks.truncated is not None and not marks.has_one_flag
+    has_terminated, has_truncated = (
+        marks.terminated is not None,
+        marks.truncated is not None and not marks.has_one_flag,
+    )
     if not (has_terminated or has_truncated) and marks.last_steps is not None:
         # Ends without a reason.
         if not time_limit:

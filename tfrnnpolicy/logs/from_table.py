@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
+from gymnasium import spaces
 
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs import ends
@@ -14,13 +16,21 @@ from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, Finals, Log
 from tfrnnpolicy.logs.order import sort_rows
 from tfrnnpolicy.logs.rewards import computed_rewards
-from tfrnnpolicy.logs.roles import FLAGS, USUAL_NAMES, Roles, Selection, assign_roles, is_usual, pivot_advice, used
+from tfrnnpolicy.logs.roles import (
+    FLAGS,
+    USUAL_NAMES,
+    Roles,
+    Selection,
+    assign_roles,
+    is_usual,
+    pivot_advice,
+    used,
+)
 from tfrnnpolicy.logs.row_keys import read_keys
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.values import Values
 from tfrnnpolicy.spaces.names import Names
-from gymnasium import spaces
 
 _IMAGE_RANK = 3
 _ROLES_THAT_SHOW_ENDS = {*FLAGS, "episode", "step", "time", "next_observation"}
@@ -100,7 +110,7 @@ def _with_images_apart(selection: Selection, table: Table) -> Selection:
         return {re.split(r"[./]", name)[-1].removeprefix("next_"): name for name in selection}
     if not isinstance(selection, dict):
         return selection
-    parts = {}
+    parts: dict[str, Selection] = {}
     for key, part in selection.items():
         apart = _with_images_apart(part, table)
         parts |= apart if isinstance(part, list) and isinstance(apart, dict) else {key: apart}
@@ -130,8 +140,8 @@ def _rewards(values: Values, rows: Rows, roles: Roles, options: LoadOptions) -> 
         for name in used(roles["reward"]):
             if extra := int(values.table.has_final(name, rows.order).sum()):
                 values.notes.append(
-                    f"In {counted(extra, 'episode')}, {name!r} has one more row than the actions. Dropped the "
-                    "last; if the first is the one that follows no action, remove that one yourself."
+                    f"In {counted(extra, 'episode')}, {name!r} has one more row than the actions. Dropped "
+                    "the last; if the first is the one that follows no action, remove that one yourself."
                 )
         return rows, values.select(roles["reward"], rows.order)
     values.notes.append("The log has no rewards, so all are 0.")
@@ -197,8 +207,8 @@ def _check_roles(roles: Roles, table: Table, columns: Mapping[str, Selection]) -
     has = f"It has {list(table.names)!s:.400}."
     if not {"observation", "action"} & roles.keys():
         raise ValueError(
-            pivot_advice(table.names) or
-            f"The log's layout is unknown: no column is named like an observation or an action. {has} Map "
+            pivot_advice(table.names)
+            or f"The log's layout is unknown: no column is named like an observation or an action. {has} Map "
             "them, as in `columns={'observation': ['x', 'y'], 'action': 'u', 'reward': 'r', "
             "'episode': 'run'}`."
         )

@@ -216,7 +216,7 @@ def _are_choices(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray, mo
 
 
 def _are_settings(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray) -> bool:
-    """Whether whole numbers measure something, as a valve's percent do: up to 100, or moved in small steps."""
+    """Whether whole numbers measure something, as percent do: they end at 100, or move in small steps."""
     spans = (high - low).reshape(-1)
     if spans.max() < _LEAST_SETTINGS:
         return False

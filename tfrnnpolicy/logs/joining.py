@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,6 @@ from tfrnnpolicy.logs.columns import Column, plain
 from tfrnnpolicy.logs.inference import MAX_CATEGORIES
 from tfrnnpolicy.logs.log import Log
 from tfrnnpolicy.spaces.names import Choice, Names
-import re
 
 # The fields of a log that hold members of a space, and which space.
 _FIELDS = {

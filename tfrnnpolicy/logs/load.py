@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -36,7 +37,6 @@ from tfrnnpolicy.logs.from_table import log_from_table
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
 from tfrnnpolicy.logs.tables import JoinedTable, Table
-import re
 
 # In a folder, a file named so must load; any other may turn out to be a README.
 _LOG_SUFFIXES = {".npz", ".h5", ".hdf5", ".mat", ".csv", ".tsv", ".parquet", ".jsonl", ".arrow"}
@@ -87,7 +87,11 @@ def _read_path(path: Path, options: LoadOptions, notes: list[str]) -> list[Log]:
 
 
 def _read_folder(
-    folder: Path, options: LoadOptions, skipped: list[str], notes: list[str], parents_rllib: dict[str, Table] | None = None
+    folder: Path,
+    options: LoadOptions,
+    skipped: list[str],
+    notes: list[str],
+    parents_rllib: dict[str, Table] | None = None,
 ) -> list[Log]:
     """RLlib writes one recording into several `run-` folders, whose tables are joined in `parents_rllib`."""
     if reader := reader_of_dataset(folder):
@@ -98,7 +102,9 @@ def _read_folder(
         if path.name.startswith("."):
             continue
         if path.is_dir() and not path.is_symlink():
-            logs += _read_folder(path, options, skipped, notes, rllib if _RLLIB_RUN.fullmatch(path.name) else None)
+            logs += _read_folder(
+                path, options, skipped, notes, rllib if _RLLIB_RUN.fullmatch(path.name) else None
+            )
         elif not path.is_file():
             skipped.append(path.name)
         else:

@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import inspect
 import math
+import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,6 @@ from tfrnnpolicy._internal import checks
 from tfrnnpolicy.logs.convert import ACTION_SCALES
 from tfrnnpolicy.logs.roles import Selection, check_columns
 from tfrnnpolicy.spaces.names import Choice
-import numbers
 
 # From the columns `[N, ...]` of every step, and those of the step after each, to the rewards `[N]`.
 RewardFunction = Callable[[Mapping[str, np.ndarray], Mapping[str, np.ndarray]], ArrayLike]

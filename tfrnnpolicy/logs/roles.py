@@ -65,7 +65,18 @@ _FORMS: dict[str, tuple[Any, str]] = {
     "time": (str | list | tuple, ", or a list such as ['Date', 'Time']"),
 }
 # The columns of a historian's long format, which has a row for each sensor and time.
-_TAG_NAMES = ("tag", "tagname", "name", "variable", "signal", "sensor", "metric", "point", "channel", "parameter")
+_TAG_NAMES = (
+    "tag",
+    "tagname",
+    "name",
+    "variable",
+    "signal",
+    "sensor",
+    "metric",
+    "point",
+    "channel",
+    "parameter",
+)
 _VALUE_NAMES = ("value", "val", "reading")
 _NUMBERED = re.compile(r"(.*?)[\W_]*(\d{1,9})\W*")
 

@@ -36,11 +36,15 @@ def fault_notes(spec: Spec, observations: Tree, names: Names, last: np.ndarray, 
         starts, lengths = runs_of(is_held)
         is_long = lengths + 1 >= _FROZEN_STEPS
         frozen = lengths[is_long].sum()
-        if frozen and repeats.sum() - frozen < _MOST_REPEATS * (len(repeats) - frozen) and 2 * frozen < len(repeats):
+        if (
+            frozen
+            and repeats.sum() - frozen < _MOST_REPEATS * (len(repeats) - frozen)
+            and 2 * frozen < len(repeats)
+        ):
             start = int(starts[lengths.argmax()])
             notes.append(
-                f"{name} stays at {readings[start]:g} for {lengths.max() + 1:,} steps from {where(start)}, and "
-                "elsewhere changes at most steps. If its sensor froze, empty those cells and pass "
+                f"{name} stays at {readings[start]:g} for {lengths.max() + 1:,} steps from {where(start)}, "
+                "and elsewhere changes at most steps. If its sensor froze, empty those cells and pass "
                 "`missing='drop'`."
             )
     more = [f"There are {len(notes) - _MOST_NOTES} more such readings."] if len(notes) > _MOST_NOTES else []
@@ -62,7 +66,10 @@ def _sensors(spec: Spec, values: Tree, names: Names) -> Iterator[tuple[str, np.n
 
 def _code_notes(name: str, readings: np.ndarray, extreme: np.floating, where: Where) -> list[str]:
     is_code = readings == extreme
-    low, high = float(readings.min(where=~is_code, initial=np.inf)), float(readings.max(where=~is_code, initial=-np.inf))
+    low, high = (
+        float(readings.min(where=~is_code, initial=np.inf)),
+        float(readings.max(where=~is_code, initial=-np.inf)),
+    )
     distance = max(low - float(extreme), float(extreme) - high)
     if is_code.mean() > _MOST_CODES or not 0 < _FAR * (high - low) < distance:
         return []

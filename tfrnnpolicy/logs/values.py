@@ -9,10 +9,10 @@ import numpy as np
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs import missing
 from tfrnnpolicy.logs.columns import Column, runs_of, take_rows
+from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.roles import Selection
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table, by_key
-from tfrnnpolicy.logs.load_options import LoadOptions
 
 _LONG_OUTAGE = 10  # steps
 
@@ -123,8 +123,9 @@ class Values:
         starts, lengths = runs_of(is_filled)
         if lengths.max() >= _LONG_OUTAGE:
             note += (
-                f" {lengths.max():,} are in a row, from {self.table.locate(int(order[starts[lengths.argmax()]]))}. "
-                "To cut episodes at missing values instead, pass `missing='drop'`."
+                f" {lengths.max():,} are in a row, from "
+                f"{self.table.locate(int(order[starts[lengths.argmax()]]))}. To cut episodes at missing "
+                "values instead, pass `missing='drop'`."
             )
         self.notes.append(note)
 

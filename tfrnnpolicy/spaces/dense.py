@@ -291,9 +291,9 @@ def _as_bytes(leaf: Leaf, array: np.ndarray) -> np.ndarray:
     rounded = np.clip(np.round(array), 0, 255).astype(np.uint8)
     if (rounded != array).any():
         warn(
-            f"`{leaf.name}` is declared with the dtype uint8, and holds values that are no whole numbers from "
-            "0 to 255. They are rounded to the nearest such number. To keep them, declare the Box with "
-            "`dtype=np.float32`."
+            f"`{leaf.name}` is declared with the dtype uint8, and holds values that are no whole numbers "
+            "from 0 to 255. They are rounded to the nearest such number. To keep them, declare the Box "
+            "with `dtype=np.float32`."
         )
     return rounded
 

@@ -134,8 +134,8 @@ def _check(callback: Callback, learner: LearnerBase) -> None:
     sets_rate = isinstance(callback, stock.ReduceLROnPlateau | stock.LearningRateScheduler)
     if sets_rate and internals_of(learner).settings.is_scheduled("learning_rate"):
         raise ValueError(
-            f"{type(callback).__name__} cannot set the learning rate, which follows a schedule. Pass a number "
-            "as `learning_rate`, or leave the callback out."
+            f"{type(callback).__name__} cannot set the learning rate, which follows a schedule. Pass a "
+            "number as `learning_rate`, or leave the callback out."
         )
     if isinstance(callback, stock.CSVLogger):
         files.check_writable("CSVLogger(filename)", callback.filename)

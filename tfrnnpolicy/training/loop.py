@@ -165,8 +165,8 @@ class Loop:
         elif not self._loss_steps:
             warn(
                 "`fit` found no step with a target to learn from, so the policy has learned nothing. A step "
-                "needs a next observation, or an episode that terminates with it. Load the log with its final "
-                "observations, or with `terminated` true where nothing follows."
+                "needs a next observation, or an episode that terminates with it. Load the log with its "
+                "final observations, or with `terminated` true where nothing follows."
             )
         if isinstance(self.source, EnvSource):
             self.source.warn_if_no_episode_ended()

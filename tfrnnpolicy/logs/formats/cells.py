@@ -170,7 +170,9 @@ def _written_numbers(name: str, cells: list[str], table_mark: str | None, where:
             like = f" with the decimal mark {mark!r}" if decimal_mark([cell]) else ""
             advice = MISSING_ADVICE
             if text not in MISSING:
-                codes = sorted(other for other in distinct if not is_number(other) and other.lower() not in MISSING)
+                codes = sorted(
+                    other for other in distinct if not is_number(other) and other.lower() not in MISSING
+                )
                 advice = "Correct the cell."
                 if cell in codes:
                     advice += (

@@ -135,7 +135,9 @@ class _TextTable(Table):
         text = self._text(self.names.index(name))
         with contextlib.suppress(ValueError, OverflowError):
             numbers = text.astype(np.int64)
-            if (numbers.astype(text.dtype) == text).all():  # "07" and "7" are two ids, as are "1_12" and "11_2"
+            if (
+                numbers.astype(text.dtype) == text
+            ).all():  # "07" and "7" are two ids, as are "1_12" and "11_2"
                 return numbers
         has_decimal_commas = self._mark == "," and not (np.strings.find(text, ".") >= 0).any()
         return np.strings.replace(text, ",", ".") if has_decimal_commas else text

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from tfrnnpolicy._internal import trees
+from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs.columns import Column, as_flags, natural_key, take_rows
 from tfrnnpolicy.logs.roles import Selection, is_usual
 from tfrnnpolicy.logs.tables import ArrayTable, EpisodeTable, Table
-from tfrnnpolicy._internal.wording import counted
-from tfrnnpolicy._internal import trees
 
 # `data/demo_3/obs/pos`, as robomimic and Minari have it; and `observations_3`, as d3rlpy 2 does.
 _GROUP = re.compile(r"(?:.*?\D)??(?P<episode>\d{1,9})/(?P<name>.+)")
@@ -113,7 +113,9 @@ def _without_padding(table: ArrayTable) -> Table:
     shapes = {name: (len(real), *shape[1:]) for name, shape in table.shapes.items() if shape[:1] == rows}
     del shapes[name]
     unpadded = ArrayTable(shapes, lambda name: take_rows(table.load(name), real))
-    unpadded.notes = [f"Dropped {counted(rows[0] - len(real), 'row')} of padding."] if len(real) < rows[0] else []
+    unpadded.notes = (
+        [f"Dropped {counted(rows[0] - len(real), 'row')} of padding."] if len(real) < rows[0] else []
+    )
     return unpadded
 
 
