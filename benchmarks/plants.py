@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 import tfrnnpolicy as trp
+import collections
 
 
 class Tanks(gym.Env):
@@ -34,6 +35,48 @@ class Tanks(gym.Env):
 
     def observe(self):
         return np.float32([self.np_random.normal(self.lower, 0.003), self.goal])
+
+
+class Reactor(gym.Env):
+    """An exothermic reactor with a feed valve, and a coolant valve that acts three steps late.
+
+    It shows its temperature, the cooling water's and the production, and hides its concentration, its jacket
+    and how fouled that is. It produces more when it is hot. `info["cost"]` is 1 above the temperature limit.
+    """
+
+    LIMIT = 90.0
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
+    action_space = gym.spaces.Box(0, 100, (2,))
+
+    def __init__(self, penalty: float = 0.5):
+        self.penalty = penalty
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        starts = self.np_random.uniform([60, 0.5, 12, 0.85], [72, 1.5, 24, 1.15])
+        self.heat, self.concentration, self.water, self.conductance = starts
+        self.jacket, self.production, self.steps = self.heat - 5, 0.2, 0
+        self.pipe = collections.deque([30.0] * 3)
+        return self.observe(), {}
+
+    def step(self, action):
+        feed, coolant = np.clip(np.asarray(action, float), 0, 100)
+        self.pipe.append(coolant)
+        cooling = 0.14 * (self.pipe.popleft() / 100) ** 1.5 * (self.jacket - self.water)
+        self.production = min(0.15 * np.exp((self.heat - 75) / 22), 0.8) * self.concentration
+        self.concentration += 0.014 * feed - self.production - 0.06 * self.concentration
+        to_jacket = 0.12 * self.conductance * (self.heat - self.jacket)
+        warming = 4.2 * self.production - to_jacket - 0.004 * (self.heat - 25)
+        self.heat = min(self.heat + self.np_random.normal(warming, 0.15), 130)
+        self.jacket += to_jacket - cooling
+        self.water += self.np_random.normal(0, 0.05)
+        self.steps += 1
+        heat, _, production = seen = self.observe()
+        reward = production - 0.003 * coolant - self.penalty * np.clip(heat - self.LIMIT, 0, 10)
+        return seen, float(reward), False, self.steps == 120, {"cost": float(self.heat > self.LIMIT)}
+
+    def observe(self):
+        return np.float32(self.np_random.normal([self.heat, self.water, self.production], [0.4, 0.1, 0.03]))
 
 
 class Obstacle(gym.Env):
@@ -79,6 +122,24 @@ def pump(skill, env, rng):
     return np.float32([np.clip(rng.normal(wanted, 0.15), 0, 1)])
 
 
+def run_reactor(skill, env, rng):
+    """A timid and a bold PI controller, an on-off controller, and an operator who looks every eight steps."""
+    heat = rng.normal(env.heat, 0.4)
+    if not env.steps:
+        ranges = ([72, 30], [80, 50]) if skill == 0 else ([80, 55], [87, 85])
+        env.goal, env.feed = rng.uniform(*ranges)
+        env.integral = 0.0
+    if skill < 2:
+        env.integral = np.clip(env.integral + 0.12 * (heat - env.goal), -30, 40)
+        coolant = 25 + 0.45 * env.feed + 3 * (heat - env.goal) + env.integral
+        env.valves = rng.normal([env.feed - 4 * max(heat - 88, 0), coolant], 3)
+    elif skill == 2:
+        env.valves = [env.feed if heat < 88 else 10, 95 if heat > 78 else 15]
+    elif env.steps % 8 == 0:
+        env.valves = 5 * np.round(rng.normal([55 - 2 * (heat - 80), 55 + 2.5 * (heat - 80)], 16) / 5)
+    return np.float32(np.clip(env.valves, 0, 100))
+
+
 def swerve(side, env, rng):
     goal = 0.6 * (-1) ** side if 3 < env.steps < 13 else 0
     return np.float32([np.clip(rng.normal(np.clip((goal - env.side) * 16 / 3, -0.9, 0.9), 0.03), -1, 1)])
@@ -122,4 +183,5 @@ PLANTS = {
     "pendulum": (PENDULUM, functools.partial(logged, PENDULUM, swing_up, 200)),
     "cartpole": (CARTPOLE, functools.partial(logged, CARTPOLE, balance, 300)),
     "tanks": (Tanks, functools.partial(logged, Tanks, pump, 200)),
+    "reactor": (Reactor, functools.partial(logged, Reactor, run_reactor, 160)),
 }
