@@ -1,5 +1,6 @@
 """Tasks for learning from logs: envs, and logs of them by controllers from bad to fair."""
 
+import collections
 import functools
 from collections.abc import Callable
 
@@ -7,7 +8,6 @@ import gymnasium as gym
 import numpy as np
 
 import tfrnnpolicy as trp
-import collections
 
 
 class Tanks(gym.Env):

@@ -14,7 +14,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from kit import Counter, learner_for, tiny, watch
-from pettingzoo.utils import MultiEpisodeEnv, turn_based_aec_to_parallel
+from pettingzoo.utils.conversions import turn_based_aec_to_parallel
+from pettingzoo.utils.wrappers import MultiEpisodeEnv
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp

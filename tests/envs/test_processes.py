@@ -143,8 +143,8 @@ def test_a_timeout_without_workers_is_warned_of():
 
 def test_a_lambda_can_be_set_as_an_attribute():
     with envs(Counter, 2, workers=2) as batch:
-        batch.set_attr("double", lambda x: 2 * x)
-        assert batch.call("double", 4) == [8, 8]
+        batch.set_attr("length", lambda x: 2 * x)
+        assert batch.call("length", 4) == [8, 8]
 
 
 SPAWNING = """

@@ -77,6 +77,7 @@ def test_the_accounts_balance_whatever_the_names_and_ids(tmp_path_factory, ids, 
     assert len(lost) == int(dropped[1] if dropped else 0)
 
 
+SYNTAX = '0,.;"[](){}:e-_#\n \0é'
 CLEAN = {
     "log.csv": 'episode,t,obs,action,reward,done\n1,0,"[1.5, 2]",up,"1,000.5",0\n1,1,"[3, 4e1]",down,(2),True\n',
     "log.jsonl": '{"obs": {"a": [1.5, 2]}, "action": 1, "reward": 0.5, "done": false}\n' * 3,
@@ -85,9 +86,7 @@ CLEAN = {
 
 @pytest.mark.parametrize("name", CLEAN)
 @settings(max_examples=150, deadline=None, derandomize=True)
-@given(
-    st.lists(st.tuples(st.integers(0, 200), st.integers(0, 3), st.text('0,.;"[](){}:e-_#\n \0é', max_size=3)))
-)
+@given(st.lists(st.tuples(st.integers(0, 200), st.integers(0, 3), st.text(SYNTAX, max_size=3))))
 def test_a_mutated_file_loads_or_is_refused_by_name(tmp_path_factory, name, edits):
     text, path = CLEAN[name], tmp_path_factory.getbasetemp() / name
     for start, length, new in edits[:3]:

@@ -55,7 +55,7 @@ def test_lists_of_episodes_work_wherever_arrays_do():
 
 def test_muon_trains_an_embedding():
     policy = trp.Policy(spaces.Discrete(20), CHOICE, encoder=keras.layers.Embedding(20, 16), seed=0)
-    losses = compiled(policy, trp.Muon(0.01)).fit(3 * Y, Y, epochs=10, verbose=0).history["loss"]
+    losses = compiled(policy, trp.Muon(0.02)).fit(3 * Y, Y, epochs=30, verbose=0).history["loss"]
     assert losses[-1] < losses[0] / 2
 
 

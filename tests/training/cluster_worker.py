@@ -188,11 +188,26 @@ def restart(folder, report):
     report(rank, {**recall(strategy, rank, folder, lambda epoch, _: epochs.append(epoch)), "epochs": epochs})
 
 
+def stock_fit(strategy):
+    """The weights and the losses after `policy.fit`, by default and with a compiled loss, on uneven rows."""
+    rng, found = np.random.default_rng(0), []
+    x = {"observations": rng.normal(size=(4, 3, 1)).astype("f"), "seq_lens": np.array([3, 3, 1, 2])}
+    y = rng.integers(2, size=(4, 3))
+    for loss in (None, "sparse_categorical_crossentropy"):
+        with strategy.scope():
+            policy = trp.Policy(gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(2), units=4, seed=0)
+            policy.compile(keras.optimizers.SGD(0.5), loss)
+        found += policy.fit(x, y, epochs=2, batch_size=4, shuffle=False, verbose=0).history["loss"]
+        found += np.concatenate([np.ravel(weight) for weight in policy.get_weights()]).tolist()
+    return found
+
+
 def mirrored(folder, report):
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     found = {**fixed_updates(strategy), "refusals": off_policy_refusals(strategy), "copies": []}
+    found["stock_fit"] = [stock_fit(one) for one in (strategy, tf.distribute.get_strategy())]
     # With XLA and Adam, and all inside the scope; one device is what a script gets without `TF_CONFIG`.
     for each in (strategy, tf.distribute.MirroredStrategy(["CPU:0"])):
         with each.scope():

@@ -48,14 +48,18 @@ def test_a_stopped_run_loses_at_most_a_round(tmp_path_factory, name, overlap, wo
     folder, length = tmp_path_factory.mktemp("run"), 8 if name == "PPO" else 128
     options = {"num_envs": 1, "epochs": 1, "workers": workers, "checkpoint_dir": folder, "verbose": 0}
     options |= {"sequence_length": 4, "batch_size": 2, "burn_in": 0}
+
+    def learner():
+        return learner_for(name, tiny(None), "xla", overlap=overlap)
+
     stops = functools.partial(Stopping, int(rounds * length), os.getpid() if by_signal else None)
     with pytest.raises(KeyboardInterrupt if by_signal else OSError):
-        learner_for(name, overlap=overlap).fit(stops, 6 * length, **options)
+        learner().fit(stops, 6 * length, **options)
     assert (
         checkpoint_file.read(folder / checkpoint_file.FILE_NAME)["source"]["done"]
         >= (int(rounds) - 1) * length
     )
-    resumed = learner_for(name, overlap=overlap)
+    resumed = learner()
     resumed.fit(functools.partial(Stopping, -1), 6 * length, **options)
     assert resumed.env_steps == 6 * length
 

@@ -111,6 +111,10 @@ def test_devices_keep_equal_copies_and_learn_as_one_device_does(mirrored):
     assert_close(np.array(first), np.array(single), 1e-4)
 
 
+def test_a_policys_own_fit_learns_and_logs_on_two_replicas_as_on_one(mirrored):
+    assert_close(*mirrored[0].found["stock_fit"])
+
+
 def test_an_optimizer_from_outside_the_scope_is_refused(mirrored):
     assert "Make the optimiser under the same" in mirrored[0].found["foreign_optimizer"]
 

@@ -50,7 +50,7 @@ def read_keys(table: Table, roles: Roles, count: int, options: LoadOptions, note
     steps = _step_numbers(table, roles["step"], lacks_action) if "step" in roles else None
     shows_order = has_ids or bool(flags) or "next_observation" in roles
     is_guess = "step" not in options.columns and (shows_order or "time" in roles or options.time_limit)
-    if steps is not None and is_guess and not _counts(steps, trajectories):
+    if steps is not None and is_guess and not _counts(steps, trajectories, has_ids=has_ids):
         notes.append(
             f"Kept the rows in the file's order: {roles['step']!r} is named like a step number, and does not "
             f"count. To sort by it, pass `columns={{'step': {roles['step']!r}}}`."
@@ -130,19 +130,22 @@ def _step_numbers(table: Table, name: str, lacks_action: np.ndarray) -> np.ndarr
     return steps
 
 
-def _counts(steps: np.ndarray, trajectories: np.ndarray) -> bool:
+def _counts(steps: np.ndarray, trajectories: np.ndarray, *, has_ids: bool) -> bool:
     """Whether a column behaves as a step number does, and not as a temperature that is called `T`."""
     known = np.isfinite(steps)
     steps, trajectories = steps[known], trajectories[known]
-    if len(steps) < 2 or (steps.min() in (0, 1) and (steps == np.rint(steps)).all()):
+    is_whole = (steps == np.rint(steps)).all()
+    if len(steps) < 2 or (is_whole and steps.min() in (0, 1)):
         return True
     in_file = np.argsort(trajectories, kind="stable")
     goes_on, ordered = np.diff(trajectories[in_file]) == 0, steps[in_file]
-    if ((np.diff(ordered) > 0) | (ordered[1:] == ordered.min()))[goes_on].all() and np.ptp(steps):
-        return True  # It already rises, or starts again.
+    starts_again = (ordered[1:] == ordered[0]) & (not has_ids and np.ptp(steps) > 0)
+    if ((np.diff(ordered) > 0) | starts_again)[goes_on].all():
+        return True
     strides = np.diff(steps[np.lexsort((steps, trajectories))])[goes_on]
-    usual = np.median(strides) if len(strides) else 0
-    return bool(usual and np.isclose(strides, usual, 1e-3).mean() >= _LEAST_REGULAR)
+    usual = np.median(strides)
+    is_regular = usual > 0 and np.isclose(strides, usual, 1e-3).mean() >= _LEAST_REGULAR
+    return bool(is_regular and (is_whole or len(strides) > 2))
 
 
 def _times(

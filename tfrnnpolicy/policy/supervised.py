@@ -129,10 +129,11 @@ class Supervised(Storable):
             scaled = self.optimizer.scale_loss(loss * _replica_weight(self._counted_steps(x, y, outputs)))
         if not self.optimizer.built:
             self.optimizer.build(variables)
-        # A `MultiOptimizer` insists on a gradient for every variable.
-        is_multi = hasattr(getattr(self.optimizer, "inner_optimizer", self.optimizer), "optimizers")
-        gradients = tape.gradient(scaled, variables, unconnected_gradients="zero" if is_multi else "none")
-        self.optimizer.apply_gradients([pair for pair in zip(gradients, variables) if pair[0] is not None])
+        pairs = list(zip(tape.gradient(scaled, variables), variables))
+        if hasattr(getattr(self.optimizer, "inner_optimizer", self.optimizer), "optimizers"):
+            # A `MultiOptimizer` insists on a gradient for every variable.
+            pairs = [(tf.zeros_like(v) if gradient is None else gradient, v) for gradient, v in pairs]
+        self.optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
         self.mark_trained()
         return self._logs(loss, x, y, outputs, sample_weight)
 
