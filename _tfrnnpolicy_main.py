@@ -14,6 +14,7 @@ import json
 import os
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -39,8 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _quiet_start():
             import tensorflow as tf
 
-            from tfrnnpolicy import cli
+            from tfrnnpolicy import cache_compilations, cli
 
+            with warnings.catch_warnings(action="ignore"):  # nobody asked for it, so it fails in silence
+                cache_compilations()
             tf.config.list_logical_devices()  # the search for GPUs is noisy too
         return cli.run(arguments)
     except KeyboardInterrupt:

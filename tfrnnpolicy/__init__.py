@@ -12,6 +12,7 @@ from tfrnnpolicy.policy.actor import Actor
 # Not lazily: importing the classes registers them with Keras, and `load_model` depends on that.
 if _typing.TYPE_CHECKING or not _checks.missing_dependencies():
     from tfrnnpolicy import cores, distributions, heads, losses, presets, returns
+    from tfrnnpolicy._internal.compile_cache import cache_compilations
     from tfrnnpolicy.algorithms.bc import BC
     from tfrnnpolicy.algorithms.iql import IQL
     from tfrnnpolicy.algorithms.marwil import MARWIL
@@ -94,6 +95,7 @@ __all__ = [
     "TransformerPolicy",
     "Unrolled",
     "Versus",
+    "cache_compilations",
     "cores",
     "distributions",
     "envs",

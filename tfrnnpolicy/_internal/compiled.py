@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import devices, framework, sharing, trees
+from tfrnnpolicy._internal import compile_cache, devices, framework, sharing, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 
 Mode = Literal["auto", "xla", "graph", "eager"]
 Argument = dict[str, Tree]
-Trace = Callable[[list[Tensor]], Tree]
 
-_STAGED_BYTES = 1 << 16
 _CONVOLUTIONS = ("Conv", "DepthwiseConv")
+
+
+class Trace(NamedTuple):
+    """A function for one set of shapes, from flat arrays to flat tensors; and a tree like its result."""
+
+    call: framework.FlatCall
+    layout: Tree
+
+    def __call__(self, arrays: list[Tensor]) -> Tree:
+        return trees.unflatten(self.layout, self.call(arrays))
 
 
 class Compiled:
@@ -61,16 +68,14 @@ class Compiled:
     def _run(self, argument: Argument) -> Tree:
         if self.mode == "eager" or tf.config.functions_run_eagerly():
             return self.function(trees.map_tree(tf.convert_to_tensor, argument))
-        arrays: list[Tensor] = []
-        marks: list[Hashable] = []
-        _flatten(argument, arrays, marks, with_shapes=self.signature is None)
-        key = tuple(marks)
+        arrays, key = flatten_with_key(argument, with_shapes=self.signature is None)
         if known := self.traces.get(key):
             return known(arrays)
         refusal = None
         try:
             trace = self.trace(argument)
-            result = trace(list(arrays))
+            result = trace(arrays)
+            compile_cache.seal()
         except tf.errors.OpError as error:
             # XLA refuses while it compiles, and so before anything has changed.
             if self.mode != "auto":
@@ -96,11 +101,7 @@ class Compiled:
             if trace_key:
                 sharing.keep(trace_key, shapes, traced)
         self.mode = traced.mode
-        call = _packed(framework.flat_call(traced.concrete, traced.captured), traced.layout)
-        # Only XLA is sure never to return one of its inputs, which the next call would overwrite. Another
-        # device keeps the copy that it first made of a tensor, and would never see the next call's inputs.
-        may_stage = self.mode != "graph" and self.signature is None and devices.is_host(self.device)
-        return _Staged(call, trees.flatten(argument)) if may_stage and is_direct else call
+        return Trace(framework.flat_call(traced.concrete, traced.captured), traced.layout)
 
     def _traced(self, argument: Argument, *, shares: bool) -> sharing.Traced:
         concrete, layout = self.concrete(argument)
@@ -131,13 +132,18 @@ class Compiled:
 
 def shapes_of(argument: Argument) -> Hashable:
     """Equal for arguments that one trace serves."""
+    return flatten_with_key(argument)[1]
+
+
+def flatten_with_key(argument: Argument, *, with_shapes: bool = True) -> tuple[list[Tensor], Hashable]:
+    """The argument's arrays, and all that a trace depends on: keys, their order, dtypes and shapes."""
+    arrays: list[Tensor] = []
     marks: list[Hashable] = []
-    _flatten(argument, [], marks, with_shapes=True)
-    return tuple(marks)
+    _flatten(argument, arrays, marks, with_shapes=with_shapes)
+    return arrays, tuple(marks)
 
 
 def _flatten(tree: Tree, arrays: list[Tensor], marks: list[Hashable], *, with_shapes: bool) -> None:
-    """`trees.flatten`, which also notes all that a trace depends on: keys, their order, dtypes and shapes."""
     for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
         if type(part) is np.ndarray:
             arrays.append(part)
@@ -153,32 +159,8 @@ def _flatten(tree: Tree, arrays: list[Tensor], marks: list[Hashable], *, with_sh
             marks += (key, type(part), dtype, with_shapes and shape)  # type: ignore[arg-type]
 
 
-def _packed(call: framework.FlatCall, layout: Tree) -> Trace:
-    if type(layout) is tuple and all(part == 0 for part in layout):
-        return lambda arrays: tuple(call(arrays))
-    return lambda arrays: trees.unflatten(layout, call(arrays))
-
-
 def _convolves(concrete: tf.types.experimental.ConcreteFunction) -> bool:
     """Whether the graph, or a loop or a branch inside it, holds a convolution."""
     graph = concrete.graph.as_graph_def()
     bodies = [graph.node, *(function.node_def for function in graph.library.function)]
     return any(node.op.startswith(_CONVOLUTIONS) for body in bodies for node in body)
-
-
-class _Staged(threading.local):
-    """Passes small NumPy inputs through tensors that share their memory. Making a tensor is slow."""
-
-    def __init__(self, call: Trace, arrays: list[Tensor]):
-        self.call = call
-        self.slots = [
-            (index, *framework.shared_memory(array))
-            for index, array in enumerate(arrays)
-            if type(array) is np.ndarray and 0 < array.nbytes <= _STAGED_BYTES
-        ]
-
-    def __call__(self, arrays: list[Tensor]) -> Tree:
-        for index, buffer, tensor in self.slots:
-            buffer[...] = arrays[index]
-            arrays[index] = tensor
-        return self.call(arrays)

@@ -68,6 +68,14 @@ def _direct_call(concrete: tf.types.experimental.ConcreteFunction, captured: lis
     return call
 
 
+def has_started() -> bool:
+    """Whether TensorFlow has run an op or listed its devices, after which it reads no more flags."""
+    from tensorflow.python.eager import context
+
+    runtime = context.context_safe()
+    return runtime is not None and (runtime._initialized or runtime._physical_devices is not None)
+
+
 def forbid_ops(message: str) -> None:
     """Makes every TensorFlow op of this process raise. After a fork, the threads that run them are gone."""
 

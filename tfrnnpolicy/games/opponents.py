@@ -146,8 +146,7 @@ class PolicyOpponent(Opponent):
         self._actions = trees.stack([dense.default_sample(self._action)] * seats.rows)
 
     def refresh(self, env_steps: int) -> None:
-        # On a copy of the weights, since the policy may be one that is updated while it plays.
-        self.player.refresh(self.seats.rows, snapshot=True)
+        self.player.refresh(self.seats.rows)
 
     def act(self, turns: Turns) -> Sequence[Any]:
         inputs = self._inputs(turns)

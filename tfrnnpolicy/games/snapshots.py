@@ -107,7 +107,7 @@ class PoolOpponent(PolicyOpponent):
         for variable, value in zip(_variables(player.acting.net), weights, strict=True):
             variable.assign(value)
         refresh_constants(player.acting.net)
-        player.refresh(self.seats.rows, snapshot=False)
+        player.refresh(self.seats.rows)
         self._loaded[number] = weights
         return number
 

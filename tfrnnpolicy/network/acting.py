@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -21,6 +20,7 @@ from tfrnnpolicy._internal import (
     trees,
 )
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
+from tfrnnpolicy._internal.packed import PackedStep
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.distributions import ActionDistribution
@@ -29,6 +29,7 @@ from tfrnnpolicy.network import network
 from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose, Decision, Network
 from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.spec import Items, walk
 
 # A step of more multiplications than this takes a CPU longer than the trip to an accelerator does.
 _MOST_WORK_ON_HOST = 20_000_000
@@ -49,43 +50,51 @@ class Acting:
         self.steps: dict[Hashable, Any] = {}
         self._derives_constants = [layer for layer in net.user_layers() if hasattr(layer, "finalize_state")]
         self._constants = self.constants()
-        self._copies: dict[str | None, tuple[dict[int, tf.Variable], Compiled]] = {}
+        has_lists = any(isinstance(node, Items) for node in walk(net.interface.observation))
+        self._packs_single_rows = self.device is None and not (has_lists or net.user_layers())
 
-    def for_rollouts(self, choose: Choose, mode: Mode, rows: int, *, snapshot: bool = False) -> Compiled:
-        """`Network.step` for `rows` envs, from inputs to a tuple like `Decision`. Ask again after an update.
+    def for_rollouts(self, choose: Choose, mode: Mode, rows: int) -> Callable[[Argument], Tree]:
+        """`Network.step` for `rows` envs, on a snapshot of the present weights. Ask again after an update.
 
-        With `snapshot` it runs on a copy of the present weights, so that updates can go on beside it. So does
-        a small step whose weights are on an accelerator, since it runs on the host.
+        It gives NumPy and a tensor for the state, in a tuple like `Decision`. Updates can go on beside it. A
+        small step runs on the host, wherever the weights are.
         """
         if mode == "auto" and not framework.keras_allows_xla(self.net):
             mode = "graph"
-        step: Callable[[Argument], Tree] = functools.partial(self.net.step, choose=choose)
         is_small = not devices.is_host(self.device) and self._work(rows) <= _MOST_WORK_ON_HOST
         device = devices.HOST if is_small else self.device
-        weights = self.net.weights
-        if copied := snapshot or is_small:
-            weights = self._copy_weights(device)
-            step = _reading(step, list(zip(self.net.weights, weights)))
 
-        def trace_key() -> sharing.TraceKey | None:
+        def make() -> PackedStep:
             is_ours = getattr(choose, "__module__", "").startswith("tfrnnpolicy.")
-            key = self.net.fingerprint() if is_ours else None
-            return None if key is None else sharing.TraceKey((key, choose), weights)
+            weights = [weight for weight in self.net.weights if weight.dtype == "float32"]
+            function = functools.partial(self.net.step, choose=choose)
+            return PackedStep(function, mode, device, self._trace_key(choose if is_ours else None), weights)
 
-        return self._kept(
-            (choose, mode, device, copied), lambda: Compiled(step, mode, device, trace_key=trace_key)
-        )
+        step = self._kept((choose, mode, device), make)
+        return functools.partial(step, snapshot=step.snapshot())
+
+    def run(self, name: Hashable, function: Callable[[Argument], Tree], inputs: Argument) -> Tree:
+        """A step on the present weights, as `PackedStep` gives it. `name` stands for `function`.
+
+        A single row, as in a control loop, is compiled. One graph serves all other batch sizes and list
+        widths, since XLA would compile for each.
+        """
+        rows = len(inputs["is_first"])
+        if rows == 1 and self._packs_single_rows:
+            if (name, rows) not in self.steps:
+                mode: Mode = "auto" if framework.keras_allows_xla(self.net) else "graph"
+                self.steps[name, rows] = PackedStep(function, mode, None, self._trace_key((name, rows)))
+            return self.steps[name, rows](inputs)
+        step = self._kept(name, lambda: Compiled(function, "graph", self.device, self._free_shapes))
+        result = shapes.run_rounded(step, inputs, rows)
+        *arrays, last = trees.flatten(result)
+        last = last if tf.is_tensor(inputs["state"]) else last.numpy()
+        return trees.unflatten(result, [*(array.numpy() for array in arrays), last])
 
     def frozen_encoders(self, mode: Mode) -> FrozenEncoders:
         """Those of the network as it is now."""
         found = FrozenEncoders(self.net, mode)
         return self._kept(("frozen", mode, *found.fingerprints), lambda: found)
-
-    def for_any_shape(
-        self, name: Hashable, step: Callable[[Argument], Tree], signature: Callable[[Argument], Tree]
-    ) -> Compiled:
-        """A step as one graph that serves every batch size and list width. XLA would compile for each."""
-        return self._kept(name, lambda: Compiled(step, "graph", self.device, signature))
 
     def decide(self, inputs: dict[str, Tree], *, greedy: bool, seed: Any) -> Decision:
         """One step on checked inputs. Eagerly it gives NumPy, with the action in the space's own dtypes."""
@@ -94,9 +103,9 @@ class Acting:
             inputs["seed"] = _row_seeds(seed, inputs["is_first"])
         if not tf.executing_eagerly():
             return self.net.step(inputs, choose)
-        step = self.for_any_shape(choose, functools.partial(self.net.step, choose=choose), self._free_shapes)
-        *results, state = shapes.run_rounded(step, inputs, len(inputs["is_first"]))
-        action, log_prob, value = trees.map_tree(lambda tensor: tensor.numpy(), tuple(results))
+        action, log_prob, value, state = self.run(
+            choose, functools.partial(self.net.step, choose=choose), inputs
+        )
         return Decision(dense.to_space_dtypes(self.net.interface.action, action), log_prob, value, state)
 
     def constants(self) -> tuple[bytes, ...]:
@@ -117,38 +126,21 @@ class Acting:
             return np.inf
         return rows * self.net.count_params()
 
-    def _copy_weights(self, device: str | None) -> list[tf.Variable]:
-        originals = [weight.value for weight in self.net.weights]
-        if device not in self._copies:
-            with devices.scope(device):
-                copies = [tf.Variable(weight.numpy()) for weight in originals]
+    def _trace_key(self, name: Hashable | None) -> Callable[[], sharing.TraceKey | None]:
+        """For a step that `name` and the network's design say all about; None if they do not."""
+        weights = self.net.weights
 
-            def copy_all(_: Argument) -> Tree:
-                for copy, original in zip(copies, originals):
-                    copy.assign(original, read_value=False)
-                return (tf.zeros(()),)
+        def trace_key() -> sharing.TraceKey | None:
+            design = None if name is None else self.net.fingerprint()
+            return None if design is None else sharing.TraceKey((design, name), weights)
 
-            # The order of `weights` changes when a layer is frozen.
-            self._copies[device] = dict(zip(map(id, originals), copies)), Compiled(copy_all, "graph")
-        by_original, update = self._copies[device]
-        update({})
-        return [by_original[id(original)] for original in originals]
+        return trace_key
 
     def _free_shapes(self, inputs: Argument) -> Tree:
         specs = {name: _free(value, 1) for name, value in inputs.items()}
         if self.net.interface.mask_width is None and "action_mask" in specs:
             specs["action_mask"] = tf.TensorSpec([None, None], tf.bool)
         return specs
-
-
-def _reading(
-    step: Callable[[Argument], Tree], copies: list[tuple[keras.Variable, tf.Variable]]
-) -> Callable[[Argument], Tree]:
-    def step_on_copies(inputs: Argument) -> Tree:
-        with keras.StatelessScope(copies):
-            return step(inputs)
-
-    return step_on_copies
 
 
 def _free(tree: Tree, rank: int) -> Tree:

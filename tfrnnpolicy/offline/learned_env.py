@@ -142,7 +142,7 @@ class LearnedEnv(EnvBatch):
             outcome, _, _, self._states[number] = self._steps[number](
                 {**inputs, "state": self._states[number], "noise": noise}
             )
-            outcomes.append(trees.map_tree(np.asarray, outcome))
+            outcomes.append(outcome)
         return trees.concatenate(outcomes)
 
     def _timestep(self, rewards: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> Timestep:

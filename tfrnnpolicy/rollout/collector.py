@@ -100,7 +100,7 @@ class Collector:
         """
         self.recover()
         if not self._has_snapshot:
-            self._refresh(snapshot=False)
+            self._refresh()
         self._has_snapshot = False
         if self.envs.held:
             self._player.encode(self.envs.held)
@@ -142,7 +142,7 @@ class Collector:
 
     def take_snapshot(self) -> None:
         """Has the next `steps` or `collect` act with the present weights, even while those are updated."""
-        self._refresh(snapshot=True)
+        self._refresh()
         self._has_snapshot = True
 
     def recover(self) -> bool:
@@ -167,8 +167,8 @@ class Collector:
         """What is read from the envs."""
         return self._player.interface
 
-    def _refresh(self, *, snapshot: bool) -> None:
-        self._player.refresh(self.envs.num_envs, snapshot=snapshot)
+    def _refresh(self) -> None:
+        self._player.refresh(self.envs.num_envs)
         self.envs.batch.refresh()
 
     def _cut_short(self, truncated: np.ndarray, time: int) -> Steps:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import shapes, trees
+from tfrnnpolicy._internal import shapes
 from tfrnnpolicy._internal.compiled import Mode
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
@@ -37,8 +37,9 @@ class LivePlayer:
         self.mode = mode
         self.has_lists = has_lists(self.interface)
 
-    def refresh(self, rows: int, *, snapshot: bool) -> None:
-        self.step = self.acting.for_rollouts(self.choose, self.mode, rows, snapshot=snapshot)
+    def refresh(self, rows: int) -> None:
+        """Takes a snapshot of the weights, to act with until the next call."""
+        self.step = self.acting.for_rollouts(self.choose, self.mode, rows)
         self.frozen: FrozenEncoders = self.acting.frozen_encoders(self.mode)
         self.no_noise = np.full((rows, self.acting.net.noise_size), 0.5, np.float32)
 
@@ -53,8 +54,7 @@ class LivePlayer:
         inputs["noise"] = self.no_noise if noise is None else noise.draw(self.no_noise.shape)
         if self.has_lists:
             inputs["observations"] = shapes.even_widths(inputs["observations"], 1)
-        actions, log_prob, value, state = self.step(inputs)
-        return trees.map_tree(lambda tensor: tensor.numpy(), actions), log_prob.numpy(), value.numpy(), state
+        return self.step(inputs)
 
 
 class ExportPlayer:
@@ -68,7 +68,7 @@ class ExportPlayer:
     def initial_state(self, rows: int) -> np.ndarray:
         return np.zeros((rows, self.runner.state_size), np.float32)
 
-    def refresh(self, rows: int, *, snapshot: bool) -> None:
+    def refresh(self, rows: int) -> None:
         """An export never changes."""
 
     def encode(self, inputs: Steps) -> None:
