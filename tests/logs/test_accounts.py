@@ -79,7 +79,7 @@ def test_the_accounts_balance_whatever_the_names_and_ids(tmp_path_factory, ids, 
 
 SYNTAX = '0,.;"[](){}:e-_#\n \0é'
 CLEAN = {
-    "log.csv": 'episode,t,obs,action,reward,done\n1,0,"[1.5, 2]",up,"1,000.5",0\n1,1,"[3, 4e1]",down,(2),True\n',
+    "log.csv": 'ep,t,obs,action,reward,done\n1,0,"[1.5, 2]",up,"1,000.5",0\n1,1,"[3, 4e1]",down,(2),True\n',
     "log.jsonl": '{"obs": {"a": [1.5, 2]}, "action": 1, "reward": 0.5, "done": false}\n' * 3,
 }
 

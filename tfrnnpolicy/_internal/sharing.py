@@ -20,7 +20,15 @@ from tfrnnpolicy._internal.trees import Tree
 
 _MOST_KEPT = 256
 # Attributes that differ between equal graphs, and change no result.
-_INCIDENTAL = ("_output_shapes", "_class", "_user_specified_name", "_gradient_op_type", "_handle_data")
+_INCIDENTAL = (
+    "_output_shapes",
+    "_class",
+    "_user_specified_name",
+    "_gradient_op_type",
+    "_handle_data",
+    "backward_function_name",
+    "forward_function_name",
+)
 
 
 @dataclasses.dataclass(frozen=True)
