@@ -58,6 +58,12 @@ class Cluster:
         except tf.errors.OpError as error:
             raise self._lost() from error
 
+    def greatest(self, values: np.ndarray) -> np.ndarray:
+        """Each entry's maximum over the workers."""
+        table = np.zeros((self.workers, *values.shape))
+        table[self.rank] = values
+        return self.total(table).max(0)
+
     def agrees(self, *numbers: int) -> bool:
         """Whether every worker passed the same numbers. They all get the same answer."""
         table = np.zeros((self.workers, len(numbers)))

@@ -33,6 +33,8 @@ _LEAST_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.96
 _ROUNDING = 1e-6
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
+# For `cost_limit`. The excess is a share of the limit, and these numbers change the price's logarithm.
+_PRICE_RATE, _PRICE_RESPONSE, _PRICE_RANGE, _MOST_EXCESS = 0.1, 0.2, 5.0, 3.0
 _WEIGHT_OUTSIDE_FIT = 0.003  # In `train_on_batch`, there is no run over which a floor could fall.
 
 
@@ -95,6 +97,8 @@ class PPO(OnPolicyLearner):
         scale_rewards: Whether to shift and scale the rewards so that values have mean 0 and deviation 1.
         warmup_rollouts: If the policy was trained before, by `BC` say, only its value learns for this many
             rollouts, and the learning rate then rises over twice as many, so that it keeps what it knows.
+        cost_limit: Keeps the mean sum of `info["cost"]` over an episode under this. Costs are subtracted from
+            the rewards, at a price that rises while the limit is broken and falls while it is kept.
         learning_rate: Of `Muon`. By default 0.005; half that for a Transformer, less for a core of over 64
             units, and 0.001 for a policy that is trained already, or has images or layers of your own.
         rollout_length: As in `OnPolicyLearner`, like the remaining arguments.
@@ -111,6 +115,7 @@ class PPO(OnPolicyLearner):
     target_kl = Setting.number(0, optional=True)
     scale_rewards = Setting.flag()
     warmup_rollouts = Setting.whole("rollouts", 0)
+    cost_limit = Setting.number(0, optional=True)
 
     def __init__(
         self,
@@ -129,6 +134,7 @@ class PPO(OnPolicyLearner):
         target_kl: Number | None = 0.05,
         scale_rewards: bool = True,
         warmup_rollouts: int = 4,
+        cost_limit: Number | None = None,
         learning_rate: Number | None = None,
         learning_rate_schedule: str = "linear",
         max_gradient_norm: Number | None = 0.5,
@@ -155,10 +161,15 @@ class PPO(OnPolicyLearner):
         self.scale_rewards = scale_rewards
         self.centers_rewards = True
         self.warmup_rollouts = warmup_rollouts
+        self.cost_limit = cost_limit
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
         self._steady_steps = 0
         if learning_rate is None:
             self.learning_rate = self._internals.default_rate = _default_learning_rate(policy)
+
+    @property
+    def reads_costs(self) -> bool:  # type: ignore[override]
+        return self.cost_limit is not None
 
     def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
         return Muon(learning_rate, epsilon=1e-6)
@@ -168,6 +179,8 @@ class PPO(OnPolicyLearner):
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
+        if self.cost_limit is not None:
+            rollout = {**rollout, "rewards": rollout["rewards"] - self._cost_price(rollout) * rollout["costs"]}
         rewards = self.scaled_rewards(rollout, self.discount) if self.scale_rewards else rollout["rewards"]
         self._count_steady_steps(rewards, rollout["mask"])
         if self._is_steady and self._reward_statistics.seeks_novelty.numpy():
@@ -252,6 +265,23 @@ class PPO(OnPolicyLearner):
         is_below = losses.masked_mean(entropy - floor, batch["loss_mask"]) < 0
         has_choices = losses.masked_mean(greatest, batch["loss_mask"]) > 0
         return tf.where(is_below & has_choices, _FLOOR_WEIGHT * remaining, 0.0)
+
+    def _cost_price(self, rollout: Arrays) -> float:
+        """The Lagrange multiplier, steered by the excess and by its sum (Stooke et al. 2020)."""
+        state, real = self._reward_statistics.cost_price, rollout["mask"]
+        first_price, log_change = state.numpy().tolist()
+        cost, deviation = self.mean_and_deviation(rollout["costs"], real)
+        if not first_price and cost > 0:  # The first costs are priced like a typical reward.
+            typical_cost = (cost**2 + deviation**2) / cost
+            first_price = (math.hypot(*self.mean_and_deviation(rollout["rewards"], real)) or 1.0) / typical_cost
+        if not first_price:
+            return 0.0
+        episode_cost = cost * min(self.recent_episode_length, max(self.env_steps, real.size) / len(real))
+        excess = episode_cost / self.cost_limit - 1 if self.cost_limit else float(cost > 0)
+        excess = float(np.clip(excess, -1, _MOST_EXCESS))
+        log_change = float(np.clip(log_change + _PRICE_RATE * excess, -_PRICE_RANGE, _PRICE_RANGE))
+        state.assign(np.float32([first_price, log_change]))
+        return first_price * math.exp(log_change + _PRICE_RESPONSE * excess)
 
     @property
     def _is_steady(self) -> bool:

@@ -171,6 +171,10 @@ class SquashedNormal(DiagonalNormal):
         return tf.where(squashed, log_sech_squared + tf.math.log((high - low) / 2), 0.0)
 
     def score(self, value: Tensor) -> Tensor:
+        return self.sum_event(self._scores_and_latents(value)[0])
+
+    def _scores_and_latents(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Each entry's log-probability, and its value before squashing."""
         squashed, low, high = self._box()
         half = (high - low) / 2
         margin = tf.where(squashed, _EDGE * half, 0.0)
@@ -181,7 +185,7 @@ class SquashedNormal(DiagonalNormal):
         inside = self._log_density(latent) - tf.where(squashed, above + below - tf.math.log(half), 0.0)
         edge = tf.where(squashed, tf.where(at_low, -_BEYOND, _BEYOND), value)
         tail = _log_cdf(tf.where(at_low, 1.0, -1.0) * (edge - self.loc) / self.scale)
-        return self.sum_event(tf.where(at_low & at_high, 0.0, tf.where(at_low | at_high, tail, inside)))
+        return tf.where(at_low & at_high, 0.0, tf.where(at_low | at_high, tail, inside)), latent
 
     def from_noise(self, noise: Tensor) -> Tensor:
         return self._snap(self._latent(noise))
@@ -213,6 +217,80 @@ class SquashedNormal(DiagonalNormal):
         )
         slope = tf.reduce_sum(weights * self._log_slope(self.loc + self.scale * nodes), 0)
         return super()._entropy() + self.sum_event(slope)
+
+
+class LimitedNormal(SquashedNormal):
+    """A `SquashedNormal` of targets, each of which is clipped to within `change` of the `previous` action.
+
+    An action at that limit scores the mass of all the targets beyond it. One past the limit, which only a log
+    can hold, is scored as a target. `entropy` and KL are those of the targets.
+
+    Args:
+        previous: `[*batch, *event]`.
+        change: Likewise; infinite where there is no limit.
+        loc: As in `SquashedNormal`, like the remaining arguments.
+    """
+
+    def __init__(
+        self,
+        previous: Any,
+        change: Any,
+        loc: Any,
+        scale: Any,
+        low: Any = -np.inf,
+        high: Any = np.inf,
+        event_ndims: int = 1,
+        name: str = "LimitedNormal",
+        squash: Any = True,
+    ):
+        parameters = {key: value for key, value in locals().items() if key != "__class__"}
+        self._previous, self._change = parameter(previous), parameter(change)
+        self._low, self._high = tf.cast(low, tf.float32), tf.cast(high, tf.float32)
+        self._squash = tf.cast(squash, tf.bool)
+        self._set_up(parameters)
+
+    @classmethod
+    def _parameter_properties(cls, dtype: Any, num_classes: int | None = None) -> dict[str, Any]:
+        inherited = super()._parameter_properties(dtype)
+        return inherited | dict.fromkeys(("previous", "change"), inherited["loc"])
+
+    @property
+    def previous(self) -> Tensor:
+        return self._previous
+
+    @property
+    def change(self) -> Tensor:
+        return self._change
+
+    def score(self, value: Tensor) -> Tensor:
+        scores, latent = self._scores_and_latents(value)
+        reach, rounding = self._reach()
+        at_limit = tf.abs(tf.abs(value - self._previous) - reach) <= 4 * rounding
+        is_inside = (value > self._low) & (value < self._high)
+        tail = _log_cdf(tf.where(value < self._previous, 1.0, -1.0) * (latent - self.loc) / self.scale)
+        return self.sum_event(tf.where(at_limit & is_inside, tail, scores))
+
+    def from_noise(self, noise: Tensor) -> Tensor:
+        return self._limited(super().from_noise(noise))
+
+    def smooth_sample(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        target, log_density = super().smooth_sample(noise)
+        return self._limited(target), log_density
+
+    def _mode(self) -> Tensor:
+        return self._limited(super()._mode())
+
+    def _reach(self) -> tuple[Tensor, Tensor]:
+        """The limit, less what float32 may add to it; and that amount."""
+        rounding = 2.0**-22 * (tf.abs(self._previous) + tf.where(self._change < np.inf, self._change, 0.0))
+        return tf.maximum(self._change - rounding, 0.0), rounding
+
+    def _limited(self, target: Tensor) -> Tensor:
+        """The gradient passes the limit, or a target beyond it could never learn to turn back."""
+        reach = self._reach()[0]
+        near = tf.minimum(tf.maximum(target, self._previous - reach), self._previous + reach)
+        action = tf.minimum(tf.maximum(near, self._low), self._high)
+        return tf.stop_gradient(action) + (target - tf.stop_gradient(target))
 
 
 # log(erfc(x) / t) + x**2 as a polynomial in t = 1 / (1 + x / 2), fitted when the module loads.

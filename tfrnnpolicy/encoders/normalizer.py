@@ -19,6 +19,8 @@ from tfrnnpolicy.encoders.statistics import Moments, Summary, Total
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import Leaf, Spec, leaves
+from tfrnnpolicy.encoders.seen_ranges import SeenRanges
+from tfrnnpolicy.spaces.familiar import Ranges
 
 # Dense NumPy fields, and booleans over their leading axes that are true on the steps to count.
 RealSteps = tuple[Mapping[str, Tree], np.ndarray]
@@ -27,6 +29,8 @@ RealSteps = tuple[Mapping[str, Tree], np.ndarray]
 _LIMIT = 10.0
 # Bounds that lie further apart than this seldom say how large the values are.
 _TELLING_RANGE = 1000.0
+# A value is familiar up to this share of the seen range beyond it, or this many deviations from the mean.
+_MARGIN, _FAMILIAR_DEVIATIONS = 0.05, 5.0
 
 
 class Rules(AddedState):
@@ -48,6 +52,7 @@ class Normalizer(keras.layers.Layer):
 
     Attributes:
         action_scale: The units of continuous actions.
+        seen: The ranges of the observations so far. They grow even while the other statistics are held.
     """
 
     def __init__(self, interface: Interface, style: Style, enabled: bool, action_ranges: ActionRanges):
@@ -60,6 +65,7 @@ class Normalizer(keras.layers.Layer):
         self.moments = [_moments_from_bounds(leaf, style) for leaf in self.boxes]
         self.rules = Rules()
         self.action_scale = ActionScale(interface.action, action_ranges)
+        self.seen = SeenRanges(interface.observation)
         self.built = True
 
     @property
@@ -79,11 +85,12 @@ class Normalizer(keras.layers.Layer):
     def adapt(self, data: Iterable[RealSteps], *, observations: bool, actions: bool) -> None:
         """Replaces the statistics of the observations, those of the actions, or both, by those of `data`."""
         boxes = self.action_scale.boxes if actions and not self.rules.are_first else []
-        if not (boxes or (observations and self.moments)):
+        if not (boxes or self.seen.boxes or (observations and self.moments)):
             return
         seen = [Summary.empty(tuple(moments.mean.shape)) for moments in self.moments]
         taken = {leaf: Summary.empty(leaf.shape) for leaf in boxes}
         for steps, real in data:
+            self.seen.update(steps["observations"], real)
             if observations:
                 for index, values in self._values(steps, real):
                     seen[index] = seen[index].including(values)
@@ -98,6 +105,36 @@ class Normalizer(keras.layers.Layer):
         for leaf, summary in taken.items():
             if summary.count:
                 self.action_scale.fit_to(leaf, summary)
+
+    def newly_varying(self, steps: Mapping[str, Tree], real: np.ndarray) -> str | None:
+        """The name of a Box that has an entry without any variance so far, which varies in `steps`."""
+        for index, values in self._values(steps, real):
+            summary = self.moments[index].read()
+            is_constant = summary.variance == 0
+            if is_constant.any() and (is_constant & (Summary.empty(summary.mean.shape).including(values).variance > 0)).any():
+                return self.boxes[index].name
+        return None
+
+    def familiar_ranges(self) -> Ranges:
+        """The values of each continuous entry that are like those seen in training.
+
+        A policy of format version 1 or 2 has kept no ranges, so its means and deviations stand in.
+        """
+        seen, ranges = self.seen.ranges(), {}
+        acted_on = {leaf.name for leaf in leaves(self.interface.actor_observation)}
+        for leaf in self.seen.boxes:
+            index = self._index(leaf)
+            if leaf in seen:
+                low, high = (end.astype(np.float64) for end in seen[leaf])
+                margin = _MARGIN * (high - low) + 1e-6 * np.abs(high)
+            elif index is not None and (summary := self.moments[index].read()).count:
+                low = high = np.broadcast_to(summary.mean, leaf.shape)
+                margin = _FAMILIAR_DEVIATIONS * np.sqrt(summary.variance) + 1e-6 * np.abs(high)
+            else:
+                continue
+            if leaf.name in acted_on:
+                ranges[leaf.name] = {"low": (low - margin).tolist(), "high": (high + margin).tolist()}
+        return ranges
 
     def _values(self, steps: Mapping[str, Tree], real: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """The number of each Box that has statistics, with its real values, `[N, ...]`."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.envs.converter import Converter
-from tfrnnpolicy.envs.env_batch import EnvBatch, name_of_row
+from tfrnnpolicy.envs.env_batch import COST_SUM, EnvBatch, name_of_row
 from tfrnnpolicy.envs.raw import Extras
 from tfrnnpolicy.spaces import mask_tables
 from tfrnnpolicy.spaces.interface import Interface
@@ -37,7 +37,7 @@ class BuiltInBatch(EnvBatch):
         self._everywhere = _constant(np.ones(num_envs, bool))
 
     def prepare(self, interface: Interface, info_keys: Sequence[str]) -> None:
-        self._extras = Extras(interface.masked, interface.mask_key, info_keys)
+        self._extras = Extras(interface.masked, interface.mask_key, info_keys, COST_SUM in info_keys)
         if interface is not self._convert.interface:
             self._convert = Converter(self.observation_space, self.action_space, self._where, interface)
 

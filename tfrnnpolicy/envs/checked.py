@@ -12,14 +12,16 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.built_in import BuiltInBatch
-from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep, name_of_row
+from tfrnnpolicy.envs.env_batch import COST_SUM, EnvBatch, Timestep, name_of_row
 from tfrnnpolicy.envs.global_random import GlobalRandomWatch
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY, action_spec
+from tfrnnpolicy._internal.wording import warn
 
 _REWARD = dataclasses.replace(REWARD, name="reward")
+_COST = dataclasses.replace(REWARD, name="info['cost']")
 
 
 class Finished(NamedTuple):
@@ -53,6 +55,8 @@ class CheckedEnvs:
         self.finished: list[Finished] = []
         self.held: Steps = {}
         self._is_ours = isinstance(batch, BuiltInBatch)
+        self._sums_costs = COST_SUM in info_keys
+        self._has_seen_costs = False
         self._watch = GlobalRandomWatch()
         self.restart(seed)
 
@@ -60,6 +64,7 @@ class CheckedEnvs:
         """Starts new episodes everywhere. Those under way are dropped, and count for nothing."""
         self.batch.prepare(self.interface, self.info_keys)
         self._returns = np.zeros(self.num_envs)
+        self._costs = np.zeros(self.num_envs)
         self.lengths = np.zeros(self.num_envs, np.int64)
         self._steps = 0
         first = self._watch.call(self.batch.reset, seed)
@@ -86,6 +91,8 @@ class CheckedEnvs:
         rewards = paid.astype(np.float32)
         self._returns += paid
         self.lengths += real
+        if self._sums_costs:
+            notes["costs"] = self._counted_costs(step, real)
         truncated = step.truncated
         if step.final_observations is not None:
             # An episode that terminates at its time limit has no future to bootstrap from.
@@ -125,6 +132,18 @@ class CheckedEnvs:
         if not paid.dot(paid) < 1e70:
             dense.check_values(_REWARD, dense.dense(_REWARD, paid, 1), real, self._where)
 
+    def _counted_costs(self, step: Timestep, real: np.ndarray) -> np.ndarray:
+        """The step's costs `[N]`, which are added to their episodes' sums."""
+        if step.costs is None:
+            if step.final_observations is not None and not self._has_seen_costs:
+                warn("`cost_limit` has no effect so far: no step's `info` has had the key 'cost'.")
+            return np.zeros(self.num_envs, np.float32)
+        self._has_seen_costs = True
+        costs = np.where(real, step.costs, 0).astype(np.float32)
+        dense.check_values(_COST, costs, real, self._where)
+        self._costs += costs
+        return costs
+
     def _finish(self, step: Timestep) -> None:
         ended = np.flatnonzero(step.terminated | step.truncated)
         known = step.final_info or {}
@@ -132,6 +151,10 @@ class CheckedEnvs:
             {key: float(known[key][number]) if key in known else np.nan for key in self.info_keys}
             for number in range(len(ended))
         ]
+        if self._sums_costs:
+            for info, cost in zip(infos, self._costs[ended].tolist()):
+                info[COST_SUM] = cost
+            self._costs[ended] = 0
         totals = self._returns[ended].tolist()
         self.finished += map(Finished, ended.tolist(), totals, self.lengths[ended].tolist(), infos)
         self._returns[ended] = 0
@@ -189,6 +212,7 @@ class CheckedEnvs:
             final_observations=finals if ended else None,
             final_action_mask=allowed(step.final_action_mask),
             final_info=step.final_info,
+            costs=None if step.costs is None else per_env("costs", np.float64),
             **flags,
         )
 

@@ -107,6 +107,16 @@ class Converter:
                 )
         return np.array([np.asarray(reward).item() for reward in rewards], np.float64)
 
+    def costs(self, given: Sequence[Any]) -> np.ndarray | None:
+        """Float64 `[N]`, with 0 for an env that gave none; or None if no env did."""
+        if all(cost is None for cost in given):
+            return None
+        costs = [0.0 if cost is None else cost for cost in given]
+        for env, cost in enumerate(costs):
+            if np.size(cost) != 1 or np.asarray(cost).dtype.kind not in "biuf":
+                raise ValueError(f"`info['cost']` is {cost!r:.60} at {self._where(env)}: expected one number.")
+        return np.array([np.asarray(cost).item() for cost in costs], np.float64)
+
     def info(self, infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, np.ndarray]:
         """The asked keys of the last infos of some episodes."""
         found = {}

@@ -14,6 +14,10 @@ from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import MaskShapes
 
+COST_KEY = "cost"
+# Among the `info_keys`, it asks for each step's cost, and stands for an episode's sum of them.
+COST_SUM = "sum of cost"
+
 
 @dataclasses.dataclass(slots=True)
 class Timestep:
@@ -32,6 +36,7 @@ class Timestep:
             their envs; None if none did.
         final_action_mask: `[K, choices]`, their masks, or None if unknown.
         final_info: `[K]` numbers from the ended episodes' last `info`, by key; NaN where one lacks the key.
+        costs: `[N]`, the step's `info["cost"]`, for `cost_limit`; None if no env gave one.
     """
 
     observations: Tree
@@ -44,6 +49,7 @@ class Timestep:
     final_observations: Tree = None
     final_action_mask: np.ndarray | None = None
     final_info: Mapping[str, np.ndarray] | None = None
+    costs: np.ndarray | None = None
 
 
 class EnvBatch(abc.ABC):

@@ -22,6 +22,7 @@ from tfrnnpolicy.envs.raw import (
     reset_env,
 )
 from tfrnnpolicy.spaces.spec import MASK_KEY
+from tfrnnpolicy.envs.env_batch import COST_KEY
 
 
 class PlainEnvs(RawEnvs):
@@ -80,6 +81,8 @@ class PlainEnvs(RawEnvs):
                 check_step_result(result)
         observations, rewards, terminated, truncated, infos = map(list, zip(*results))
         step = RawStep(observations, rewards, self._masks(observations, infos), [], [], [])
+        if self._extras.costs:
+            step = step._replace(costs=[info.get(COST_KEY) for info in infos])
         if any(terminated) or any(truncated):
             for row in range(len(results)):
                 if terminated[row] or truncated[row]:

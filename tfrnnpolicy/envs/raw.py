@@ -65,6 +65,7 @@ class Extras(NamedTuple):
     masks: bool = True
     mask_key: str = MASK_KEY
     info_keys: Sequence[str] = ()
+    costs: bool = False
 
 
 class Ended(NamedTuple):
@@ -97,6 +98,7 @@ class RawStep(NamedTuple):
         turns: Only games fill it, like `game_over`.
         game_over: True in all the rows of a game that has ended, and been reset.
         mask_source: After a reset, where the envs put their masks, as `mask_source_of` names it.
+        costs: If they were asked for, each row's `info["cost"]`, or None.
     """
 
     observations: list[Any]
@@ -106,6 +108,7 @@ class RawStep(NamedTuple):
     turns: list[Turn]
     game_over: list[bool]
     mask_source: str | None = None
+    costs: Sequence[Any] = ()
 
 
 class RawEnvs(abc.ABC):

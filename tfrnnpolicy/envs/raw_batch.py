@@ -74,6 +74,8 @@ class RawBatch(BuiltInBatch):
     def _timestep(self, raw: RawStep, is_first: np.ndarray) -> Timestep:
         rewards = self._convert.rewards(raw.rewards, self.num_envs)
         step = Timestep(None, is_first, self._everywhere, rewards, self._nowhere, self._nowhere)
+        if raw.costs:
+            step.costs = self._convert.costs(raw.costs)
         if raw.ended:
             self._add_finals(step, raw.ended)
         if self.agents:

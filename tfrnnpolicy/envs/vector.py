@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space, iterate
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.envs.built_in import BuiltInBatch
-from tfrnnpolicy.envs.env_batch import Timestep
+from tfrnnpolicy.envs.env_batch import COST_KEY, Timestep
 from tfrnnpolicy.envs.raw import check_step_result, find_mask, mask_source_of, reset_env
 from tfrnnpolicy.spaces import dense, mask_tables, masks
 from tfrnnpolicy.spaces.spec import MASK_KEY
@@ -82,6 +82,11 @@ class VectorBatch(BuiltInBatch):
         step = Timestep(
             observations, ended | was_idle, ~self._idle, paid, terminated & ended, truncated & ended
         )
+        if self._extras.costs:
+            infos = [_entry(info, "final_info", row) for row in range(self.num_envs)]
+            step.costs = self._convert.costs(
+                [last.get(COST_KEY) if last else _entry(info, COST_KEY, row) for row, last in enumerate(infos)]
+            )
         found = self._masks(batch, info)
         stale = ended if self.mode != AutoresetMode.SAME_STEP else self._nowhere
         step.action_mask = self._dense_masks(found, ~stale)

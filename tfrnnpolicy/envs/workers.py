@@ -79,7 +79,7 @@ class Workers(RawEnvs):
             joined.ended.extend(one._replace(row=first + one.row) for one in step.ended)
             joined.turns.extend(step.turns)
             joined.game_over.extend(step.game_over)
-        return joined
+        return joined._replace(costs=[cost for step in steps for cost in step.costs])
 
     def call(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         return [result for results in self._ask("call", name, args, kwargs) for result in results]

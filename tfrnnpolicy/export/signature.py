@@ -95,7 +95,7 @@ def signature(name: str, interface: Interface, state_size: int, *, value: bool) 
     if interface.masked:
         width = interface.mask_width
         inputs["action_mask"] = Port("action_mask", bool, [None, width])
-    if interface.previous_action:
+    if interface.takes_previous_action:
         inputs["previous_action"] = _ports(interface.action, "previous_action", 1, taken)
     if interface.previous_reward:
         inputs["previous_reward"] = Port("previous_reward", "float32", [None])

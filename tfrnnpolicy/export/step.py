@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import fingerprints, tensors, trees
+from tfrnnpolicy._internal import fingerprints, tensors, trees, versions
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export.signature import Signature, signature
@@ -30,7 +30,8 @@ def runs_critic(net: Network) -> bool:
 
 def weights_id(net: Network) -> int:
     """A number that tells these weights from others, from 2 to 2**24 - 1 so that float32 holds it."""
-    return 2 + fingerprints.weights_checksum(net.weights) % (2**24 - 2)
+    # Version 3 added only the seen ranges, on which no state depends.
+    return 2 + fingerprints.weights_checksum(versions.weights_in_version(net, 2)) % (2**24 - 2)
 
 
 def signature_of(net: Network, name: str) -> Signature:
@@ -61,18 +62,28 @@ def served_step(net: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
     valid &= _finite(tf.concat([tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in floats], 1))
     keep = functools.partial(tensors.where, valid)
     return {
-        "action": trees.map_tree(keep, action, dense.default_sample(interface.action)),
+        "action": trees.map_tree(keep, action, _fallback_action(interface, inputs)),
         "next_state": keep(following, state),
         **{name: keep(score, 0) for name, score in scores.items()},
         "valid": valid,
     }
 
 
+def _fallback_action(interface: Interface, inputs: Mapping[str, Any]) -> Tree:
+    """The action of a bad row. Under `max_action_change` it is the previous one, so that nothing jumps."""
+    default = dense.default_sample(interface.action)
+    if not interface.max_action_change:
+        return default
+    previous = inputs["previous_action"]
+    is_known = _all([~inputs["is_first"], *_member_checks(interface.action, previous, 1)])
+    return trees.map_tree(functools.partial(tensors.where, is_known), previous, default)
+
+
 def _input_checks(interface: Interface, inputs: Mapping[str, Any]) -> list[Tensor]:
     """What `Interface.check` and `check_choices` refuse, as booleans `[B]` that are true for good rows."""
     first, mask = inputs["is_first"], inputs.get("action_mask")
     found = _member_checks(interface.actor_observation, inputs["observations"], 1)
-    if interface.previous_action:
+    if interface.takes_previous_action:
         found += [first | good for good in _member_checks(interface.action, inputs["previous_action"], 1)]
     if interface.previous_reward:
         found.append(first | _finite(inputs["previous_reward"]))

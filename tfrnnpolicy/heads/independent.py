@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import tensors
+from tfrnnpolicy._internal import framework, tensors
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.distributions import ActionDistribution, Categorical, DiagonalNormal, Joint, SquashedNormal
@@ -18,6 +18,7 @@ from tfrnnpolicy.encoders.action_scale import ActionScale
 from tfrnnpolicy.heads.base import Features, Head, HeadSpec, small_output, through
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import Group, Leaf, leaves
+import math
 
 # In an action's own units, standard deviations stay between exp(-5) and exp(2), and start at exp(-0.5).
 _LOG_SCALE_LOW = -5.0
@@ -76,6 +77,17 @@ class Independent(Head):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "state_dependent_deviation": self.state_dependent_deviation}
+
+
+def cap_deviations(head: Head, most: float) -> None:
+    """Lowers the standard deviations that a built-in head holds as weights to `most`, in its own units."""
+    share = (math.log(most) - _LOG_SCALE_LOW) / _LOG_SCALE_SPAN
+    cap = math.log(share / (1 - share)) - _LOG_SCALE_START
+    for layer in framework.sublayers(head):
+        if type(layer).__module__.startswith("tfrnnpolicy."):
+            for weight in [*getattr(layer, "deviations", ()), getattr(layer, "deviation", None)]:
+                if weight is not None:
+                    weight.assign(np.minimum(weight.numpy(), cap))
 
 
 def width(leaf: Leaf) -> int:

@@ -19,7 +19,7 @@ from tfrnnpolicy.heads import Conditional, Head, Independent, Pointer
 from tfrnnpolicy.heads.base import created
 from tfrnnpolicy.heads.contract import check_distribution
 from tfrnnpolicy.heads.value import ValueHead
-from tfrnnpolicy.network import copies
+from tfrnnpolicy.network import action_limits, copies
 from tfrnnpolicy.network.gate import Gate
 from tfrnnpolicy.network.tower import Architecture, Encoders, Tower
 from tfrnnpolicy.spaces import masks
@@ -207,6 +207,8 @@ class Network(keras.layers.Layer):
         split = self.actor.state_size
         features, columns = self.actor.run(batch, self.normalizer, state[:, :split], acting=acting)
         distribution = self.action_head.distribution(features, batch.get("action_mask"))
+        if self.interface.max_action_change:
+            distribution = action_limits.limited(distribution, self.interface, batch)
         critic_state = state[:, split : self.towers_size]
         value = None
         if self.critic is None:

@@ -108,7 +108,7 @@ class Actor:
         }
         if interface.masked or action_mask is not None:
             inputs["action_mask"] = self._mask(observation, action_mask)
-        if interface.previous_action:
+        if interface.takes_previous_action:
             own = episode.is_first[0] or previous_action is None
             inputs["previous_action"] = (
                 episode.action if own else dense.from_samples(interface.action, [previous_action])

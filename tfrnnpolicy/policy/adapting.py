@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy._internal import trees
-from tfrnnpolicy._internal.wording import errors_in
+from tfrnnpolicy._internal.wording import errors_in, warn
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.logs.episodes import Episodes, store_of
@@ -22,6 +22,8 @@ from tfrnnpolicy.network.user_batches import check_actions
 from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface
+from tfrnnpolicy.network.action_limits import too_fast
+from tfrnnpolicy.logs.columns import marked
 
 
 def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
@@ -55,6 +57,22 @@ def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
             interface.check_allowed(steps, real, where)
         first += len(real)
     return store
+
+
+def warn_of_fast_actions(interface: Interface, store: Store) -> None:
+    """Says how many logged actions break `max_action_change`, and what becomes of those."""
+    if not interface.max_action_change:
+        return
+    is_first, count, first = marked(store.num_steps, offsets_of(store.lengths)[:-1]), 0, 0
+    for steps, real in all_steps(store, ["actions"]):
+        count += too_fast(interface, steps, is_first[first : first + len(real)]).sum()
+        first += len(real)
+    if count:
+        warn(
+            f"{count / store.num_steps:.1%} of the logged actions change by more than `max_action_change`. They "
+            "are learned as targets, towards which the policy moves as fast as it may, so it can do worse than "
+            "the log. Judge it with `trp.estimate_return`."
+        )
 
 
 def _with_masks_from_observations(interface: Interface, store: Store, what: str) -> Store:

@@ -32,8 +32,8 @@ class StateLayout:
         interface = runner.interface
         # A live policy's weights change, and older exports do not name theirs.
         self._weights_id = runner.description.get("weights_id", _ANY_WEIGHTS)
-        self._action = dense.default_sample(interface.action) if interface.previous_action else None
-        self._leaves = leaves(interface.action) if interface.previous_action else []
+        self._action = dense.default_sample(interface.action) if interface.takes_previous_action else None
+        self._leaves = leaves(interface.action) if interface.takes_previous_action else []
         self._ends = np.cumsum([1, runner.state_size, *(leaf.size for leaf in self._leaves)]).tolist()
         self.size: int = self._ends[-1]
 

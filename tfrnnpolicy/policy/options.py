@@ -110,6 +110,7 @@ def config_of(net: Network, padding_observation: Any) -> dict[str, Any]:
 def plain_config(net: Network, padding_observation: Any) -> dict[str, Any]:
     """Those of them that are no layers."""
     architecture, interface, gate = net.architecture, net.interface, net.gate
+    limits = {name.partition("/")[2]: limit for name, limit in interface.max_action_change.items()}
     return {
         "observation_space": space_to_json(interface.observation_space),
         "action_space": space_to_json(interface.action_space),
@@ -129,6 +130,7 @@ def plain_config(net: Network, padding_observation: Any) -> dict[str, Any]:
         "critic_keys": list(interface.critic_keys),
         **({"mask_shapes": interface.mask_shapes} if interface.mask_shapes else {}),
         **({"action_range": architecture.action_ranges} if architecture.action_ranges else {}),
+        **({"max_action_change": limits} if limits else {}),
         **({"names": interface.names} if interface.names else {}),
     }
 

@@ -38,6 +38,7 @@ from tfrnnpolicy.spaces import dense, mask_tables
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.names import Names, PartNames
 from tfrnnpolicy.spaces.spec import MASK_KEY, MaskShapes, action_spec, holds_mask
+from tfrnnpolicy.network.action_limits import ActionChange, checked_limits
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -76,6 +77,9 @@ class Policy(Supervised):
         action_range: `(low, high)` in the action's units: where useful continuous actions lie, if the bounds
             are far wider or absent. Exploration starts there, and can still reach the bounds. Each end is a
             number or an array. For an action of several Boxes, it may be a dict of such pairs by key.
+        max_action_change: The most by which a continuous action may differ from the one before it in its
+            episode, in the action's units: a number, one for each entry, or a dict of those by key. The
+            policy then takes `previous_action`, though its network sees that only if asked to.
         pointer: Short for `action_head=Pointer(pointer)`: the action picks an item of the list under this
             key.
         previous_action: Whether the action before each observation is an input.
@@ -117,6 +121,7 @@ class Policy(Supervised):
         mask_shapes: MaskShapes | None = None,
         action_head: Head | None = None,
         action_range: ActionRange | None = None,
+        max_action_change: ActionChange | None = None,
         pointer: str | None = None,
         previous_action: bool = False,
         previous_reward: bool = False,
@@ -153,6 +158,7 @@ class Policy(Supervised):
             critic_keys=critic_keys,
             mask_key=mask_key,
             names=dict(names or {}),
+            max_action_change=checked_limits(action_spec(action_space), max_action_change),
             **policy_options.conditions(given.action_head, action_space, mask_shapes, masked=masked_actions),
         )
         units = checks.whole("units", units, "features")

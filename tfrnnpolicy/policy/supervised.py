@@ -204,7 +204,7 @@ class Supervised(Storable):
         given = named(interface, x)
         if y is not None:
             given["actions"] = y
-        if interface.previous_action and "previous_action" not in given and "actions" in given:
+        if interface.takes_previous_action and "previous_action" not in given and "actions" in given:
             actions = inputs.to_dense(interface.action, given["actions"], 2, [])
             given["previous_action"] = trees.map_tree(_shifted, actions, self.network.gate.padding_action())
         return given

@@ -45,7 +45,7 @@ def convert(
         given["action_mask"] = to_mask(
             interface.action, given["action_mask"], rank, any_width=interface.pointer is not None
         )
-    if interface.previous_action:
+    if interface.takes_previous_action:
         given["previous_action"] = to_dense(interface.action, given["previous_action"], rank)
     if interface.previous_reward:
         given["previous_reward"] = to_dense(REWARD, given["previous_reward"], rank)

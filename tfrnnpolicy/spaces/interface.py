@@ -56,6 +56,8 @@ class Interface:
     # For an action whose parts are chosen in turn; and the lists that some of those point into.
     mask_by: MaskBy = dataclasses.field(default_factory=dict)
     pointers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # By the name of each continuous part that has a limit: its entries' limits, as nested lists.
+    max_action_change: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, given in (("ignore_keys", self.ignore_keys), ("critic_keys", self.critic_keys)):
@@ -141,11 +143,16 @@ class Interface:
         return self.masked and holds_mask and self.mask_key not in self.ignore_keys
 
     @property
+    def takes_previous_action(self) -> bool:
+        """Whether that is an input: for the network to see, or only to limit the next action."""
+        return self.previous_action or bool(self.max_action_change)
+
+    @property
     def input_names(self) -> list[str]:
         """The keys of its inputs."""
         optional = {
             "action_mask": self.masked,
-            "previous_action": self.previous_action,
+            "previous_action": self.takes_previous_action,
             "previous_reward": self.previous_reward,
         }
         return [*filter(optional.get, optional), "observations", "is_first"]
@@ -209,7 +216,7 @@ class Interface:
         """Refuses bad values in dense NumPy inputs, on the steps where `real` is true."""
         dense.check_lengths(self.observation, inputs["observations"], real, where)
         dense.check_values(self.observation, inputs["observations"], real, where)
-        if self.previous_action:
+        if self.takes_previous_action:
             dense.check_values(self.action, inputs["previous_action"], real & ~inputs["is_first"], where)
         if self.previous_reward:
             dense.check_values(REWARD, inputs["previous_reward"], real & ~inputs["is_first"], where)

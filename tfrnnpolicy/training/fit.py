@@ -57,6 +57,8 @@ class Learner(LearnerBase):
             `actions`.
         lookahead: How many observations past a sequence's loss steps the targets need.
         reads_previous_action: Whether batches hold `previous_action` even if the policy does not take it.
+        reads_costs: Whether rollouts hold `costs`, from each step's `info["cost"]`, and `fit` logs
+            `episode_cost`.
         default_updates: About how many updates `fit` makes on logs, unless it is given `epochs`.
         cuts_long_episodes: Whether `fit`, if it is given no sizes, cuts logged episodes of over 64 steps into
             short sequences. A critic that sees whole ones learns each one's luck by heart.

@@ -36,6 +36,7 @@ from tfrnnpolicy.training.minibatches import padded_to
 from tfrnnpolicy.training.objective import Losses, Objective
 from tfrnnpolicy.training.optimizers import Gradients
 from tfrnnpolicy.training.settings import SCHEDULES, LearningRate, Number, Setting, SettingValues
+from tfrnnpolicy.training.fine_tuning import FineTuning
 
 
 @dataclasses.dataclass
@@ -47,6 +48,7 @@ class Internals:
         cluster: The workers and replicas of its strategy.
         seed: An int64 weight, from which all of training's random numbers follow.
         env_steps: An int64 weight that counts the env steps trained on.
+        fine_tuning: Whether the policy came to the learner's first env already trained.
         envs: The envs that `fit` is playing, if it is.
         is_on_envs: Whether the present batches come from envs, in `fit` or in `evaluate`.
         mode: How the steps are compiled.
@@ -60,6 +62,7 @@ class Internals:
     cluster: Cluster
     seed: keras.Variable
     env_steps: keras.Variable
+    fine_tuning: FineTuning
     envs: EnvBatch | None = None
     is_on_envs: bool = False
     mode: Mode = "auto"
@@ -85,6 +88,7 @@ class LearnerBase(Storable):
     batch_fields: Collection[str] = ()
     lookahead: int = 0
     reads_previous_action: bool = False
+    reads_costs: bool = False
     default_updates: int = 1500
     cuts_long_episodes: bool = False
     learns_from: ClassVar[Sequence[str]] = ("logs",)
@@ -112,11 +116,13 @@ class LearnerBase(Storable):
         if policy.distribute_strategy is not self.distribute_strategy:
             raise ValueError("Make the policy and its learner under the same `strategy.scope()`.")
         self.policy = policy
+        self._fine_tuning = FineTuning()
         self._internals = Internals(
             SettingValues(lambda: int(self.optimizer.iterations.numpy()) if self.compiled else 0),
             Cluster(self.distribute_strategy),
             seed=self._counter(checks.seed(None)),
             env_steps=self._counter(0),
+            fine_tuning=self._fine_tuning,
         )
         self._shapes = ShapeBuckets()
         self.learning_rate = learning_rate

@@ -261,7 +261,8 @@ class ReplaySource(EnvSource):
             self.replay.add_episodes(self.prefill)
             if not resumed:
                 normalizer = self.learner.policy.network.normalizer
-                normalizer.adapt(all_steps(self.prefill), observations=normalizer.is_fresh, actions=False)
+                is_unset = normalizer.is_fresh and not self.learner.policy.is_trained
+                normalizer.adapt(all_steps(self.prefill), observations=is_unset, actions=False)
                 for steps, real in all_steps(self.prefill):
                     self.learner.observe(steps, real)
         self.replay.begin(self.envs.num_envs)
@@ -282,7 +283,7 @@ class ReplaySource(EnvSource):
             self.replay.from_arrays(state["replay"])
 
     def _round_minibatches(self, restarted: bool) -> Iterator[Minibatches]:
-        learner, net = self.learner, self.learner.policy.network
+        learner = self.learner
         if restarted:
             self.replay.begin(self.envs.num_envs)
         warming_up = self.replay.written < learner.warmup_steps
@@ -295,7 +296,7 @@ class ReplaySource(EnvSource):
             self.collector.take_snapshot()
             yield from self._earned_updates(lambda: collected.extend(self._steps()))
         taken = self._store(collected or list(self._steps()))
-        net.normalizer.update(taken, taken["mask"])
+        self._update_statistics(taken)
         learner.observe(taken, taken["mask"])
         steps = int(taken["mask"].sum())
         if not warming_up:

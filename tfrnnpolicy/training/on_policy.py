@@ -237,7 +237,7 @@ class RolloutSource(EnvSource):
             minibatches = dataclasses.replace(minibatches, meanwhile=self._collect_next)
         yield minibatches
         # The updates have now been made. Until here, they needed the statistics that acting had used.
-        self.learner.policy.network.normalizer.update(rollout, real, self.cluster.total)
+        self._update_statistics(rollout)
         sums = {"rollouts": 1.0, "stopped": float(self._has_stopped_early), **_value_sums(rollout)}
         self._count_round(rollout, collected.episodes, sums)
 

@@ -66,6 +66,7 @@ class Updater:
         self.keras_metrics = KerasMetrics([])
         self._internals = internals
         self._layers_fingerprint: Hashable = None
+        self._is_fine_tuning = False
         self._traced_with: Hashable = None
         self._attributes: dict[str, Hashable] = {}  # the learner's, as of the last compilation
         self._changes: collections.Counter[str] = collections.Counter()
@@ -109,6 +110,7 @@ class Updater:
     def refresh(self) -> None:
         """Takes in changes to the layers: frozen ones, and constants that they derive from their weights."""
         learner = self.learner
+        self._is_fine_tuning = self._internals.fine_tuning.is_on
         if self._fingerprint_layers() == self._layers_fingerprint:
             return
         sync_copied_layers(learner)
@@ -225,7 +227,7 @@ class Updater:
 
     def _python_values(self) -> Hashable:
         """What a trace may hold as constants: settings that are no numbers, and the learner's attributes."""
-        on_envs = self._internals.is_on_envs, self.learner.envs is not None
+        on_envs = self._internals.is_on_envs, self.learner.envs is not None, self._is_fine_tuning
         return on_envs, *self.settings.constants().items(), *fingerprints.python_attributes(self.learner)
 
     def _traced_values(self) -> Hashable:

@@ -14,7 +14,7 @@ from tfrnnpolicy._internal import checks
 from tfrnnpolicy._internal.wording import counted, warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
-from tfrnnpolicy.envs.env_batch import EnvBatch
+from tfrnnpolicy.envs.env_batch import COST_SUM, EnvBatch
 from tfrnnpolicy.evaluation.evaluate import warn_if_absent
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.network import Choose
@@ -23,6 +23,7 @@ from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_o
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.play_record import PlayRecord
 from tfrnnpolicy.training.sources.base import Minibatches, Source, State
+from tfrnnpolicy.training.fine_tuning import warn_of_unheard_entries
 
 _DEFAULT_EPOCHS = 20
 _OWN_LOGS = (
@@ -84,6 +85,11 @@ class EnvSource(Source):
         )
         self.info_keys = checks.names("info_keys", options.info_keys or ())
         self.check_info_keys(_OWN_LOGS)
+        if learner.reads_costs:
+            if envs.agents:
+                raise ValueError("`cost_limit` does not apply to games. Subtract the cost from the reward.")
+            self.check_info_keys(["episode_cost"])
+            self.info_keys = (*self.info_keys, COST_SUM)
         if not cluster.agrees(envs.num_envs, self.budget):
             raise ValueError(
                 f"Workers differ in `num_envs` or `env_steps`: this one has {envs.num_envs} and "
@@ -153,7 +159,10 @@ class EnvSource(Source):
             )
 
     def start(self, epoch: int, resumed: bool) -> int:
-        policy = self.learner.policy
+        policy, fine_tuning = self.learner.policy, internals_of(self.learner).fine_tuning
+        if policy.is_trained and not self.learner.env_steps:
+            fine_tuning.begin(policy.network, int(self.learner.optimizer.iterations.numpy()))
+        self._holds_statistics = fine_tuning.is_on
         self.open_collector(generator_for(self.learner, self.cluster.rank))
         # In a game, returns may stay level while every player improves.
         should_improve = not (policy.is_trained or self.envs.agents)
@@ -180,7 +189,7 @@ class EnvSource(Source):
     def logs(self) -> Metrics:
         speed = self._ratio("steps", "seconds") * self.cluster.workers if self.sums.get("steps") else 0.0
         return {
-            **self._latest,
+            **{"episode_cost" if name == COST_SUM else name: mean for name, mean in self._latest.items()},
             "episodes": self.sums.get("episodes", 0.0),
             "reward_per_step": self._ratio("reward", "steps"),
             "steps_per_second": speed,
@@ -219,6 +228,15 @@ class EnvSource(Source):
     def _is_last_round(self, steps: int) -> bool:
         """Whether this worker's `steps`, and as many from each other, use up the budget."""
         return self.steps_taken + self.cluster.total(steps) >= self.budget
+
+    def _update_statistics(self, steps: Steps) -> None:
+        """The statistics of a policy that came trained are held, since its actions would move with them."""
+        net, real = self.learner.policy.network, steps["mask"]
+        net.normalizer.seen.update(steps["observations"], real, self.cluster.greatest)
+        if not self._holds_statistics:
+            net.normalizer.update(steps, real, self.cluster.total)
+        elif not self.step:
+            warn_of_unheard_entries(net, steps, real)
 
     def _take_episodes(self) -> list[Finished]:
         """The episodes that have ended since the last call."""

@@ -20,7 +20,7 @@ from tfrnnpolicy.encoders.normalizer import RealSteps
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network import frozen
 from tfrnnpolicy.network.inputs import for_statistics
-from tfrnnpolicy.policy.adapting import all_steps, checked_store
+from tfrnnpolicy.policy.adapting import all_steps, checked_store, warn_of_fast_actions
 from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
 from tfrnnpolicy.training.minibatches import BatchSizes, shuffled_rows
 from tfrnnpolicy.training.sources.base import UPDATES_PER_CALL, Minibatches, Source, State
@@ -147,6 +147,10 @@ class EpisodeSource(LogSource):
         self.windows = Windows(self.store, self.plan.sequence_length, self.plan.burn_in, learner.lookahead)
         self._order_seed: int | None = None
         self._cache: frozen.FeatureCache | None = None
+
+    def start(self, epoch: int, resumed: bool) -> int:
+        warn_of_fast_actions(self.learner.policy.network.interface, self.store)
+        return super().start(epoch, resumed)
 
     def end_epoch(self) -> None:
         super().end_epoch()
