@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfrnnpolicy import losses, returns
+from tfrnnpolicy.algorithms import improvement
 from tfrnnpolicy.toolkit import Batch, Critic, Losses, Number, OffPolicyLearner, Policy, Setting, Unrolled
 
 
@@ -20,7 +21,8 @@ class IQL(OffPolicyLearner):
         max_weight: The bound on that weight.
         q_weight: The weight of raising Q at the greedy action's continuous parts, which takes them further
             than cloning can (Park et al. 2024). 0 is the paper's IQL.
-        q_margin: How far it is raised above the logged action's, in deviations of that lead.
+        q_margin: How far it is raised above the logged action's, in deviations of that lead within a
+            sequence.
         n_step: Rewards summed before bootstrapping.
         discount: As in `OffPolicyLearner`, like the remaining arguments.
     """
@@ -43,10 +45,10 @@ class IQL(OffPolicyLearner):
         policy: Policy,
         *,
         expectile: Number = 0.8,
-        beta: Number = 2.0,
-        max_weight: Number = 20.0,
-        q_weight: Number = 5.0,
-        q_margin: Number = 0.7,
+        beta: Number = improvement.BETA,
+        max_weight: Number = improvement.MAX_WEIGHT,
+        q_weight: Number = improvement.Q_WEIGHT,
+        q_margin: Number = improvement.Q_MARGIN,
         n_step: int = 2,
         discount: Number = 0.97,
         target_rate: Number = 0.05,
@@ -88,16 +90,11 @@ class IQL(OffPolicyLearner):
         q_loss = losses.squared_error(self.critic.values(seen, batch["actions"]).q, targets)
         value_loss = losses.expectile(value, logged_q, self.expectile)
 
-        # The policy clones the actions that were better than others after the same history.
-        advantages = tf.stop_gradient(logged_q - value)
-        advantages -= losses.masked_mean(advantages, mask)
-        typical = losses.masked_deviation(advantages, mask) + 1e-6
-        weights = losses.advantage_weights(advantages / typical, self.beta, self.max_weight)
-        cloning = weights / losses.masked_mean(weights, mask) * losses.cloning(policy, batch["actions"], mask)
-        # Q is a guess far from the data, so it is raised only until it leads the logged action's by a margin.
-        # Where the log always does the same, leads do not vary, and the margin vanishes.
+        cloning, typical = improvement.weighted_cloning(
+            policy, batch, logged_q - value, self.beta, self.max_weight
+        )
         lead = self.target_critic.values(lagging, policy.mode()).q - logged_q
-        shortfall = tf.nn.relu(self.q_margin * losses.masked_deviation(lead, mask) - lead) / typical
+        shortfall = improvement.shortfall(lead, mask, self.q_margin) / typical
 
         critic_variables = [*self.critic.trainable_variables, *self.value_head.trainable_variables]
         return (

@@ -180,7 +180,10 @@ class PPO(OnPolicyLearner):
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
         if self.cost_limit is not None:
-            rollout = {**rollout, "rewards": rollout["rewards"] - self._cost_price(rollout) * rollout["costs"]}
+            rollout = {
+                **rollout,
+                "rewards": rollout["rewards"] - self._cost_price(rollout) * rollout["costs"],
+            }
         rewards = self.scaled_rewards(rollout, self.discount) if self.scale_rewards else rollout["rewards"]
         self._count_steady_steps(rewards, rollout["mask"])
         if self._is_steady and self._reward_statistics.seeks_novelty.numpy():
@@ -273,7 +276,9 @@ class PPO(OnPolicyLearner):
         cost, deviation = self.mean_and_deviation(rollout["costs"], real)
         if not first_price and cost > 0:  # The first costs are priced like a typical reward.
             typical_cost = (cost**2 + deviation**2) / cost
-            first_price = (math.hypot(*self.mean_and_deviation(rollout["rewards"], real)) or 1.0) / typical_cost
+            first_price = (
+                math.hypot(*self.mean_and_deviation(rollout["rewards"], real)) or 1.0
+            ) / typical_cost
         if not first_price:
             return 0.0
         episode_cost = cost * min(self.recent_episode_length, max(self.env_steps, real.size) / len(real))

@@ -9,11 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy import losses, returns
+from tfrnnpolicy.algorithms import improvement
 from tfrnnpolicy.distributions import ActionDistribution, Categorical, parts_of
 from tfrnnpolicy.toolkit import (
     Arrays,
     Batch,
     Critic,
+    Gradients,
     Losses,
     Number,
     OffPolicyLearner,
@@ -25,6 +27,8 @@ from tfrnnpolicy.toolkit import (
 # The default target for a discrete part, as a share of the entropy of choosing evenly among legal actions.
 _DISCRETE_ENTROPY_SHARE = 0.3
 _DEFAULT_TEMPERATURE = 0.1
+# In fine-tuning: the temperature at the start, and the updates for which the actor waits and then speeds up.
+_GENTLE_TEMPERATURE, _WAITING_UPDATES, _RISING_UPDATES = 0.002, 1000, 100_000
 
 
 class _Critic(Critic):
@@ -46,6 +50,9 @@ class SAC(OffPolicyLearner):
             logs, plain SAC diverges.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments.
     """
+
+    cuts_long_episodes = True
+    default_updates = 2000
 
     temperature = Setting(Setting.number(1e-12, optional=True).check)
     tune_temperature = Setting.flag()
@@ -112,6 +119,16 @@ class SAC(OffPolicyLearner):
         if name == "temperature":
             self._log_temperature.assign(np.log(self.temperature or _DEFAULT_TEMPERATURE))
 
+    def observe(self, steps: Arrays, real: np.ndarray) -> None:  # type: ignore[override]
+        super().observe(steps, real)
+        if (
+            self.temperature is None
+            and not self.env_steps
+            and self.envs is not None
+            and self.policy.is_trained
+        ):
+            self._log_temperature.assign(np.log(_GENTLE_TEMPERATURE))
+
     def prepare_batch(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:
         # Drawn for real steps alone, so that the amount of padding does not change it.
         real, size = arrays["mask"], self.policy.network.noise_size
@@ -137,13 +154,21 @@ class SAC(OffPolicyLearner):
         estimates = [critic.values(seen, batch["actions"]).q for critic, seen in critics]
         critic_loss = batch.get("weights", 1.0) * sum(losses.squared_error(q, targets) for q in estimates)
 
-        # The actor maximises the soft value, and on logs stays near their actions.
+        # The actor maximises the soft value. On logs it only improves on their actions, as IQL's does.
         q = Critic.expected_minimum([critic.values(seen, proposed) for critic, seen in critics], policy)
+        logged_q = tf.stop_gradient(tf.minimum(*estimates))
         clones = tf.convert_to_tensor(self.cloning_weight) > 0
-        size = tf.where(clones, tf.stop_gradient(losses.masked_mean(tf.abs(q), mask)) + temperature, 1.0)
-        actor_loss = -(q + bonus) / size + self.cloning_weight * losses.cloning(
-            policy, batch["actions"], mask & clones
-        )
+        actor_loss = -(q + bonus)
+        if self._may_clone:
+            cloning, typical = improvement.weighted_cloning(
+                policy, batch, logged_q - q, improvement.BETA, improvement.MAX_WEIGHT
+            )
+            greedy = tf.nest.flatten(policy.mode())
+            lead = tf.minimum(*(critic.values(seen, greedy).q for critic, seen in critics)) - logged_q
+            shortfall = improvement.shortfall(lead, mask, improvement.Q_MARGIN) / typical
+            actor_loss = tf.where(
+                clones, self.cloning_weight * cloning + improvement.Q_WEIGHT * shortfall, actor_loss
+            )
 
         wanted = (
             default_entropy + network.log_action_size()
@@ -168,6 +193,29 @@ class SAC(OffPolicyLearner):
         )
         terms.priorities = losses.sequence_priorities(estimates[0] - targets, mask, 0.9)
         return terms
+
+    def apply_gradients(self, gradients: Gradients) -> dict[str, tf.Tensor]:
+        """A policy that came trained waits for its critics, and then learns at a share of the full rate."""
+        fine_tuning = self._internals.fine_tuning
+        with tf.init_scope():
+            is_gentle = self.envs is not None and fine_tuning.is_on
+        if not is_gentle:
+            return super().apply_gradients(gradients)
+        updates = tf.cast(self.optimizer.iterations, tf.float32) - tf.cast(
+            fine_tuning.first_update, tf.float32
+        )
+        share = tf.clip_by_value((updates - _WAITING_UPDATES) / _RISING_UPDATES, 0.0, 1.0)
+        held = [*self.policy.network.actor_variables, self._log_temperature]
+        before = [tf.identity(variable) for variable in held]
+        logs = super().apply_gradients(gradients)
+        for variable, value in zip(held, before):
+            variable.assign(value + share * (variable - value))
+        return logs
+
+    @property
+    def _may_clone(self) -> bool:
+        """False where `cloning_weight` is sure to be 0, so that a trace can leave those terms out."""
+        return self.behavior_weight is not None or not self._internals.is_on_envs
 
 
 def _propose(policy: ActionDistribution, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:

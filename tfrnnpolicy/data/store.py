@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -10,11 +11,14 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrnnpolicy._internal import lists, trees
+from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.spaces.names import Names
 from tfrnnpolicy.spaces.spec import MaskShapes, action_spec, describe, difference, leaves, observation_spec
 
 _CHUNK_BYTES = 1 << 22
+
+_STEPS_PER_CHECKSUM = 2048
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -50,6 +54,14 @@ class Store:
     def terminated(self) -> np.ndarray:
         """Whether each episode reached a terminal state, `[E]`."""
         return self.steps["terminated"][self.starts + self.lengths - 1]
+
+    def checksum(self) -> int:
+        """A CRC-32 of the steps. The order of a dict's keys does not count, since it changes no meaning."""
+        checksum = 0
+        for steps in self.chunks(size=_STEPS_PER_CHECKSUM):
+            for array in _by_sorted_keys(lists.to_stored(steps)):
+                checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
+        return checksum
 
     def returns(self) -> np.ndarray:
         """The undiscounted sum of each episode's rewards, `[E]`."""
@@ -176,3 +188,10 @@ def _hull(ours: Any, theirs: Any) -> spaces.Space[Any]:
         )
         return spaces.Box(low, high, dtype=low.dtype.type)
     return ours
+
+
+def _by_sorted_keys(tree: Tree) -> list[np.ndarray]:
+    if isinstance(tree, dict | tuple):
+        parts = [tree[key] for key in sorted(tree)] if isinstance(tree, dict) else tree
+        return [array for part in parts for array in _by_sorted_keys(part)]
+    return [tree]

@@ -15,12 +15,12 @@ from tfrnnpolicy._internal.versions import AddedState
 from tfrnnpolicy.encoders.action_scale import ActionRanges, ActionScale
 from tfrnnpolicy.encoders.base import Style
 from tfrnnpolicy.encoders.images import picture_axes
+from tfrnnpolicy.encoders.seen_ranges import SeenRanges
 from tfrnnpolicy.encoders.statistics import Moments, Summary, Total
 from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.familiar import Ranges
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import Leaf, Spec, leaves
-from tfrnnpolicy.encoders.seen_ranges import SeenRanges
-from tfrnnpolicy.spaces.familiar import Ranges
 
 # Dense NumPy fields, and booleans over their leading axes that are true on the steps to count.
 RealSteps = tuple[Mapping[str, Tree], np.ndarray]
@@ -111,7 +111,10 @@ class Normalizer(keras.layers.Layer):
         for index, values in self._values(steps, real):
             summary = self.moments[index].read()
             is_constant = summary.variance == 0
-            if is_constant.any() and (is_constant & (Summary.empty(summary.mean.shape).including(values).variance > 0)).any():
+            if (
+                is_constant.any()
+                and (is_constant & (Summary.empty(summary.mean.shape).including(values).variance > 0)).any()
+            ):
                 return self.boxes[index].name
         return None
 

@@ -56,4 +56,6 @@ class SeenRanges(AddedState):
         }
 
     def _columns(self, extremes: np.ndarray) -> Iterator[tuple[Leaf, np.ndarray]]:
-        return zip(self.boxes, np.split(extremes, np.cumsum([leaf.size for leaf in self.boxes])[:-1].astype(int), 1))
+        return zip(
+            self.boxes, np.split(extremes, np.cumsum([leaf.size for leaf in self.boxes])[:-1].astype(int), 1)
+        )

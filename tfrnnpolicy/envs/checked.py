@@ -10,6 +10,7 @@ import numpy as np
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.built_in import BuiltInBatch
 from tfrnnpolicy.envs.env_batch import COST_SUM, EnvBatch, Timestep, name_of_row
@@ -18,7 +19,6 @@ from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY, action_spec
-from tfrnnpolicy._internal.wording import warn
 
 _REWARD = dataclasses.replace(REWARD, name="reward")
 _COST = dataclasses.replace(REWARD, name="info['cost']")

@@ -114,7 +114,9 @@ class Converter:
         costs = [0.0 if cost is None else cost for cost in given]
         for env, cost in enumerate(costs):
             if np.size(cost) != 1 or np.asarray(cost).dtype.kind not in "biuf":
-                raise ValueError(f"`info['cost']` is {cost!r:.60} at {self._where(env)}: expected one number.")
+                raise ValueError(
+                    f"`info['cost']` is {cost!r:.60} at {self._where(env)}: expected one number."
+                )
         return np.array([np.asarray(cost).item() for cost in costs], np.float64)
 
     def info(self, infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, np.ndarray]:

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from tfrnnpolicy.envs.env_batch import COST_KEY
 from tfrnnpolicy.envs.raw import (
     Description,
     Ended,
@@ -22,7 +23,6 @@ from tfrnnpolicy.envs.raw import (
     reset_env,
 )
 from tfrnnpolicy.spaces.spec import MASK_KEY
-from tfrnnpolicy.envs.env_batch import COST_KEY
 
 
 class PlainEnvs(RawEnvs):

@@ -85,7 +85,10 @@ class VectorBatch(BuiltInBatch):
         if self._extras.costs:
             infos = [_entry(info, "final_info", row) for row in range(self.num_envs)]
             step.costs = self._convert.costs(
-                [last.get(COST_KEY) if last else _entry(info, COST_KEY, row) for row, last in enumerate(infos)]
+                [
+                    last.get(COST_KEY) if last else _entry(info, COST_KEY, row)
+                    for row, last in enumerate(infos)
+                ]
             )
         found = self._masks(batch, info)
         stale = ended if self.mode != AutoresetMode.SAME_STEP else self._nowhere

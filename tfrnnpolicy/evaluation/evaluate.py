@@ -12,7 +12,7 @@ import keras
 import numpy as np
 from gymnasium import spaces
 
-from tfrnnpolicy._internal import checks, files, lists, trees
+from tfrnnpolicy._internal import checks, lists, trees
 from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
@@ -23,8 +23,8 @@ from tfrnnpolicy.logs.build import build_store
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
-from tfrnnpolicy.policy.policy import Policy
-from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.rollout.collector import Collector, PolicyLike
+from tfrnnpolicy.rollout.controllers import is_controller
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
@@ -95,7 +95,7 @@ class Evaluation:
 
 
 def evaluate(
-    policy: Policy | files.PathLike,
+    policy: PolicyLike,
     env: EnvLike,
     episodes: int = 100,
     *,
@@ -112,7 +112,9 @@ def evaluate(
     """Scores a policy. Each env plays a fixed quota, since "the first to finish" would favour short episodes.
 
     Args:
-        policy: A policy, or the path of an export.
+        policy: A policy, the path of an export, or a function from an observation to an action. If the
+            function has a `reset()`, that is called as each episode starts. By default it plays one env;
+            with more, each further env gets a copy of it.
         env: A Gymnasium id, a function that makes an env, an env, or a vector env. An env may be
             PettingZoo's, or a `Versus`.
         episodes: How many episodes to play. In a game, each agent's counts as one.
@@ -151,7 +153,7 @@ def evaluate(
 
 
 def record(
-    policy: Policy | files.PathLike,
+    policy: PolicyLike,
     env: EnvLike,
     episodes: int = 100,
     *,
@@ -319,7 +321,7 @@ class _AllKeysCollector(Collector):
 
 @contextlib.contextmanager
 def _playing(
-    policy: Policy | files.PathLike,
+    policy: PolicyLike,
     env: EnvLike,
     episodes: int,
     seed: int | None,
@@ -332,7 +334,9 @@ def _playing(
     all_keys: bool = False,
 ) -> Iterator[_Play]:
     episodes = checks.whole("episodes", episodes, "episodes")
-    default = min(episodes, _MAX_ENVS)
+    if is_controller(policy) and not greedy:
+        raise ValueError("`greedy=False` cannot make a function sample. Add noise inside the function.")
+    default = min(episodes, workers or 1 if is_controller(policy) else _MAX_ENVS)
     if workers and num_envs is None and not isinstance(env, list | tuple):
         workers = min(checks.whole("workers", workers, "processes", 0), default)  # any more would be idle
     with opened(env, num_envs, default, workers=workers) as batch:

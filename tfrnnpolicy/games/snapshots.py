@@ -114,4 +114,8 @@ class PoolOpponent(PolicyOpponent):
 
 def _variables(net: Network) -> list[keras.Variable]:
     """Those that acting reads, in an order that freezing a layer does not change."""
-    return [variable for variable, _ in copies.paired_weights(net, net) if variable is not net.normalizer.seen.extremes]
+    return [
+        variable
+        for variable, _ in copies.paired_weights(net, net)
+        if variable is not net.normalizer.seen.extremes
+    ]

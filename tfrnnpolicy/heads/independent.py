@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,6 @@ from tfrnnpolicy.encoders.action_scale import ActionScale
 from tfrnnpolicy.heads.base import Features, Head, HeadSpec, small_output, through
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import Group, Leaf, leaves
-import math
 
 # In an action's own units, standard deviations stay between exp(-5) and exp(2), and start at exp(-0.5).
 _LOG_SCALE_LOW = -5.0

@@ -40,7 +40,9 @@ def checked_limits(action: Spec, given: ActionChange | None) -> dict[str, Any]:
     else:
         by_key = dict.fromkeys(boxes, given)
     if unknown := by_key.keys() - boxes.keys():
-        raise ValueError(f"`max_action_change` names {sorted(unknown)}: expected some of the Boxes {list(boxes)}.")
+        raise ValueError(
+            f"`max_action_change` names {sorted(unknown)}: expected some of the Boxes {list(boxes)}."
+        )
     return {boxes[key].name: _checked_limit(boxes[key], limits) for key, limits in by_key.items()}
 
 

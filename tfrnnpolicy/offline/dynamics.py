@@ -5,18 +5,22 @@ Each is a policy that clones the env: its "action" is the outcome.
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
+import keras
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.data.batch import Batch, Steps
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.distributions import Categorical
 from tfrnnpolicy.heads import Mixture
 from tfrnnpolicy.logs.columns import marked
-from tfrnnpolicy.logs.episodes import Episodes
+from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.network.network import Unrolled
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.variants import LSTMPolicy
@@ -29,6 +33,8 @@ _MOST_ENTRIES = 512
 _UPDATES, _STEPS_PER_UPDATE, _SEQUENCE_LENGTH = 1200, 1024, 64
 # The gradient of a well-predicted number grows as 1 / deviation, and would drown those of discrete outcomes.
 _DISCRETE_WEIGHT = 50.0
+_MOST_KEPT = 16  # models
+_fitted: dict[tuple[Hashable, int], Policy] = {}
 
 
 class Transitions:
@@ -141,7 +147,29 @@ class _Cloner(Learner):
         return losses
 
 
-def fit_model(episodes: Episodes, seed: int) -> Policy:
+def ensemble(episodes: Episodes, members: int, seed: int, verbose: int) -> list[Policy]:
+    """The models of `Transitions.episodes`. Those of the last few logs are kept, and not fitted again."""
+    store = store_of(episodes)
+    log = store.checksum(), store.num_steps, repr((store.observation_space, store.action_space)), _UPDATES
+    keys = [(log, seed + number) for number in range(members)]
+    missing = [key for key in keys if key not in _fitted]
+    bar = keras.utils.Progbar(len(missing), verbose=verbose, unit_name="model")
+    if missing and verbose:
+        print(
+            f"Fitting {counted(len(missing), 'model')} of the logged env, to judge policies in.", flush=True
+        )
+        bar.update(0)
+    for key in missing:
+        _fitted[key] = _fit_model(episodes, key[1])
+        bar.add(1)
+    models = [_fitted.pop(key) for key in keys]
+    _fitted.update(zip(keys, models))  # as the newest
+    for key in list(_fitted)[:-_MOST_KEPT]:
+        del _fitted[key]
+    return models
+
+
+def _fit_model(episodes: Episodes, seed: int) -> Policy:
     """One member of an ensemble, from `Transitions.episodes`. It leaves out a tenth of the episodes."""
     model = LSTMPolicy.from_episodes(episodes, action_head=Mixture(4), head_units=[64, 64], seed=seed)
     if len(episodes) >= 10:

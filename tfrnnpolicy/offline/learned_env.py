@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 
 from tfrnnpolicy._internal import checks, trees
@@ -12,7 +14,7 @@ from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.envs.env_batch import EnvBatch, Timestep
 from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.network import network
-from tfrnnpolicy.offline.dynamics import Transitions, fit_model
+from tfrnnpolicy.offline.dynamics import Transitions, ensemble
 from tfrnnpolicy.offline.support import Support
 from tfrnnpolicy.policy.policy import acting_of
 from tfrnnpolicy.spaces import masks
@@ -27,6 +29,7 @@ _MARGIN = 0.25
 class LearnedEnv(EnvBatch):
     """An ensemble of recurrent models of the logged env, which it fits when it is made.
 
+    The models of equal episodes and seeds are fitted once, also for `estimate_return` and `EvaluateOnLogs`.
     Each episode starts where a logged one did. It lasts as long as that one if it was truncated, and else for
     `horizon` steps at most. Row `i` is played by member `i // rows`.
 
@@ -37,6 +40,7 @@ class LearnedEnv(EnvBatch):
         members: The models in the ensemble.
         rows: The envs that each plays.
         seed: Seeds their weights and their share of the episodes.
+        verbose: 1 for a progress bar while they are fitted, 0 for none. "auto" shows one in a terminal.
 
     Attributes:
         logged_return: The mean return of the logged episodes, or of their pieces.
@@ -55,6 +59,7 @@ class LearnedEnv(EnvBatch):
         members: int = 4,
         rows: int = 64,
         seed: int = 0,
+        verbose: int | str = "auto",
     ):
         if not isinstance(episodes, Episodes):
             raise TypeError(
@@ -89,7 +94,7 @@ class LearnedEnv(EnvBatch):
         self.support = Support(self._transitions)
         self.visited: list[Steps] | None = None
         lessons = self._transitions.episodes()
-        self._models = [fit_model(lessons, checks.seed(seed) + number) for number in range(self.members)]
+        self._models = ensemble(lessons, self.members, checks.seed(seed), checks.verbosity(verbose))
 
     def reset(self, seed: int | None) -> Timestep:
         self._rng = np.random.default_rng(seed)
@@ -97,7 +102,9 @@ class LearnedEnv(EnvBatch):
         self._steps = [acting_of(model).for_rollouts(network.sample, "auto", rows) for model in self._models]
         self._states = [model.initial_state(rows) for model in self._models]
         # Every member gets the same starts, so that they differ only as models.
-        starts = np.tile(np.resize(self._rng.permutation(len(self._limits)), rows), self.members)
+        self._order = self._rng.permutation(len(self._limits))
+        self._places = np.tile(np.arange(rows), self.members)  # of each row's present start, in that order
+        starts = self._order.take(self._places, mode="wrap")
         self._view = self._earlier = trees.take(self._transitions.views, self._transitions.starts[starts])
         self._left, self._is_first = self._limits[starts], np.ones(self.num_envs, bool)
         return self._timestep(np.zeros(self.num_envs), ~self._is_first, ~self._is_first)
@@ -121,7 +128,8 @@ class LearnedEnv(EnvBatch):
         finals = trees.take(following, ended)
         self._earlier, self._view = dict(self._view), following
 
-        starts = self._rng.integers(len(self._limits), size=ended.sum())
+        self._places[ended] += self.num_envs // self.members
+        starts = self._order.take(self._places[ended], mode="wrap")
         self._left[ended] = self._limits[starts]
         for name, values in self._transitions.views.items():
             self._earlier[name] = self._earlier[name].copy()
@@ -161,6 +169,14 @@ class LearnedEnv(EnvBatch):
             truncated,
             allowed,
         )
+
+
+def single_envs(env: LearnedEnv) -> list[LearnedEnv]:
+    """One env for each member, whose episodes start in turn where that member's rows do."""
+    singles = [copy.copy(env) for _ in range(env.members)]
+    for single, model in zip(singles, env._models):  # noqa: SLF001
+        single.members, single.num_envs, single._models = 1, 1, [model]  # noqa: SLF001
+    return singles
 
 
 def _check_enough(store: Store, steps: Steps) -> None:

@@ -14,16 +14,16 @@ from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.wording import errors_in, warn
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.encoders.normalizer import RealSteps
+from tfrnnpolicy.logs.columns import marked
 from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.logs.joining import aligned
 from tfrnnpolicy.network import inputs
+from tfrnnpolicy.network.action_limits import too_fast
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.network.user_batches import check_actions
 from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.fitting import check_fits
 from tfrnnpolicy.spaces.interface import REWARD, Interface
-from tfrnnpolicy.network.action_limits import too_fast
-from tfrnnpolicy.logs.columns import marked
 
 
 def checked_store(interface: Interface, episodes: Episodes, what: str) -> Store:
@@ -69,9 +69,9 @@ def warn_of_fast_actions(interface: Interface, store: Store) -> None:
         first += len(real)
     if count:
         warn(
-            f"{count / store.num_steps:.1%} of the logged actions change by more than `max_action_change`. They "
-            "are learned as targets, towards which the policy moves as fast as it may, so it can do worse than "
-            "the log. Judge it with `trp.estimate_return`."
+            f"{count / store.num_steps:.1%} of the logged actions change by more than `max_action_change`. "
+            "They are learned as targets, towards which the policy moves as fast as it may, so it can do "
+            "worse than the log. Judge it with `trp.estimate_return`."
         )
 
 

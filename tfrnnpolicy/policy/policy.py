@@ -26,6 +26,7 @@ from tfrnnpolicy.heads import Head
 from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.network import inputs
 from tfrnnpolicy.network.acting import Acting
+from tfrnnpolicy.network.action_limits import ActionChange, checked_limits
 from tfrnnpolicy.network.gate import Gate
 from tfrnnpolicy.network.network import Decision, GivenLayers, Network, Unrolled
 from tfrnnpolicy.network.summary import summarize
@@ -38,7 +39,6 @@ from tfrnnpolicy.spaces import dense, mask_tables
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.names import Names, PartNames
 from tfrnnpolicy.spaces.spec import MASK_KEY, MaskShapes, action_spec, holds_mask
-from tfrnnpolicy.network.action_limits import ActionChange, checked_limits
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")

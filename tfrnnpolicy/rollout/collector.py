@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -22,10 +22,13 @@ from tfrnnpolicy.export import runtime
 from tfrnnpolicy.network import network
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.policy.policy import Policy, acting_of
+from tfrnnpolicy.rollout.controllers import Controller, ControllerPlayer, is_controller
 from tfrnnpolicy.rollout.noise import ActionNoise
 from tfrnnpolicy.rollout.players import Decided, ExportPlayer, LivePlayer, Player, has_lists
 from tfrnnpolicy.rollout.storage import RolloutStorage
 from tfrnnpolicy.spaces.interface import Interface
+
+PolicyLike: TypeAlias = Policy | files.PathLike | Controller
 
 
 class Collector:
@@ -35,7 +38,7 @@ class Collector:
     it.
 
     Args:
-        policy: A policy, or the path of an export.
+        policy: A policy, the path of an export, or a function from an observation to an action.
         env: A Gymnasium id, a function that makes an env, an env, a vector env or an `EnvBatch`. An
             env may be PettingZoo's, or a `Versus`.
         num_envs: How many envs to make from an id or a function; by default 1.
@@ -55,7 +58,7 @@ class Collector:
 
     def __init__(
         self,
-        policy: Policy | files.PathLike,
+        policy: PolicyLike,
         env: EnvLike,
         *,
         num_envs: int | None = None,
@@ -71,16 +74,21 @@ class Collector:
         self._has_snapshot = False
         self._rng = sampling_generator(seed)
         self.noise = ActionNoise(self._rng)
-        self._player: Player
+        self._player: Player | ControllerPlayer
         if isinstance(policy, Policy):
             choose = choose or (network.greedy if greedy else network.sample)
             self._player = LivePlayer(acting_of(policy), choose, mode)
         elif isinstance(policy, str | os.PathLike) and choose is None:
             self._player = ExportPlayer(runtime.load(policy), greedy)
-        else:
-            raise TypeError(f"`policy`: expected a Policy or the path of an export, got {policy!r:.80}.")
+        elif not is_controller(policy) or choose is not None:
+            raise TypeError(
+                "`policy`: expected a Policy, the path of an export, or a function from an observation to an "
+                f"action, got {policy!r:.80}. For a learner, pass its `.policy`."
+            )
         with contextlib.ExitStack() as cleanup:
             batch = cleanup.enter_context(opened(env, num_envs, workers=workers))
+            if callable(policy) and is_controller(policy):
+                self._player = ControllerPlayer(policy, batch)
             checked = WaitingEnvs if batch.can_wait else CheckedEnvs
             self.envs = checked(batch, self._env_interface(), seed, checks.names("info_keys", info_keys))
             self._cleanup = cleanup.pop_all()

@@ -44,9 +44,14 @@ class Familiar:
         """Each Box that has entries outside their ranges, with its values and where those are."""
         if not self._ends:
             return
-        for leaf, values, real in dense.real_leaves(self._interface.observation, observations, np.ones(rows, bool)):
+        for leaf, values, real in dense.real_leaves(
+            self._interface.observation, observations, np.ones(rows, bool)
+        ):
             if leaf.name in self._ends:
                 low, high = self._ends[leaf.name]
                 inside = (values >= low) & (values <= high)
-                if not inside.all() and (outside := ~inside & real.reshape(*real.shape, *[1] * low.ndim)).any():
+                if (
+                    not inside.all()
+                    and (outside := ~inside & real.reshape(*real.shape, *[1] * low.ndim)).any()
+                ):
                     yield leaf, values, outside

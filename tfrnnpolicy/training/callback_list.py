@@ -119,7 +119,7 @@ class _ProgressBar(stock.ProgbarLogger):
             names = ["episode_return"] if "env_steps" in logs else ["loss", "val_loss"]
             if "env_steps" in logs and "episode_return" not in logs and "eval_return" not in logs:
                 names = ["reward_per_step"]
-            logs = {name: logs[name] for name in (*names, "eval_return") if name in logs}
+            logs = {name: logs[name] for name in (*names, "eval_return", "estimated_return") if name in logs}
         if self.progbar is None:
             self.progbar = keras.utils.Progbar(self.target, verbose=self.verbose, unit_name="step")
         self.progbar.stateful_metrics = set(logs)

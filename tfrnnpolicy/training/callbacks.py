@@ -13,7 +13,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
-from tfrnnpolicy.evaluation.evaluate import evaluate
+from tfrnnpolicy.evaluation.evaluate import Evaluation, evaluate
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
 
@@ -36,21 +36,41 @@ class KeepsBest(keras.callbacks.Callback):
         if self._scored_policy is not None and self._scored_policy() is not self.model.policy:
             self.best_return, self._best_weights = -math.inf, None
         self._scored_policy = weakref.ref(self.model.policy)
+        self._has_start = False
         if self._filepath is not None:
             if not os.fspath(self._filepath).endswith(".keras"):
                 raise ValueError(f"`filepath` must end in .keras, got {os.fspath(self._filepath)!r}.")
             files.check_writable("filepath", self._filepath)
             self.model.policy.get_config()
 
+    def on_epoch_begin(self, epoch: int, logs: Metrics | None = None) -> None:
+        """The starting weights are a candidate too, so that training cannot end worse than it began."""
+        # Not in `on_train_begin`, where a resumed run has yet to get its state back.
+        if not self._has_start and not self.earlier_returns():
+            self.consider_start()
+        self._has_start = True
+
+    def consider_start(self) -> None:
+        """Scores the policy before any update, and passes the score to `consider`."""
+        raise NotImplementedError
+
     def consider(self, score: float) -> None:
         """Keeps the policy's present weights, unless earlier ones scored higher."""
         # A checkpoint without our state still has the earlier scores, and a better file must be kept.
         self.best_return = max([self.best_return, *self.earlier_returns()])
         if score >= self.best_return:
-            self.best_return = score
-            self._best_weights = self.model.policy.get_weights()
-            if self._filepath is not None:
-                self.model.policy.save(self._filepath)
+            self.keep(score)
+
+    def keep(self, score: float) -> None:
+        """Makes the policy's present weights the best ones."""
+        self.best_return = score
+        self._best_weights = self.model.policy.get_weights()
+        if self._filepath is not None:
+            self.model.policy.save(self._filepath)
+
+    def verdict(self, logged_return: float) -> str | None:
+        """After a `fit` on logs whose mean return was this: how the policy compares, if that is known."""
+        raise NotImplementedError
 
     def on_train_end(self, logs: Metrics | None = None) -> None:
         if not self._restore_best:
@@ -71,6 +91,7 @@ class KeepsBest(keras.callbacks.Callback):
     def set_state(self, state: State) -> None:
         self.best_return = state["best_return"]
         self._best_weights = state["best_weights"]
+        self._has_start = True
 
     def earlier_returns(self) -> list[float]:
         """The scores in the history that count."""
@@ -80,7 +101,8 @@ class KeepsBest(keras.callbacks.Callback):
 class EvaluateInEnv(KeepsBest):
     """Plays episodes after each epoch, logs their mean as `eval_return`, and keeps the best policy.
 
-    List it before callbacks that monitor `eval_return`.
+    The starting weights are played too, and kept if no epoch does as well. List it before callbacks that
+    monitor `eval_return`.
 
     Args:
         env: A Gymnasium id, a function that makes an env, an env or a vector env. If it is the very env that
@@ -116,6 +138,7 @@ class EvaluateInEnv(KeepsBest):
         super().__init__(restore_best, filepath)
         self.greedy = greedy
         self._env = env
+        self._standard_error = 0.0
         self._workers = workers
         self._episodes = checks.whole("episodes", episodes, "episodes")
         self._seed = checks.seed(seed) if seed is not None else None
@@ -131,10 +154,38 @@ class EvaluateInEnv(KeepsBest):
         with opened(self._env, default=self._workers or 1, workers=self._workers) as envs:
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
+    def consider_start(self) -> None:
+        self._consider(self._play())
+
     def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
-        policy = self.model.policy
-        found = evaluate(
-            policy,
+        found = self._play()
+        if logs is not None:
+            logs["eval_return"] = found.mean_return
+            logs |= {f"eval_{key}": mean for key, mean in found.mean_info.items()}
+        self._consider(found)
+        if self._stop_at is not None and found.mean_return >= self._stop_at:
+            self.model.stop_training = True
+
+    def verdict(self, logged_return: float) -> str | None:
+        score = self.best_return if self._restore_best else next(reversed(self.earlier_returns()), -math.inf)
+        if score == -math.inf:
+            return None
+        judgement = (
+            "Better than the log"
+            if score - 2 * self._standard_error > logged_return
+            else "Not better than the log"
+        )
+        return f"{judgement}: the policy returns {score:.4g} in the env, and the log's mean is
+        {logged_return:.4g}."
+
+    def _consider(self, found: Evaluation) -> None:
+        self.consider(found.mean_return)
+        if found.mean_return == self.best_return or not self._restore_best:
+            self._standard_error = found.std_return / math.sqrt(self._episodes)
+
+    def _play(self) -> Evaluation:
+        return evaluate(
+            self.model.policy,
             self._env,
             self._episodes,
             seed=self._seed,
@@ -143,9 +194,3 @@ class EvaluateInEnv(KeepsBest):
             workers=self._workers,
             verbose=0,
         )
-        if logs is not None:
-            logs["eval_return"] = found.mean_return
-            logs |= {f"eval_{key}": mean for key, mean in found.mean_info.items()}
-        self.consider(found.mean_return)
-        if self._stop_at is not None and found.mean_return >= self._stop_at:
-            self.model.stop_training = True

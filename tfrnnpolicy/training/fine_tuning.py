@@ -41,7 +41,7 @@ def warn_of_unheard_entries(net: Network, steps: Mapping[str, Tree], real: np.nd
     """The statistics are held, so an entry that never varied before stays ignored."""
     if name := net.normalizer.newly_varying(steps, real):
         warn(
-            f"`{name}` has entries that never varied in earlier training, and now do. A trained policy keeps its "
-            "statistics, and so ignores them. To have it learn from them, first call "
+            f"`{name}` has entries that never varied in earlier training, and now do. A trained policy "
+            "keeps its statistics, and so ignores them. To have it learn from them, first call "
             "`policy.adapt(trp.record(policy, env))`, which can make it worse for a while."
         )

@@ -125,7 +125,8 @@ class Learner(LearnerBase):
             seed: Seeds envs, sampling and shuffling. The policy's own `seed` seeds its initial weights.
 
         Returns:
-            The logs of each epoch. Its `hints` name any known trouble that they show.
+            The logs of each epoch. Its `hints` name any known trouble that they show. On `Episodes`, its
+            `verdict` says whether the policy is better than the log.
         """
         sizes = BatchSizes(sequence_length, batch_size, burn_in)
         on_envs = EnvOptions(env_steps, num_envs, prefill, info_keys, workers)

@@ -19,7 +19,7 @@ from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import leaves
 from tfrnnpolicy.training.agreement import only_repeats
-from tfrnnpolicy.training.callbacks import EvaluateInEnv
+from tfrnnpolicy.training.callbacks import EvaluateInEnv, KeepsBest
 from tfrnnpolicy.training.play_record import PlayRecord
 from tfrnnpolicy.training.sources.base import Source
 from tfrnnpolicy.training.sources.envs import EnvSource
@@ -87,6 +87,28 @@ def hints_after_fit(
     greedy = all(callback.greedy for callback in callbacks if isinstance(callback, EvaluateInEnv))
     play = source.play if isinstance(source, EnvSource) else None
     return hints(Run(history, learner.policy, source.sequence_length, episode_length, play, greedy))
+
+
+def verdict_after_fit(source: Source, callbacks: Sequence[keras.callbacks.Callback]) -> str | None:
+    """For a call to `fit` on `Episodes`: whether the policy is better than the log, in a sentence."""
+    if not isinstance(source, EpisodeSource):
+        return None
+    returns = source.store.returns()
+    # An env is the better judge.
+    judges = sorted(
+        (one for one in callbacks if isinstance(one, KeepsBest)),
+        key=lambda one: not isinstance(one, EvaluateInEnv),
+    )
+    for judge in judges:
+        if verdict := judge.verdict(float(returns.mean())):
+            return verdict
+    on_logs = (
+        "`callbacks=[trp.EvaluateOnLogs(episodes)]` to judge it by the log, or " if returns.any() else ""
+    )
+    return (
+        f"Unchecked: a falling loss does not show that the policy is any good. Pass {on_logs}"
+        "`callbacks=[trp.EvaluateInEnv(env)]` to play it."
+    )
 
 
 def hints(run: Run) -> list[str]:

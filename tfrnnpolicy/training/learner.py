@@ -30,13 +30,13 @@ from tfrnnpolicy.network.user_batches import checked_batch
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.policy.supervised import prediction, target
 from tfrnnpolicy.training import optimizers
+from tfrnnpolicy.training.fine_tuning import FineTuning
 from tfrnnpolicy.training.layer_losses import layer_losses
 from tfrnnpolicy.training.metrics import PRIORITIES, TensorMetrics
 from tfrnnpolicy.training.minibatches import padded_to
 from tfrnnpolicy.training.objective import Losses, Objective
 from tfrnnpolicy.training.optimizers import Gradients
 from tfrnnpolicy.training.settings import SCHEDULES, LearningRate, Number, Setting, SettingValues
-from tfrnnpolicy.training.fine_tuning import FineTuning
 
 
 @dataclasses.dataclass

@@ -17,7 +17,7 @@ from tfrnnpolicy.training.arguments import Validation
 from tfrnnpolicy.training.autosave import Autosave
 from tfrnnpolicy.training.callback_list import FitCallbacks
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position
-from tfrnnpolicy.training.hints import hints_after_fit
+from tfrnnpolicy.training.hints import hints_after_fit, verdict_after_fit
 from tfrnnpolicy.training.learner import LearnerBase, example_batch, internals_of
 from tfrnnpolicy.training.metrics import PRIORITIES, Metrics
 from tfrnnpolicy.training.sources.base import Source, State
@@ -71,8 +71,11 @@ class Loop:
         if first_epoch < source.epochs and not (position.resumed or position.stopped):
             self._warn_if_idle()
         learner.history.hints = hints_after_fit(learner, source, self.callbacks.callbacks)
+        learner.history.verdict = verdict = verdict_after_fit(source, self.callbacks.callbacks)
         if verbose and first_epoch < source.epochs:
             print("".join(f"Hint: {hint}\n" for hint in learner.history.hints), end="", flush=True)
+            if verdict:
+                print(f"Verdict: {verdict}", flush=True)
 
     def _begin(self, verbose: int) -> int:
         """Starts the source and the callbacks. Returns the first epoch that is still to do."""

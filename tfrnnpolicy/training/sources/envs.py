@@ -19,11 +19,11 @@ from tfrnnpolicy.evaluation.evaluate import warn_if_absent
 from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
+from tfrnnpolicy.training.fine_tuning import warn_of_unheard_entries
 from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.play_record import PlayRecord
 from tfrnnpolicy.training.sources.base import Minibatches, Source, State
-from tfrnnpolicy.training.fine_tuning import warn_of_unheard_entries
 
 _DEFAULT_EPOCHS = 20
 _OWN_LOGS = (

@@ -5,14 +5,13 @@ from __future__ import annotations
 import abc
 import dataclasses
 import itertools
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy._internal import checks, lists, trees
+from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy._internal.storable import all_or_nothing
 from tfrnnpolicy.data.batch import BURN_IN_STEPS
 from tfrnnpolicy.data.windows import Windows
@@ -31,7 +30,6 @@ Logged: TypeAlias = Episodes | tf.data.Dataset
 _MOST_DEFAULT_PASSES = 100 / 1500
 # Batches of images are large, and gain nothing from sharing a call.
 _BYTES_PER_CALL = 1 << 25
-_STEPS_PER_CHECKSUM = 2048
 # For a learner that cuts long episodes.
 _LONGEST_WHOLE, _SHORT_LENGTH, _SHORT_BURN_IN, _SHORT_BATCH = 64, 32, 8, 32
 
@@ -157,13 +155,8 @@ class EpisodeSource(LogSource):
         self._order_seed = None
 
     def identity(self) -> dict[str, str]:
-        checksum = 0
-        # Sorted, since the order of a dict's keys does not change what the data mean.
-        for steps in self.store.chunks(size=_STEPS_PER_CHECKSUM):
-            for array in tf.nest.flatten(lists.to_stored(steps)):
-                checksum = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum)
         size = f"{self.plan.episodes:,} episodes of {self.plan.real_steps:,} steps in all"
-        return {"log": f"{size} (checksum {checksum:08x})"}
+        return {"log": f"{size} (checksum {self.store.checksum():08x})"}
 
     def get_state(self) -> State:
         return {**super().get_state(), "order_seed": self._order_seed, "cut": self._sizes()}
