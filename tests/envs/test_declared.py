@@ -88,7 +88,7 @@ def test_stacked_frames_with_channels_first_get_a_remedy_that_works():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         policy = tiny(None, gym.wrappers.ReshapeObservation(env, (12, 1, 84, 84)), convolve_frames=True)
-    assert next(weight for weight in policy.weights if len(weight.shape) == 4).shape[2] == 12
+    assert next(weight for weight in policy.trainable_weights if len(weight.shape) == 4).shape[2] == 12
 
 
 class SometimesSuccessful(Counter):

@@ -45,6 +45,7 @@ class Stopping(Counter):
     rounds=st.floats(2, 3.9),
 )
 def test_a_stopped_run_loses_at_most_a_round(tmp_path_factory, name, overlap, workers, by_signal, rounds):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     folder, length = tmp_path_factory.mktemp("run"), 8 if name == "PPO" else 128
     options = {"num_envs": 1, "epochs": 1, "workers": workers, "checkpoint_dir": folder, "verbose": 0}
     options |= {"sequence_length": 4, "batch_size": 2, "burn_in": 0}

@@ -170,13 +170,11 @@ class EvaluateInEnv(KeepsBest):
         score = self.best_return if self._restore_best else next(reversed(self.earlier_returns()), -math.inf)
         if score == -math.inf:
             return None
-        judgement = (
-            "Better than the log"
-            if score - 2 * self._standard_error > logged_return
-            else "Not better than the log"
+        is_better = score - 2 * self._standard_error > logged_return
+        return (
+            f"{'Better' if is_better else 'Not better'} than the log: the policy returns {score:.4g} in the "
+            f"env, and the log's mean is {logged_return:.4g}."
         )
-        return f"{judgement}: the policy returns {score:.4g} in the env, and the log's mean is
-        {logged_return:.4g}."
 
     def _consider(self, found: Evaluation) -> None:
         self.consider(found.mean_return)

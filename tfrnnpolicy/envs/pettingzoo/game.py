@@ -49,12 +49,17 @@ def as_game(env: ZooEnv) -> Game:
     return _TurnBased(env) if hasattr(env, "agent_iter") else _Parallel(env)
 
 
-def _refuse_joined_episodes(env: ZooEnv) -> None:
+def _refuse_garbling_wrappers(env: ZooEnv) -> None:
     while env is not None:
         if type(env).__name__.startswith("MultiEpisode"):
             raise ValueError(
                 f"`{type(env).__name__}` resets the game inside an episode, and loses rewards when it does. "
                 "Pass the game without that wrapper: it is reset after each episode anyway."
+            )
+        if type(env).__name__.startswith("turn_based_aec_to_parallel"):
+            raise ValueError(
+                "The game is turn-based, and `turn_based_aec_to_parallel` makes every agent act on every "
+                "turn, with moves that are ignored. Pass the turn-based env itself."
             )
         inner = getattr(env, "__dict__", {})
         env = inner.get("env", inner.get("aec_env"))
@@ -76,7 +81,7 @@ class Game(abc.ABC):
                 f"The PettingZoo env {env!r:.60} has no `possible_agents`: expected a list of every agent "
                 "that can take part. Set it in the env's constructor."
             )
-        _refuse_joined_episodes(env)
+        _refuse_garbling_wrappers(env)
         self.turns: dict[int, View] = {}
         self.has_moved = [False] * len(self.agents)
         self._seats = {agent: seat for seat, agent in enumerate(self.agents)}
@@ -196,11 +201,6 @@ class _Parallel(Game):
 
     def _reset(self, seed: int | None) -> None:
         observations, infos = reset_env(self.env, seed=seed)
-        if any(isinstance(info, Mapping) and "active_agent" in info for info in infos.values()):
-            raise ValueError(
-                "The game is turn-based, and `turn_based_aec_to_parallel` makes every agent act on every "
-                "turn, with moves that are ignored. Pass the turn-based env itself."
-            )
         self._present.update(self.env.agents)
         self._find_turns(observations, infos)
 
