@@ -6,14 +6,14 @@ import tensorflow as tf
 
 from tfrnnpolicy import losses
 from tfrnnpolicy.distributions import ActionDistribution
-from tfrnnpolicy.toolkit import Batch, Number
+from tfrnnpolicy.toolkit import Batch
 
 # The defaults of IQL's settings of these names, which SAC uses too.
 BETA, MAX_WEIGHT, Q_WEIGHT, Q_MARGIN = 2.0, 20.0, 5.0, 0.35
 
 
 def weighted_cloning(
-    policy: ActionDistribution, batch: Batch, advantages: tf.Tensor, beta: Number, max_weight: Number
+    policy: ActionDistribution, batch: Batch, advantages: tf.Tensor, beta: float, max_weight: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Clones most the actions that were better than others after the same history.
 
@@ -29,7 +29,7 @@ def weighted_cloning(
     ), typical
 
 
-def shortfall(lead: tf.Tensor, mask: tf.Tensor, margin: Number) -> tf.Tensor:
+def shortfall(lead: tf.Tensor, mask: tf.Tensor, margin: float) -> tf.Tensor:
     """By how much the policy's `lead` in Q over each logged action, `[B, T]`, falls short of a margin.
 
     Q is a guess far from the data, so it is raised no further than that. The margin is in deviations of the

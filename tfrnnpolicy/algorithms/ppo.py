@@ -285,7 +285,7 @@ class PPO(OnPolicyLearner):
         excess = episode_cost / self.cost_limit - 1 if self.cost_limit else float(cost > 0)
         excess = float(np.clip(excess, -1, _MOST_EXCESS))
         log_change = float(np.clip(log_change + _PRICE_RATE * excess, -_PRICE_RANGE, _PRICE_RANGE))
-        state.assign(np.float32([first_price, log_change]))
+        state.assign(np.array([first_price, log_change], np.float32))
         return first_price * math.exp(log_change + _PRICE_RESPONSE * excess)
 
     @property

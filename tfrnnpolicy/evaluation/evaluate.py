@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
-from gymnasium import spaces
 
 from tfrnnpolicy._internal import checks, lists, trees
 from tfrnnpolicy._internal.wording import warn
@@ -25,6 +23,7 @@ from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Finals, Log
 from tfrnnpolicy.rollout.collector import Collector, PolicyLike
 from tfrnnpolicy.rollout.controllers import is_controller
+from tfrnnpolicy.spaces import keys
 from tfrnnpolicy.spaces.interface import Interface
 from tfrnnpolicy.spaces.spec import MASK_KEY
 
@@ -202,7 +201,7 @@ def record(
         finals=Finals(last, finals["observations"], finals.get("action_mask")),
         declared=Declared(names=interface.names, mask_shapes=interface.mask_shapes),
     )
-    seen = _without(envs.batch.observation_space, interface.ignore_keys)
+    seen = keys.without(envs.batch.observation_space, interface.ignore_keys)
     return Episodes(*build_store([log], LoadOptions(seen, envs.batch.action_space)))
 
 
@@ -343,23 +342,6 @@ def _playing(
         kind = _AllKeysCollector if all_keys else Collector
         collector = kind(policy, batch, seed=seed, greedy=greedy, info_keys=info_keys)
         yield _Play(collector, episodes, needs_steps=needs_steps)
-
-
-def _without(space: Any, paths: Collection[str]) -> Any:
-    """The space less the keys that the policy ignores, which were never converted."""
-
-    def inside(key: Any) -> list[str]:
-        return [path.partition("/")[2] for path in paths if path.startswith(f"{key}/")]
-
-    if isinstance(space, spaces.Dict):
-        return spaces.Dict(
-            [(key, _without(part, inside(key))) for key, part in space.items() if key not in paths]
-        )
-    if isinstance(space, spaces.Tuple):
-        return spaces.Tuple([_without(part, inside(index)) for index, part in enumerate(space)])
-    if isinstance(space, spaces.Sequence):
-        return spaces.Sequence(_without(space.feature_space, paths), stack=space.stack)
-    return space
 
 
 def _summary(found: Evaluation) -> str:

@@ -6,7 +6,7 @@ Nothing is lost but float32's rounding. The string holds the weights' id and the
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -52,11 +52,11 @@ class CompactState:
         self._length = _FLOAT_BYTES * (1 + sum(self._ranks))
         self._unused = net.state_size - sum(self._widths)
 
-    def step(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def step(self, inputs: Mapping[str, Any], outputs: Collection[str]) -> dict[str, Any]:
         """`served_step` for the compact signatures."""
         others = {name: value for name, value in inputs.items() if name != STATE_BYTES}
-        outputs = served_step(self._net, {**others, "state": self.decode(inputs[STATE_BYTES])})
-        return {**outputs, NEXT_STATE_BYTES: self.encode(outputs["next_state"])}
+        found = served_step(self._net, {**others, "state": self.decode(inputs[STATE_BYTES])}, outputs)
+        return {**found, NEXT_STATE_BYTES: self.encode(found["next_state"])}
 
     def encode(self, state: Tensor) -> Tensor:
         columns = tf.split(state, [*self._widths, self._unused], 1)

@@ -44,7 +44,7 @@ def freeze(net: Network, signatures: Sequence[Signature], guard: Guard) -> Graph
             with tf.name_scope("step"):
                 values = inputs.unflatten([given[port.node] for port in inputs.ports])
                 step = compact.step if compact and name in COMPACT else functools.partial(served_step, net)
-                outputs += results.flatten(guard(step, values))
+                outputs += results.flatten(guard(functools.partial(step, outputs=results.tree), values))
         return outputs
 
     traced = tf.function(steps, autograph=False).get_concrete_function(*map(tensor_spec, ports.values()))

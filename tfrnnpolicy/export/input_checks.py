@@ -37,6 +37,11 @@ def by_reshaping(step: Step, inputs: dict[str, Tree]) -> dict[str, Any]:
     return step(trees.unflatten(inputs, exact))
 
 
+def unguarded(step: Step, inputs: dict[str, Tree]) -> dict[str, Any]:
+    """For inputs of constant shapes, which the runtime checks itself."""
+    return step(inputs)
+
+
 def _with_leading_axes(values: Tree, leading: list[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Each array, with the sizes that it shares with others: the batch's, and the widths of its lists."""
     if isinstance(values, Padded):

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfrnnpolicy.export import formats, readers, saved_model
+from tfrnnpolicy.export import flatbuffer, formats, readers, saved_model
 from tfrnnpolicy.export.graph import GraphDef
 from tfrnnpolicy.export.signature import Signature
 
 # How weights can be stored. Inputs, outputs and the state stay float32.
 QUANTIZATIONS = ("float16", "int8")
+_OPS_WITH_WEIGHTS = ("FULLY_CONNECTED", "BATCH_MATMUL", "CONV_2D", "DEPTHWISE_CONV_2D", "GATHER")
 
 
 def write(graph: GraphDef, signatures: Sequence[Signature], file: Path, quantize: str | None = None) -> None:
@@ -52,22 +53,14 @@ def _with_float16_weights(model: bytes) -> bytes:
 
     The converter would store every constant so, bounds and statistics too, and float16 ends at 65,504.
     """
-    import flatbuffers
-    from ai_edge_litert import schema_py_generated as schema
-
-    ops = schema.BuiltinOperator
-    takes_weights = {ops.FULLY_CONNECTED, ops.BATCH_MATMUL, ops.CONV_2D, ops.DEPTHWISE_CONV_2D, ops.GATHER}
-    parsed = schema.ModelT.InitFromPackedBuf(model, 0)
-    codes = [max(code.builtinCode, code.deprecatedBuiltinCode) for code in parsed.operatorCodes]
-    dequantize = schema.OperatorCodeT()
-    dequantize.builtinCode = dequantize.deprecatedBuiltinCode = ops.DEQUANTIZE
-    dequantize.version = 3  # the first that reads float16
-    parsed.operatorCodes.append(dequantize)
+    parsed, schema = flatbuffer.parse(model), flatbuffer.schema()
+    codes = flatbuffer.op_names(parsed)
+    parsed.operatorCodes.append(flatbuffer.op_code("DEQUANTIZE", version=3))  # the first that reads float16
     for graph in parsed.subgraphs:
         read = {
             index
             for op in graph.operators
-            if codes[op.opcodeIndex] in takes_weights
+            if codes[op.opcodeIndex] in _OPS_WITH_WEIGHTS
             for index in op.inputs[:2]
         }
         for index in sorted(read):
@@ -84,14 +77,7 @@ def _with_float16_weights(model: bytes) -> bytes:
             parsed.buffers.append(buffer)
             graph.tensors.append(stored)
             graph.operators.insert(0, widen)
-    used = {tensor.buffer for graph in parsed.subgraphs for tensor in graph.tensors}
-    used |= {entry.buffer for entry in parsed.metadata or ()}
-    parsed.buffers = [
-        one if number in used else schema.BufferT() for number, one in enumerate(parsed.buffers)
-    ]
-    builder = flatbuffers.Builder()
-    builder.Finish(parsed.Pack(builder), file_identifier=b"TFL3")
-    return bytes(builder.Output())
+    return flatbuffer.serialize(parsed)
 
 
 def _holds(model: bytes, dtype: str) -> bool:

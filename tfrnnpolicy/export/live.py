@@ -16,9 +16,11 @@ def live_runner(acting: Acting) -> Runner:
 
     def prepare(found: Signature) -> Call:
         def step(inputs: Argument) -> Tree:
-            return tuple(found.outputs.flatten(served_step(net, inputs)))
+            return tuple(found.outputs.flatten(served_step(net, inputs, found.outputs.tree)))
 
         return lambda arrays: acting.run(found.name, step, found.inputs.unflatten(arrays))
 
     signatures = [signature_of(net, name) for name in (GREEDY, SAMPLE)]
-    return Runner("live", net.interface.without_critic(), signatures, prepare, {})
+    runner = Runner("live", net.interface.without_critic(), signatures, prepare, {})
+    runner.familiar_ranges = net.normalizer.familiar_ranges
+    return runner

@@ -46,7 +46,8 @@ def write(graph: GraphDef, signatures: Sequence[Signature], file: Path) -> None:
     unknown = sorted({node.op_type for node in model.graph.node if not known(node.op_type)})
     if unknown:
         raise _refusal(f"it has no standard op for {', '.join(unknown)}")
-    for value in (*model.graph.input, *model.graph.output):
+    has_any_size = signature.inputs.ports[0].shape[0] is None
+    for value in (*model.graph.input, *model.graph.output) if has_any_size else ():
         value.type.tensor_type.shape.dim[0].dim_param = "batch"
     file.write_bytes(model.SerializeToString())
 

@@ -12,7 +12,8 @@ from tfrnnpolicy._internal import files
 from tfrnnpolicy.export import description as descriptions
 from tfrnnpolicy.export.forked import watched
 from tfrnnpolicy.export.formats import FORMATS, MODEL_FILES
-from tfrnnpolicy.export.signature import COMPACT, GREEDY, SAMPLE, Call, Signature, signature
+from tfrnnpolicy.export.signature import COMPACT, GREEDY, OPTIONAL_OUTPUTS, SAMPLE, Call, Signature, signature
+from tfrnnpolicy.spaces.familiar import Ranges
 from tfrnnpolicy.spaces.interface import Interface
 
 
@@ -24,6 +25,8 @@ class Runner:
         interface: What it takes and gives, without critic-only keys.
         state_size: The floats in each row of the state.
         description: The export's `policy.json`; empty for a live network.
+        familiar_ranges: Gives the ranges of the observations that the policy was trained on.
+        version: The export's, if its folder is named by one.
     """
 
     def __init__(
@@ -37,6 +40,8 @@ class Runner:
         self.format, self.interface, self.description = format, interface, description
         self.signatures = {found.name: found for found in signatures}
         self.state_size: int = signatures[0].inputs.tree["state"].shape[1]
+        self.familiar_ranges: Callable[[], Ranges] = lambda: description.get("familiar", {})
+        self.version: int | None = None
         self._prepare = prepare
         self._calls: dict[str, Call] = {}
 
@@ -71,14 +76,18 @@ class Runner:
 
 def load(path: files.PathLike, *, default_threads: bool = False) -> Runner:
     """Opens an export: its folder, its model file, or a folder of versions, of which the highest is taken."""
-    folder = _folder(files.local_path(path))
+    folder = newest_export(files.local_path(path))
     description = descriptions.read(folder)
     try:
         format = FORMATS[description["format"]]
         interface = Interface.from_json(description["interface"])
-        value = any(port["name"] == "value" for port in description["signatures"][GREEDY]["outputs"])
+        given = {port["name"] for port in description["signatures"][GREEDY]["outputs"]}
         names = [*format.signatures, *(name for name in COMPACT if name in description["signatures"])]
-        found = [signature(name, interface, description["state_size"], value=value) for name in names]
+        batch_size = description.get("batch_size")
+        found = [
+            signature(name, interface, description["state_size"], given & {*OPTIONAL_OUTPUTS}, batch_size)
+            for name in names
+        ]
         if any(description["signatures"][name]["inputs"] != inputs.to_json() for name, inputs, _ in found):
             raise ValueError("the spaces and the inputs disagree")
     except (KeyError, TypeError, ValueError, AttributeError, AssertionError) as error:
@@ -86,12 +95,26 @@ def load(path: files.PathLike, *, default_threads: bool = False) -> Runner:
     model = descriptions.read_model(folder / format.file, description)
 
     def prepare(one: Signature) -> Call:
-        return format.read(model, one, default_threads)
+        call = format.read(model, one, default_threads)
+        return call if batch_size is None else _row_by_row(call)
 
-    return Runner(description["format"], interface, found, prepare, description)
+    runner = Runner(description["format"], interface, found, prepare, description)
+    runner.version = int(name) if (name := folder.resolve().name).isdecimal() else None
+    return runner
 
 
-def _folder(path: Path) -> Path:
+def _row_by_row(call: Call) -> Call:
+    """A signature of one row, for any number of rows."""
+
+    def for_each_row(arrays: list[np.ndarray]) -> list[np.ndarray]:
+        rows = [call([array[row : row + 1] for array in arrays]) for row in range(len(arrays[0]))]
+        return [np.concatenate(parts) for parts in zip(*rows)]
+
+    return for_each_row
+
+
+def newest_export(path: Path) -> Path:
+    """The folder that a path of an export stands for."""
     if not path.exists():
         raise FileNotFoundError(f"There is no export at {path}. Pass the path that `policy.export` returned.")
     if not path.is_dir():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ COMPACT_GREEDY, COMPACT_SAMPLE = "compact", "compact_sample"
 COMPACT = (COMPACT_GREEDY, COMPACT_SAMPLE)
 # TensorFlow Serving writes an output as base64 only if its name ends in "_bytes".
 STATE_BYTES, NEXT_STATE_BYTES = "state_bytes", "next_state_bytes"
+# The outputs that an export may lack.
+OPTIONAL_OUTPUTS = ("log_prob", "value", "probabilities")
 
 # Runs a signature: arrays in the order of its inputs to arrays in the order of its outputs.
 Call = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
@@ -80,8 +82,18 @@ class Signature(NamedTuple):
     outputs: Ports
 
 
-def signature(name: str, interface: Interface, state_size: int, *, value: bool) -> Signature:
-    """One of the signatures named above, for an interface without critic-only keys."""
+def signature(
+    name: str, interface: Interface, state_size: int, optional: Collection[str], batch_size: int | None = None
+) -> Signature:
+    """One of the signatures named above.
+
+    Args:
+        name: Which one.
+        interface: Without critic-only keys.
+        state_size: The floats in a row of the state.
+        optional: Those of `OPTIONAL_OUTPUTS` that it has.
+        batch_size: The fixed size of the first axis, or None for any.
+    """
     if name in COMPACT:
         state, next_state = (Port(key, object, [None]) for key in (STATE_BYTES, NEXT_STATE_BYTES))
     else:
@@ -104,10 +116,13 @@ def signature(name: str, interface: Interface, state_size: int, *, value: bool) 
     outputs = {
         "action": _ports(interface.action, "action", 1, taken),
         next_state.name: next_state,
-        "log_prob": Port("log_prob", "float32", [None]),
-        **({"value": Port("value", "float32", [None])} if value else {}),
+        **{key: Port(key, "float32", [None]) for key in ("log_prob", "value") if key in optional},
         "valid": Port("valid", bool, [None]),
     }
+    if "probabilities" in optional:
+        outputs["probabilities"] = Port("probabilities", "float32", [None, interface.mask_width])
+    for port in trees.flatten((inputs, outputs)):
+        port.shape = (batch_size, *port.shape[1:])
     return Signature(name, Ports(inputs), Ports(outputs))
 
 

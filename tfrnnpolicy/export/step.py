@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import keras
@@ -14,13 +14,14 @@ import tensorflow as tf
 from tfrnnpolicy._internal import fingerprints, tensors, trees, versions
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.distributions import ActionDistribution, Categorical, Joint, parts_of
 from tfrnnpolicy.export.signature import Signature, signature
 from tfrnnpolicy.network import acting, network
 from tfrnnpolicy.network.network import Choose, Network
 from tfrnnpolicy.spaces import dense, masks
 from tfrnnpolicy.spaces.conditions import Conditions
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import Graph, Group, Items, OneOf, Spec
+from tfrnnpolicy.spaces.spec import Graph, Group, Items, Leaf, OneOf, Spec, leaves
 
 
 def runs_critic(net: Network) -> bool:
@@ -34,16 +35,52 @@ def weights_id(net: Network) -> int:
     return 2 + fingerprints.weights_checksum(versions.weights_in_version(net, 2)) % (2**24 - 2)
 
 
-def signature_of(net: Network, name: str) -> Signature:
-    return signature(name, net.interface.without_critic(), net.state_size, value=runs_critic(net))
+def usual_outputs(net: Network) -> tuple[str, ...]:
+    """Those of the optional outputs that a signature has by default."""
+    return ("log_prob", "value") if runs_critic(net) else ("log_prob",)
+
+
+def signature_of(
+    net: Network, name: str, optional: Collection[str] | None = None, batch_size: int | None = None
+) -> Signature:
+    optional = usual_outputs(net) if optional is None else optional
+    return signature(name, net.interface.without_critic(), net.state_size, optional, batch_size)
+
+
+def probabilities(interface: Interface, distribution: ActionDistribution, action: Tree) -> Tensor:
+    """`[B, choices]`, laid out as an action mask is, from a distribution and its action, each `[B, 1]`."""
+    given = distribution.given(action)
+    parts = given.parts if isinstance(given, Joint) else given
+    columns = []
+    for leaf in leaves(interface.action):
+        if leaf.discrete:
+            part = functools.reduce(operator.getitem, _keys_of(interface.action, leaf), parts)
+            probs = part.probs_parameter()
+            flat = tf.reshape(probs, [tensors.shape(probs)[0], -1])
+            if not interface.lists_pointed_at or leaf.shape:
+                # An entry with fewer choices than its widest neighbour is padded.
+                flat = tf.gather(
+                    flat, np.flatnonzero(np.arange(leaf.choices.max()) < leaf.choices[:, None]), axis=1
+                )
+            columns.append(
+                flat if interface.pointer is not None else tensors.resize(flat, 1, int(leaf.choices.sum()))
+            )
+    return tf.concat(columns, 1)
+
+
+def _keys_of(spec: Spec, leaf: Leaf) -> list[Any]:
+    if not isinstance(spec, Group):
+        return []
+    key, child = next((key, child) for key, child in spec.children.items() if leaf in leaves(child))
+    return [key, *_keys_of(child, leaf)]
 
 
 def chooser(inputs: Mapping[str, Any]) -> Choose:
     return acting.sample_by_seed if "seed" in inputs else network.greedy
 
 
-def served_step(net: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Maps the inputs of a signature to its outputs, which are always finite. With `seed` it samples.
+def served_step(net: Network, inputs: Mapping[str, Any], outputs: Collection[str]) -> dict[str, Any]:
+    """Maps the inputs of a signature to its `outputs`, which are always finite. With `seed` it samples.
 
     A row that is not `valid` keeps its state, or starts afresh if it was reset or the state itself was bad.
     """
@@ -53,12 +90,28 @@ def served_step(net: Network, inputs: Mapping[str, Any]) -> dict[str, Any]:
     continues = ~first & _finite(inputs["state"])
     state = tensors.where(continues, inputs["state"], net.initial_state(tensors.shape(first)[0]))
     valid = _all([first | continues, *_input_checks(interface, inputs)])
+    scores: dict[str, Tensor] = {}
+    logits: list[Tensor] = []
+
+    def choose(distribution: ActionDistribution, given: Mapping[str, Tensor]) -> Tree:
+        action = chooser(inputs)(distribution, given)
+        logits.extend(part.logits for part in parts_of(distribution) if isinstance(part, Categorical))
+        if "probabilities" in outputs:
+            scores["probabilities"] = probabilities(interface, distribution, action)
+        return action
+
     action, log_prob, value, following = net.step(
-        {**inputs, "state": state, "mask": valid}, chooser(inputs), critic=runs_critic(net)
+        {**inputs, "state": state, "mask": valid}, choose, critic=runs_critic(net)
     )
-    scores = {"log_prob": log_prob} | ({} if value is None else {"value": value})
+    scores |= {name: score for name, score in (("log_prob", log_prob), ("value", value)) if name in outputs}
     # Finite input can still overflow on its way through.
-    floats = [part for part in trees.flatten((action, scores, following)) if part.dtype.is_floating]
+    floats = [
+        part
+        for part in trees.flatten((action, scores.get("log_prob"), scores.get("value"), following))
+        if part.dtype.is_floating
+    ]
+    if "log_prob" not in outputs:  # It would show a logit that has overflowed, and so do these.
+        floats += logits
     valid &= _finite(tf.concat([tf.reshape(x, [-1, x.shape[1:].num_elements()]) for x in floats], 1))
     keep = functools.partial(tensors.where, valid)
     return {

@@ -13,7 +13,7 @@ from tfrnnpolicy.distributions import ActionDistribution
 from tfrnnpolicy.export.compact import CompactState
 from tfrnnpolicy.export.runtime import Runner
 from tfrnnpolicy.export.signature import COMPACT, NEXT_STATE_BYTES, STATE_BYTES
-from tfrnnpolicy.export.step import chooser, runs_critic
+from tfrnnpolicy.export.step import chooser, probabilities, runs_critic
 from tfrnnpolicy.network.network import Network
 from tfrnnpolicy.spaces.probes import random_inputs
 
@@ -81,12 +81,14 @@ def _difference(
     net: Network, inputs: dict[str, Any], outputs: dict[str, Any], exact: bool
 ) -> tuple[str | None, bool]:
     """What is wrong with `outputs`, if anything; and whether the live network gave any finite row."""
-    scores = []
+    scores, probs = [], []
 
     def choose(distribution: ActionDistribution, inputs: Mapping[str, Any]) -> Any:
         # The export's own action is scored: next to a bound, its last bit moves `log_prob` by a lot.
         theirs = trees.map_tree(lambda array: tf.constant(array[:, None]), outputs["action"])
         scores.append(distribution.score(theirs)[:, 0])
+        if "probabilities" in outputs:
+            probs.append(np.asarray(probabilities(net.interface, distribution, theirs)))
         return chooser(inputs)(distribution, inputs)
 
     with tf.device("CPU"):  # a GPU may multiply at a lower precision
@@ -99,9 +101,10 @@ def _difference(
     # Between equally good choices, either will do.
     tied = np.isclose(score, own_score, rtol=0, atol=1e-5)
     expected = {"next_state": state, "value": value, "action": action, "log_prob": score}
-    for name, tree in expected.items():
+    expected |= {"probabilities": probs[0]} if probs else {}
+    for name in filter(outputs.__contains__, expected):
         pairs: list[tuple[np.ndarray, np.ndarray]] = []
-        trees.map_tree(lambda *pair, add=pairs.append: add(pair), tree, outputs.get(name))
+        trees.map_tree(lambda *pair, add=pairs.append: add(pair), expected[name], outputs[name])
         for ours, theirs in pairs:
             if ours.shape != theirs.shape:
                 return f"`{name}` has shape {theirs.shape}, expected {ours.shape}", False

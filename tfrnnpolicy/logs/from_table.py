@@ -63,7 +63,7 @@ def log_from_table(table: Table, options: LoadOptions) -> Log:
     action_mask = values.select(roles["action_mask"], rows.order) if "action_mask" in roles else None
     next_observations, finals = _later_observations(values, rows, roles)
 
-    taken = {*used(roles), *values.widths, "agent_index", "__index_level_0__"}
+    taken = {*used(roles), *values.widths, *table.spare_columns, "agent_index", "__index_level_0__"}
     unused = [name for name in table.names if name and name not in taken]
     ends.note_unused_flags(table, rows, unused, notes)
     notes += _notes_on_columns(roles, unused)
@@ -75,7 +75,7 @@ def log_from_table(table: Table, options: LoadOptions) -> Log:
         action_mask,
         next_observations,
         finals,
-        Declared(names={**names, **table.entry_names}, categorical=single_columns.keys()),
+        table.declared or Declared(names={**names, **table.entry_names}, categorical=single_columns.keys()),
         start_time,
         from_table=True,
         where=table.locator(rows.order),

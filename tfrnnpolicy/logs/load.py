@@ -31,6 +31,7 @@ from tfrnnpolicy.logs.formats import (
     npz,
     reader_of_dataset,
     reader_of_file,
+    records,
 )
 from tfrnnpolicy.logs.formats.reading import NotALogError
 from tfrnnpolicy.logs.from_table import log_from_table
@@ -97,9 +98,10 @@ def _read_folder(
     if reader := reader_of_dataset(folder):
         return _read_with(reader, folder, options)
     logs: list[Log] = []
+    recorded = sorted(filter(records.is_record, folder.iterdir()))
     rllib = {} if parents_rllib is None else parents_rllib
     for path in sorted(folder.iterdir(), key=lambda path: natural_key(path.name)):
-        if path.name.startswith("."):
+        if path.name.startswith(".") or records.is_record(path):
             continue
         if path.is_dir() and not path.is_symlink():
             logs += _read_folder(
@@ -114,6 +116,8 @@ def _read_folder(
                 if not isinstance(error.__context__, NotALogError) or path.suffix.lower() in _LOG_SUFFIXES:
                     raise
                 skipped.append(path.name)
+    if recorded:
+        logs += _read_with(lambda *_: records.read(recorded, options), folder, options)
     if rllib and parents_rllib is None:
         logs += _read_with(lambda *_: [JoinedTable(_without_repeats(rllib, notes))], folder, options)
     return logs

@@ -13,6 +13,7 @@ import numpy as np
 from tfrnnpolicy._internal.wording import errors_in
 from tfrnnpolicy.data.store import offsets_of
 from tfrnnpolicy.logs.columns import Column, count_rows, join_columns, marked, sizes, take_rows
+from tfrnnpolicy.logs.log import Declared
 from tfrnnpolicy.logs.roles import Selection, is_usual
 from tfrnnpolicy.spaces.names import PartNames
 
@@ -27,6 +28,8 @@ class Table(abc.ABC):
         ends: `[N]`, true on each episode's last row, if the format keeps episodes apart by itself.
         has_one_hot_actions: Whether the format's writer stores choices so.
         entry_names: Those that the format gives to the entries of columns, by the part's path.
+        declared: What the format says of the spaces, if it does.
+        spare_columns: Those that the format adds for convenience, which need no note if they go unused.
         text_columns: Those whose cells stay text, even if they look like numbers or booleans.
         episode_of: Names the episode of a row, once the columns that show it have been read.
     """
@@ -37,6 +40,8 @@ class Table(abc.ABC):
     ends: np.ndarray | None = None
     has_one_hot_actions = False
     entry_names: Mapping[str, PartNames] = {}
+    declared: Declared | None = None
+    spare_columns: Collection[str] = ()
     text_columns: Collection[str] = ()
     episode_of: Callable[[int], Any] | None = None
 

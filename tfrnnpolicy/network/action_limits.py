@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike
 from tfrnnpolicy._internal import tensors, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.distributions import ActionDistribution, DiagonalNormal, Joint, NormalMixture, SquashedNormal
 from tfrnnpolicy.distributions.normal import LimitedNormal
 from tfrnnpolicy.spaces import dense
@@ -55,7 +54,7 @@ def limited(
     def limit(leaf: Leaf, part: ActionDistribution, previous: Tensor) -> ActionDistribution:
         if leaf.name not in interface.max_action_change:
             return part
-        limits = np.float32(interface.max_action_change[leaf.name])
+        limits = np.array(interface.max_action_change[leaf.name], np.float32)
         limits = np.where(limits < _NO_LIMIT, limits, np.float32(np.inf))
         return _limited_part(part, previous, tf.where(tensors.expand_like(is_free, previous), np.inf, limits))
 
@@ -67,7 +66,7 @@ def limited(
     return Joint(trees.map_tree(limit, specs, distribution.parts, batch["previous_action"]))
 
 
-def too_fast(interface: Interface, steps: Steps, is_first: np.ndarray) -> np.ndarray:
+def too_fast(interface: Interface, steps: Mapping[str, Tree], is_first: np.ndarray) -> np.ndarray:
     """`[N - 1]`: where the next of N consecutive logged actions breaks a limit within its episode."""
     found = np.zeros(len(is_first) - 1, bool)
     for leaf, actions, _ in dense.real_leaves(interface.action, steps["actions"], is_first):

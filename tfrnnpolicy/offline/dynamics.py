@@ -151,7 +151,7 @@ def ensemble(episodes: Episodes, members: int, seed: int, verbose: int) -> list[
     """The models of `Transitions.episodes`. Those of the last few logs are kept, and not fitted again."""
     store = store_of(episodes)
     log = store.checksum(), store.num_steps, repr((store.observation_space, store.action_space)), _UPDATES
-    keys = [(log, seed + number) for number in range(members)]
+    keys: list[tuple[Hashable, int]] = [(log, seed + number) for number in range(members)]
     missing = [key for key in keys if key not in _fitted]
     bar = keras.utils.Progbar(len(missing), verbose=verbose, unit_name="model")
     if missing and verbose:

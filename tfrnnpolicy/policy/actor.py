@@ -10,27 +10,49 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfrnnpolicy._internal import checks, files
+from tfrnnpolicy._internal import checks, files, trees
 from tfrnnpolicy._internal.seeds import sampling_generator
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.export import runtime
-from tfrnnpolicy.export.signature import GREEDY, SAMPLE
+from tfrnnpolicy.export.signature import GREEDY, OPTIONAL_OUTPUTS, SAMPLE
 from tfrnnpolicy.policy import null_rows
 from tfrnnpolicy.policy.episode_state import EpisodeState, StateLayout
+from tfrnnpolicy.policy.recorder import Recorder
 from tfrnnpolicy.spaces import conversion, dense
+from tfrnnpolicy.spaces.familiar import Familiar
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
+from tfrnnpolicy.spaces.named_columns import in_space_structure
 
 if TYPE_CHECKING:
     from tfrnnpolicy.policy.policy import Policy
 
-_LATER = np.zeros(1, bool)
+_LATER, _ONE_ROW = np.zeros(1, bool), np.ones(1, bool)
 
 
-class Served(NamedTuple):
-    """What `Actor.act` gives for B episodes."""
+class _ServedParts(NamedTuple):
+    action: Any
+    state: np.ndarray
+    valid: np.ndarray
 
-    action: Any  # [B, ...], ready for a vector env
-    state: np.ndarray  # float32 [B, state_size], for each episode's next call
-    valid: np.ndarray  # bool [B]; all true unless `strict` is off
+
+class Served(_ServedParts):
+    """What `Actor.act` gives for B episodes. It unpacks into the first three.
+
+    Attributes:
+        action: `[B, ...]`, ready for a vector env.
+        state: Float32 `[B, state_size]`, for each episode's next call.
+        valid: Bool `[B]`; all true unless `strict` is off.
+        unfamiliar: Bool `[B]`, true where some continuous entry of the observation lies outside the range
+            that training saw.
+        log_prob: `[B]`, of the action. It is None for an export with `batch_size=1`.
+        value: `[B]`, the critic's estimate. It is None for such an export too, and with `critic_keys`.
+        probabilities: `[B, choices]`, from an export with `probabilities=True`; else None.
+    """
+
+    unfamiliar: np.ndarray
+    log_prob: np.ndarray | None
+    value: np.ndarray | None
+    probabilities: np.ndarray | None
 
 
 class Actor:
@@ -44,15 +66,32 @@ class Actor:
             folder of versions it takes the highest. Critic-only keys are not needed.
         greedy: Whether to take the likeliest action. A live policy and a SavedModel can also sample.
         seed: Seeds the sampling.
+        record: A folder, to which every valid step is appended, and which `Episodes.load` opens. Pass
+            `previous_reward` on each step to record the rewards too.
     """
 
-    def __init__(self, policy: Policy | files.PathLike, *, greedy: bool = True, seed: int | None = None):
+    def __init__(
+        self,
+        policy: Policy | files.PathLike,
+        *,
+        greedy: bool = True,
+        seed: int | None = None,
+        record: files.PathLike | None = None,
+    ):
         self._runner = runtime.load(policy) if isinstance(policy, str | os.PathLike) else _live_runner(policy)
         self._runner.prepare(GREEDY if greedy else SAMPLE)
         self._interface = self._runner.interface
-        self._layout = StateLayout(self._runner)
+        self._layout = StateLayout(self._runner, records=record is not None)
         self._random = None if greedy else sampling_generator(seed)
-        self.reset()
+        self._recorder = None if record is None else Recorder(record, self._runner)
+        self._familiar = Familiar(self._interface, self._runner.familiar_ranges())
+        self._has_warned = False
+        self._episode = self._layout.unpack(self.initial_state(1))
+
+    @property
+    def version(self) -> int | None:
+        """The export's `version`, which is its folder's name; None if it has none, and for a live policy."""
+        return self._runner.version
 
     @property
     def observation_space(self) -> gym.Space[Any]:
@@ -80,8 +119,26 @@ class Actor:
         """The states of episodes that are about to start: float32 zeros, `[batch_size, state_size]`."""
         return np.zeros((checks.whole("batch_size", batch_size, "episodes"), self._layout.size), "float32")
 
-    def reset(self) -> None:
-        """Forgets the episode so far."""
+    def reset(
+        self, *, observation: Any = None, reward: float | None = None, terminated: bool = False
+    ) -> None:
+        """Forgets the episode so far. The arguments tell a `record` how that episode ended.
+
+        Args:
+            observation: What the last action led to.
+            reward: What the last action earned.
+            terminated: Whether the episode reached a terminal state, and was not merely cut short.
+        """
+        if observation is not None or reward is not None or terminated:
+            if self._recorder is None:
+                warn("`reset` was told how the episode ended, and only an `Actor` with `record` uses that.")
+            else:
+                end = {"terminated": np.array([bool(terminated)]), **self._history(None, reward)}
+                if observation is not None:
+                    member = in_space_structure(self._interface, observation, 0)
+                    end["observations"] = dense.from_samples(self._interface.observation, [member])
+                self._recorder.add_ends(self._episode.place, end, _ONE_ROW)
+        self._refresh_familiar()
         self._episode = self._layout.unpack(self.initial_state(1))
 
     def __call__(
@@ -94,13 +151,16 @@ class Actor:
     ) -> Any:
         """The action for `env.step`. A call that raises leaves the state as it was.
 
+        The first observation that is unlike the training data gets a warning. `act` says so for each one.
+
         Args:
-            observation: As one env gives it, without a batch axis.
+            observation: As one env gives it, without a batch axis; or a dict by the log's column names.
             action_mask: Its mask, if actions are masked and the observation does not hold it.
             previous_action: What the env executed last, if the policy uses it; by default our last action.
             previous_reward: What the env paid last, if the policy uses it. Not needed on a first step.
         """
         interface, episode = self._interface, self._episode
+        observation = in_space_structure(interface, observation, 0)
         inputs = {
             "observations": dense.from_samples(interface.observation, [observation]),
             "state": episode.memory,
@@ -124,7 +184,16 @@ class Actor:
         # The step checks values faster than Python could, so they are looked at only to word an error.
         if not outputs["valid"][0]:
             self._refuse(inputs, ~outputs["valid"], lambda _: "this step")
-        self._episode = EpisodeState(_LATER, outputs["next_state"], outputs["action"])
+        if not self._has_warned and (entry := self._familiar.describe(inputs["observations"], 1)):
+            self._has_warned = True
+            warn(
+                f"The observation is unlike those that the policy was trained on: {entry}. Check that input."
+            )
+        place = episode.place
+        if self._recorder is not None:
+            history = {} if episode.is_first[0] else self._history(previous_action, previous_reward)
+            place = self._recorder.add_steps(place, _recorded(inputs, outputs) | history, _ONE_ROW)
+        self._episode = EpisodeState(_LATER, outputs["next_state"], outputs["action"], place)
         return dense.to_samples(interface.action, outputs["action"])[0]
 
     def act(
@@ -141,7 +210,8 @@ class Actor:
         """One step of each of B episodes. The actor keeps nothing, so each call may hold other episodes.
 
         Args:
-            observation: `[B, ...]` as a vector env gives it, or a list of B observations.
+            observation: `[B, ...]` as a vector env gives it, or a list of B observations. Either may be
+                keyed by the log's column names.
             state: `[B, state_size]`, or a list of B rows: each from `initial_state`, or from the last call
                 that its episode was in.
             is_first: `[B]`, true where an episode starts and its row of `state` is to be ignored. A row from
@@ -154,16 +224,17 @@ class Actor:
                 action means nothing and its state is kept. Wrong shapes always raise.
         """
         interface, layout = self._interface, self._layout
-        rows = _restarted(layout.checked(state, batched=True), is_first)
+        given_rows = layout.checked(state, batched=True)
+        rows = _restarted(given_rows, is_first)
         before = layout.unpack(rows)
-        if previous_reward is None and before.is_first.all():
-            previous_reward = np.zeros(len(rows), "float32")
         given = {
-            "observations": observation,
+            "observations": in_space_structure(interface, observation, 1),
             "action_mask": action_mask,
             "previous_action": before.action if previous_action is None else previous_action,
             "previous_reward": previous_reward,
         }
+        if previous_reward is None and before.is_first.all():
+            given["previous_reward"] = np.zeros(len(rows), "float32")
         unreadable = np.zeros(len(rows), bool)
         try:
             inputs = self._dense(given, len(rows))
@@ -174,15 +245,48 @@ class Actor:
         inputs["is_first"] = before.is_first
         outputs = self._run(inputs | {"state": before.memory})
         valid = outputs["valid"] & ~layout.foreign(rows) & ~unreadable
+        if strict and not valid.all():
+            self._check_states(rows, "row {}".format)
+            self._refuse(inputs, ~valid, "row {}".format)
+        places = before.place
+        if self._recorder is not None:
+            history = self._history(previous_action, previous_reward, len(rows))
+            self._recorder.add_ends(
+                layout.unpack(given_rows).place, history, before.is_first & valid & bool(history)
+            )
+            places = self._recorder.add_steps(places, _recorded(inputs, outputs) | history, valid)
         following = layout.pack(
-            EpisodeState(np.zeros(len(rows), bool), outputs["next_state"], outputs["action"])
+            EpisodeState(np.zeros(len(rows), bool), outputs["next_state"], outputs["action"], places)
         )
         if not valid.all():
-            if strict:
-                self._check_states(rows, "row {}".format)
-                self._refuse(inputs, ~valid, "row {}".format)
             following[~valid] = rows[~valid]
-        return Served(dense.to_space_dtypes(interface.action, outputs["action"]), following, valid)
+        served = Served(dense.to_space_dtypes(interface.action, outputs["action"]), following, valid)
+        self._refresh_familiar()
+        served.unfamiliar = self._familiar.unfamiliar(inputs["observations"], len(rows)) | unreadable
+        served.log_prob, served.value, served.probabilities = map(outputs.get, OPTIONAL_OUTPUTS)
+        return served
+
+    def _refresh_familiar(self) -> None:
+        """A live policy may have been trained since."""
+        if self._runner.format == "live":
+            self._familiar = Familiar(self._interface, self._runner.familiar_ranges())
+
+    def _history(self, action: Any, reward: Any, rows: int | None = None) -> dict[str, Any]:
+        """For a record: the last action and reward, `[B, ...]`, as far as the caller gave them."""
+        history = {}
+        for name, spec, value in (
+            ("previous_action", self._interface.action, action),
+            ("previous_reward", REWARD, reward),
+        ):
+            if value is None:
+                continue
+            if rows is None:
+                history[name] = dense.from_samples(spec, [value])
+                continue
+            history[name] = dense.dense(spec, np.array(value, float) if spec is REWARD else value, 1)
+            if len(trees.flatten(history[name])[0]) != rows:
+                raise ValueError(f"`{name}`: expected one for each of the {rows} observations.")
+        return history
 
     def _dense(self, given: dict[str, Any], count: int) -> dict[str, Any]:
         """The inputs of `act` as dense arrays, which must have a row for each of `count` states."""
@@ -234,6 +338,11 @@ class Actor:
             f"The policy gives NaN or infinity at {where(int(bad.argmax()))}, for an observation that is "
             "itself finite. Look for huge values in it, and check that training has not diverged."
         )
+
+
+def _recorded(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, Any]:
+    seen = {name: inputs.get(name) for name in ("observations", "action_mask")}
+    return seen | {"actions": outputs["action"]}
 
 
 def _restarted(rows: np.ndarray, is_first: Any) -> np.ndarray:

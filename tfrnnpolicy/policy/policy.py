@@ -21,7 +21,7 @@ from tfrnnpolicy.cores.cell import as_core
 from tfrnnpolicy.encoders.action_scale import ActionRange, checked_ranges
 from tfrnnpolicy.encoders.base import MESSAGE_ROUNDS, Style
 from tfrnnpolicy.envs.opening import EnvLike, opened
-from tfrnnpolicy.export.exporter import export_network
+from tfrnnpolicy.export.exporter import ExportOptions, export_network
 from tfrnnpolicy.heads import Head
 from tfrnnpolicy.logs.episodes import Episodes, store_of
 from tfrnnpolicy.network import inputs
@@ -346,6 +346,8 @@ class Policy(Supervised):
         *,
         quantize: str | None = None,
         episodes: Episodes | None = None,
+        batch_size: int | None = None,
+        probabilities: bool = False,
     ) -> str:
         """Writes the policy for serving, checked against this one, and returns the path written.
 
@@ -356,11 +358,14 @@ class Policy(Supervised):
             quantize: "float16" or "int8", to store the weights of a LiteRT export in fewer bits.
             episodes: Real episodes, which `quantize` needs. If the export decides otherwise than this policy
                 on them, it is refused with a `ValueError`.
+            batch_size: 1 for constant shapes, as microcontrollers and generated C need them. Such an export
+                has no `log_prob` and no `value`.
+            probabilities: Whether to add an output of that name, with each discrete choice's probability.
         """
         interface = self.network.interface.without_critic()
         store = None if episodes is None else adapting.checked_store(interface, episodes, "`episodes`")
-        folder = files.local_path(path)
-        export = functools.partial(export_network, self.network, folder, format, version, quantize, store)
+        options = ExportOptions(format, version, quantize, store, batch_size, bool(probabilities))
+        export = functools.partial(export_network, self.network, files.local_path(path), options)
         return Cluster(self.distribute_strategy).done_by_chief(export)
 
     def summary(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from gymnasium import spaces
@@ -47,3 +48,20 @@ def _parts(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Tuple | spaces.OneOf):
         return {str(number): part for number, part in enumerate(space.spaces)}
     return dict(space.spaces) if isinstance(space, spaces.Dict) else {}
+
+
+def without(space: Any, paths: Collection[str]) -> Any:
+    """The space less the keys at these paths, such as those that a policy ignores."""
+
+    def inside(key: Any) -> list[str]:
+        return [path.partition("/")[2] for path in paths if path.startswith(f"{key}/")]
+
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(
+            [(key, without(part, inside(key))) for key, part in space.items() if key not in paths]
+        )
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([without(part, inside(index)) for index, part in enumerate(space)])
+    if isinstance(space, spaces.Sequence):
+        return spaces.Sequence(without(space.feature_space, paths), stack=space.stack)
+    return space

@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from tfrnnpolicy.logs.formats import arrow, datasets, delimited, hdf5, json_lines, matlab, minari, npz
+from tfrnnpolicy.logs.formats import (
+    arrow,
+    datasets,
+    delimited,
+    hdf5,
+    json_lines,
+    matlab,
+    minari,
+    npz,
+    records,
+)
 from tfrnnpolicy.logs.formats.reading import NotALogError, start_of_text
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Log
@@ -45,6 +55,8 @@ def reader_of_dataset(folder: Path) -> Reader | None:
 
 def reader_of_file(path: Path) -> Reader:
     """Chooses by content, whatever the file is named."""
+    if records.is_record(path):
+        return lambda file, options: records.read([file], options)
     with open(path, "rb") as stream:
         head = stream.read(16)
     if not head:

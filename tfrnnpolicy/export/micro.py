@@ -1,0 +1,4 @@
+
+
+def adapted(content: bytes) -> bytes:
+    return content

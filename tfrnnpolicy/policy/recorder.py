@@ -1,0 +1,78 @@
+"""What an `Actor` writes of its steps, for `Episodes.load` to read."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfrnnpolicy._internal import files
+from tfrnnpolicy._internal.records import RecordFile
+from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy.export.runtime import Runner
+from tfrnnpolicy.spaces import dense
+from tfrnnpolicy.spaces.serialize import sample_to_json
+
+# A step's place in the record is float32 `[3]`: two halves of its episode's id, and the steps before it. It
+# travels in the episode's state, and is all zeros before an episode's first recorded step.
+PLACE_SIZE = 3
+_EXACT = 2**24  # float32 holds every whole number up to this
+
+
+class Recorder:
+    """Writes a row for each step, and one for each episode's end that it is told of."""
+
+    def __init__(self, folder: files.PathLike, runner: Runner):
+        self._interface = runner.interface
+        header = {"version": runner.version, "weights_id": runner.description.get("weights_id")}
+        self._file = RecordFile(folder, header | {"interface": runner.interface.to_json()})
+
+    def add_steps(self, places: np.ndarray, steps: Mapping[str, Tree], valid: np.ndarray) -> np.ndarray:
+        """Records the `valid` rows of B steps, and returns the places of the steps that follow them.
+
+        Args:
+            places: `[B, PLACE_SIZE]`.
+            steps: Dense `observations` and `actions`, `[B, ...]`; and as far as the caller gave them,
+                `action_mask`, `previous_action` and `previous_reward`.
+            valid: `[B]`.
+        """
+        places, is_new = places.copy(), valid & ~places.any(1)
+        places[is_new, :2] = (
+            np.random.default_rng().integers(1, _EXACT, (is_new.sum(), 2)) if is_new.any() else 0
+        )
+        self._file.append(self._rows(places, steps, valid))
+        places[valid, 2] += 1
+        places[places[:, 2] >= _EXACT] = 0  # The run goes on as a new episode of the record.
+        return places
+
+    def add_ends(self, places: np.ndarray, ends: Mapping[str, Tree], ended: np.ndarray) -> None:
+        """Records what is known of the episodes that `ended`: `observations`, `previous_reward`, `terminated`."""
+        if rows := self._rows(places, ends, ended & places.any(1)):
+            self._file.append(rows)
+
+    def _rows(
+        self, places: np.ndarray, steps: Mapping[str, Tree], wanted: np.ndarray
+    ) -> list[dict[str, Any]]:
+        if not wanted.any():
+            return []
+        interface, now = self._interface, round(time.time(), 3)
+        specs = {
+            "observations": interface.observation,
+            "actions": interface.action,
+            "previous_action": interface.action,
+        }
+        columns = {
+            name.removesuffix("s"): dense.to_samples(specs[name], values) if name in specs else values
+            for name, values in steps.items()
+            if values is not None
+        }
+        rows = []
+        for row in np.flatnonzero(wanted).tolist():
+            first_half, second_half, step = map(int, places[row])
+            values = {name: sample_to_json(column[row]) for name, column in columns.items()}
+            rows.append(
+                {"episode": f"{first_half:06x}{second_half:06x}", "step": step, "time": now, **values}
+            )
+        return rows
