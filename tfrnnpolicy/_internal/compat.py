@@ -16,11 +16,20 @@ VERSION_1_PPO = {
     "entropy_weight": 0.003,
     "learning_rate": _VERSION_1_RATE,
 }
+_EARLIER_SAC: Mapping[str, float | str] = {
+    "updates_per_step": 0.125,
+    "discount": 0.97,
+    "learning_rate": 2e-3,
+    "learning_rate_schedule": "constant",
+}
 # By format version and learner: the defaults that have since changed. A run folder resumes with its own.
-EARLIER_DEFAULTS: Mapping[tuple[int, str], Mapping[str, float]] = {
+EARLIER_DEFAULTS: Mapping[tuple[int, str], Mapping[str, float | str]] = {
     (1, "ppo"): VERSION_1_PPO,
     (1, "marwil"): {"gae_lambda": 1},
     (2, "ppo"): {"discount": 0.98, "gae_lambda": 0.85},
+    (1, "sac"): _EARLIER_SAC,
+    (2, "sac"): _EARLIER_SAC,
+    (2, "iql"): {"learning_rate": 2e-3},
 }
 
 
@@ -28,7 +37,10 @@ def rate_of_adam(checkpoint: Mapping[str, Any]) -> float | None:
     """The learning rate that a checkpoint's run was given, if its optimiser was Adam."""
     if checkpoint["model"]["optimizer"] != "Adam":
         return None
-    return (checkpoint["learning_rates"] or [_VERSION_1_RATE])[0]
+    default = EARLIER_DEFAULTS.get((1, checkpoint["model"]["learner"].lower()), VERSION_1_PPO)[
+        "learning_rate"
+    ]
+    return float((checkpoint["learning_rates"] or [default])[0])
 
 
 def checkpoint_from_version_1(header: dict[str, Any], stored: np.lib.npyio.NpzFile) -> dict[str, Any]:

@@ -7,7 +7,19 @@ import tensorflow as tf
 
 from tfrnnpolicy import losses, returns
 from tfrnnpolicy.algorithms import improvement
-from tfrnnpolicy.toolkit import Batch, Critic, Losses, Number, OffPolicyLearner, Policy, Setting, Unrolled
+from tfrnnpolicy.toolkit import (
+    Batch,
+    Critic,
+    Losses,
+    Muon,
+    Number,
+    OffPolicyLearner,
+    Policy,
+    Setting,
+    Unrolled,
+)
+
+_DEFAULT_RATE = 4e-3
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -24,6 +36,7 @@ class IQL(OffPolicyLearner):
         q_margin: How far it is raised above the logged action's, in deviations of that lead within a
             sequence.
         n_step: Rewards summed before bootstrapping.
+        learning_rate: Of `Muon`; by default 0.004.
         discount: As in `OffPolicyLearner`, like the remaining arguments.
     """
 
@@ -52,7 +65,7 @@ class IQL(OffPolicyLearner):
         n_step: int = 2,
         discount: Number = 0.97,
         target_rate: Number = 0.05,
-        learning_rate: Number = 2e-3,
+        learning_rate: Number | None = None,
         learning_rate_schedule: str = "cosine",
         max_gradient_norm: Number | None = 10.0,
         name: str | None = None,
@@ -61,7 +74,7 @@ class IQL(OffPolicyLearner):
             policy,
             discount=discount,
             target_rate=target_rate,
-            learning_rate=learning_rate,
+            learning_rate=_DEFAULT_RATE if learning_rate is None else learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
             name=name,
@@ -76,7 +89,11 @@ class IQL(OffPolicyLearner):
         self.target_critic = Critic(policy, sees_actions=True)
         self.add_target(self.target_critic, self.critic)
         self.value_head = self.critic.new_value_head()
+        self._internals.default_rate = _DEFAULT_RATE if learning_rate is None else None
         self.compile()
+
+    def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
+        return Muon(learning_rate, epsilon=1e-6)
 
     def compute_losses(self, batch: Batch, outputs: Unrolled) -> Losses:
         network, policy, mask = self.policy.network, outputs.distribution, batch["loss_mask"]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -17,6 +18,7 @@ from tfrnnpolicy.toolkit import (
     Critic,
     Gradients,
     Losses,
+    Muon,
     Number,
     OffPolicyLearner,
     Policy,
@@ -26,9 +28,15 @@ from tfrnnpolicy.toolkit import (
 
 # The default target for a discrete part, as a share of the entropy of choosing evenly among legal actions.
 _DISCRETE_ENTROPY_SHARE = 0.3
-_DEFAULT_TEMPERATURE = 0.1
+_CONTINUOUS_ENTROPY = -0.5  # the same for each continuous entry, in nats on a range of 2
+_DEFAULT_TEMPERATURE, _DEFAULT_RATE = 0.1, 4e-3
 # In fine-tuning: the temperature at the start, and the updates for which the actor waits and then speeds up.
 _GENTLE_TEMPERATURE, _WAITING_UPDATES, _RISING_UPDATES = 0.002, 1000, 100_000
+
+
+def _automatic_discount(learner: SAC) -> float:
+    """A long horizon takes more updates to learn than a log can bear without being learned by heart."""
+    return 0.99 if learner._internals.is_on_envs else 0.97  # noqa: SLF001
 
 
 class _Critic(Critic):
@@ -39,21 +47,29 @@ class _Critic(Critic):
 class SAC(OffPolicyLearner):
     """Off-policy learning of a stochastic policy, from envs, logs or both.
 
+    On logs, its actor improves on the logged actions as IQL's does. In an env, a policy that is already
+    trained starts gently: it explores little, waits for its critics, and then learns ever faster.
+
     Args:
         policy: The policy to train. Its value learns the soft value.
+        discount: The discount per step; by default 0.99 in envs, and 0.97 on logs.
         temperature: The reward that a nat of entropy is worth; where that starts, if it is tuned. By default
             a tenth of a typical reward. Setting it restarts the tuning there.
         tune_temperature: Whether to tune it towards `target_entropy`, where `behavior_weight` is 0.
-        target_entropy: In nats per step. By default -1 for each continuous entry (on a range of 2), and 30%
+        target_entropy: In nats per step. By default -0.5 for each continuous entry (on a range of 2), and 30%
             of the maximum for each discrete one.
-        behavior_weight: The weight of cloning the data's actions, against Q scaled to a mean size of 1. On
-            logs, plain SAC diverges.
-        updates_per_step: As in `OffPolicyLearner`, like the remaining arguments.
+        behavior_weight: The weight of cloning the data's better actions, against raising Q a little above
+            theirs. At 0, its default in envs, the actor maximises Q without bound, which diverges on logs.
+        learning_rate: Of `Muon`; by default 0.004.
+        updates_per_step: As in `OffPolicyLearner`, like the remaining arguments. In an env, `batch_size`
+            defaults to 16.
     """
 
     cuts_long_episodes = True
     default_updates = 2000
+    _default_sizes: ClassVar[Mapping[str, int]] = {"sequence_length": 32, "batch_size": 16, "burn_in": 8}
 
+    discount = Setting.number(0, 1, automatic=_automatic_discount)
     temperature = Setting(Setting.number(1e-12, optional=True).check)
     tune_temperature = Setting.flag()
     target_entropy = Setting.number(optional=True)
@@ -62,10 +78,10 @@ class SAC(OffPolicyLearner):
         self,
         policy: Policy,
         *,
-        updates_per_step: Number = 0.125,
+        updates_per_step: Number = 1 / 3,
         replay_capacity: int = 200_000,
         warmup_steps: int = 1000,
-        discount: Number = 0.97,
+        discount: Number | None = None,
         target_rate: Number = 0.02,
         temperature: float | None = None,
         tune_temperature: bool = True,
@@ -77,8 +93,8 @@ class SAC(OffPolicyLearner):
         checkpoint_replay: bool = False,
         noise_horizon: int = 1,
         overlap: bool = False,
-        learning_rate: Number = 2e-3,
-        learning_rate_schedule: str = "constant",
+        learning_rate: Number | None = None,
+        learning_rate_schedule: str = "linear",
         max_gradient_norm: Number | None = 10.0,
         name: str | None = None,
     ):
@@ -87,7 +103,6 @@ class SAC(OffPolicyLearner):
             updates_per_step=updates_per_step,
             replay_capacity=replay_capacity,
             warmup_steps=warmup_steps,
-            discount=discount,
             target_rate=target_rate,
             behavior_weight=behavior_weight,
             scale_rewards=scale_rewards,
@@ -96,11 +111,12 @@ class SAC(OffPolicyLearner):
             checkpoint_replay=checkpoint_replay,
             noise_horizon=noise_horizon,
             overlap=overlap,
-            learning_rate=learning_rate,
+            learning_rate=_DEFAULT_RATE if learning_rate is None else learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
             name=name,
         )
+        self.discount = discount
         self._log_temperature = self.add_weight(shape=(), initializer="zeros")
         self.temperature = temperature
         self.tune_temperature = tune_temperature
@@ -112,7 +128,11 @@ class SAC(OffPolicyLearner):
         self.target_networks = [_Critic(policy, number) for number in range(2)]
         for target, critic in zip(self.target_networks, self.q_networks):
             self.add_target(target, critic)
+        self._internals.default_rate = _DEFAULT_RATE if learning_rate is None else None
         self.compile()
+
+    def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
+        return Muon(learning_rate, epsilon=1e-6)
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -233,5 +253,5 @@ def _propose(policy: ActionDistribution, noise: tf.Tensor) -> tuple[list[tf.Tens
             sample, log_density = part.smooth_sample(share)
             samples.append(sample)
             entropy -= log_density
-            wanted -= part.event_shape.num_elements()
+            wanted += _CONTINUOUS_ENTROPY * part.event_shape.num_elements()
     return samples, entropy, wanted

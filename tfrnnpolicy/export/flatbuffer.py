@@ -8,6 +8,8 @@ from typing import Any
 # The generated classes of LiteRT's schema have no annotations.
 Model = Any
 
+_ALIGNMENT = 16  # bytes, as the schema asks of buffers; its Python classes forget that
+
 
 def schema() -> ModuleType:
     from ai_edge_litert import schema_py_generated
@@ -39,9 +41,15 @@ def serialize(model: Model) -> bytes:
 
     used = {tensor.buffer for graph in model.subgraphs for tensor in graph.tensors}
     used |= {entry.buffer for entry in model.metadata or ()}
-    model.buffers = [
-        one if number in used else schema().BufferT() for number, one in enumerate(model.buffers)
-    ]
+
+    class Aligned(schema().BufferT):  # type: ignore[misc]
+        def Pack(self, builder: flatbuffers.Builder) -> int:
+            builder.Prep(_ALIGNMENT, 0 if self.data is None else len(self.data))
+            return super().Pack(builder)
+
+    buffers, model.buffers = model.buffers, [Aligned() for _ in model.buffers]
+    for number in used:
+        model.buffers[number].data = buffers[number].data
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), file_identifier=b"TFL3")
     return bytes(builder.Output())

@@ -100,8 +100,11 @@ def served_step(net: Network, inputs: Mapping[str, Any], outputs: Collection[str
             scores["probabilities"] = probabilities(interface, distribution, action)
         return action
 
+    # A bad row's results are discarded below. The gate must clean it first only if it could fail a lookup.
+    looks_up = net.user_layers() or any(leaf.discrete for leaf in leaves(interface.observation))
+    gated = {"mask": valid} if looks_up or first.shape[0] != 1 else {}
     action, log_prob, value, following = net.step(
-        {**inputs, "state": state, "mask": valid}, choose, critic=runs_critic(net)
+        {**inputs, "state": state, **gated}, choose, critic=runs_critic(net)
     )
     scores |= {name: score for name, score in (("log_prob", log_prob), ("value", value)) if name in outputs}
     # Finite input can still overflow on its way through.

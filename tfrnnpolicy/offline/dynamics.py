@@ -30,7 +30,11 @@ from tfrnnpolicy.training.muon import Muon
 from tfrnnpolicy.training.objective import Losses
 
 _MOST_ENTRIES = 512
-_UPDATES, _STEPS_PER_UPDATE, _SEQUENCE_LENGTH = 1200, 1024, 64
+_UPDATES, _STEPS_PER_UPDATE, _LEAST_SEQUENCES = 1200, 1024, 4
+# A controller acted on its whole history. A model that saw less of it would read the rest from the actions,
+# and take what the controller knew for an effect of what it did. So episodes stay whole, or get a long
+# burn-in.
+_LONGEST_WHOLE, _SEQUENCE_LENGTH, _BURN_IN = 320, 128, 256
 # The gradient of a well-predicted number grows as 1 / deviation, and would drown those of discrete outcomes.
 _DISCRETE_WEIGHT = 50.0
 _MOST_KEPT = 16  # models
@@ -174,14 +178,19 @@ def _fit_model(episodes: Episodes, seed: int) -> Policy:
     model = LSTMPolicy.from_episodes(episodes, action_head=Mixture(4), head_units=[64, 64], seed=seed)
     if len(episodes) >= 10:
         episodes = episodes.split(0.1, seed)[0]
-    length = min(int(episodes.lengths.max()), _SEQUENCE_LENGTH)
-    size = min(_STEPS_PER_UPDATE // length, episodes.plan(length, 1).sequences)
+    longest = int(episodes.lengths.max())
+    length, burn_in = (longest, 0) if longest <= _LONGEST_WHOLE else (_SEQUENCE_LENGTH, _BURN_IN)
+    real_steps = episodes.num_steps / (sequences := episodes.plan(length, 1).sequences)
+    # Where lengths vary, a batch is mostly padding, and may hold up to twice the slots.
+    slots = min(_STEPS_PER_UPDATE * length / real_steps, 2 * _STEPS_PER_UPDATE)
+    size = min(max(int(slots // length), _LEAST_SEQUENCES), sequences)
     _Cloner(model, learning_rate=5e-3).fit(
         episodes,
         epochs=1,
         steps_per_epoch=_UPDATES,
         sequence_length=length,
         batch_size=size,
+        burn_in=burn_in,
         seed=seed,
         verbose=0,
     )

@@ -48,7 +48,7 @@ class Recorder:
         return places
 
     def add_ends(self, places: np.ndarray, ends: Mapping[str, Tree], ended: np.ndarray) -> None:
-        """Records what is known of the episodes that `ended`: `observations`, `previous_reward`, `terminated`."""
+        """Records how episodes `ended`: any of `observations`, `previous_reward` and `terminated`."""
         if rows := self._rows(places, ends, ended & places.any(1)):
             self._file.append(rows)
 

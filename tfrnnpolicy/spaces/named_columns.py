@@ -15,7 +15,7 @@ _ENTRY_OF_VECTOR = re.compile(r"(.+)\[(\d+)\]")
 
 
 def in_space_structure(interface: Interface, given: Any, rank: int) -> Any:
-    """One observation (`rank` 0) or a batch (`rank` 1) in the space's structure, if it was given by columns."""
+    """An observation (`rank` 0) or a batch (1) in the space's structure, even if given by columns."""
     if rank and isinstance(given, list) and any(isinstance(row, Mapping) for row in given):
         return [in_space_structure(interface, row, 0) for row in given]
     spec = interface.observation

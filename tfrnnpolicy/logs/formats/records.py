@@ -39,9 +39,10 @@ def read(paths: Sequence[Path], options: LoadOptions) -> list[Log | Table]:
     versions, notes = set(), list[str]()
     for path in paths:
         with errors_in(path.name):
-            header, *rows = list(_lines(path, notes)) or [None]
-            if header is None:
+            lines = list(_lines(path, notes))
+            if not lines:
                 continue
+            header, *rows = lines
             if header.get("kind") != records.KIND:
                 raise ValueError(
                     f"It is no record of an `Actor`. Rename it, so as not to end in {records.SUFFIX}."
