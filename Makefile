@@ -10,7 +10,7 @@ test: lint docs
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 # Learning, workers, examples, the manual, other processes and long compilations.
-test-slow: .venv/test.installed
+test-slow: .venv/test.installed .peers/kserve/installed .peers/browser/installed
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow
 
 lint: .venv/test.installed
@@ -40,7 +40,7 @@ results: .venv/test.installed .peers/d3rlpy/installed
 	$(BIN)/python benchmarks/report_learning.py
 	$(BIN)/python benchmarks/report_offline.py
 
-saved-models: .venv/plot.installed
+saved-models: .venv/plot.installed .venv/onnx.installed
 	$(BIN)/python saved_models/make.py
 
 peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed .peers/release
@@ -56,6 +56,17 @@ peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/f
 	.peers/factory/bin/python -m pip install --quiet --requirement $<
 	.peers/factory/bin/python -m pip install --quiet --no-deps sample-factory==2.1.1
 	touch $@
+
+# The model server of examples/kserve_server, in an environment without TensorFlow.
+.peers/kserve/installed: examples/kserve_server/requirements.txt
+	test -x .peers/kserve/bin/python || $(PYTHON) -m venv .peers/kserve
+	.peers/kserve/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+# The runtime that docs/browser.md names. The test of that page also needs Chromium, and is skipped without either.
+.peers/browser/installed:
+	mkdir -p .peers/browser
+	if command -v npm; then npm install --silent --prefix .peers/browser $$(grep -o 'onnxruntime-web@[^/]*' docs/browser.md) && touch $@; fi
 
 .venv/%.installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

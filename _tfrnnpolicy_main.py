@@ -187,6 +187,8 @@ def _export(command: argparse.ArgumentParser) -> None:
     add("folder", metavar="FOLDER", help="where to write")
     add("--format", default="tf_saved_model", metavar="NAME", help="tf_saved_model (default), litert or onnx")
     add("--version", type=int, metavar="N", help="write to FOLDER/N, as TensorFlow Serving expects")
+    add("--batch-size", type=int, metavar="1", help="constant shapes, for microcontrollers and C")
+    add("--probabilities", action="store_true", help="add an output with each discrete choice's probability")
     add("--quantize", metavar="TYPE", help="for litert: float16 or int8 weights, unless decisions change")
     add(
         "--check-on", metavar="SOURCE", help="the log or env to compare decisions on (default: the run's own)"

@@ -27,4 +27,6 @@ if __name__ == "__main__":
         result = trp.evaluate(policy.export(HERE / name), preset.env, episodes=100, seed=10_000)
         returns[name] = {"env": preset.env, "mean_return": result.mean_return}
         print(f"{name}: {result}")
+        if name == "cartpole_lstm":
+            policy.export(HERE / "cartpole_onnx", "onnx", batch_size=1)
     (HERE / "returns.json").write_text(json.dumps(returns, indent=2) + "\n")

@@ -12,5 +12,11 @@ os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=1 {os.environ.get('
 gc.set_threshold(100_000, 20, 100)
 
 
+def pytest_configure(config):
+    import tfrnnpolicy  # after the settings above
+
+    tfrnnpolicy.cache_compilations(config.rootpath / "build" / "compilations")
+
+
 def pytest_collection_finish():
     gc.freeze()

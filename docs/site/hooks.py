@@ -14,9 +14,17 @@ ROOT = Path(__file__).resolve().parents[2]
 # Code is matched first, so that what looks like a link inside it is left alone.
 CODE_OR_LINK = re.compile(r"```.*?```|`[^`]*`|\]\((?!https?:|#)(?P<target>[^)#]+)", re.DOTALL)
 PICTURES = (".png", ".gif", ".svg")
+# What browser.md loads, by its address in the site.
+PLAYED = {
+    "play/cartpole.js": "examples/browser/cartpole.js",
+    "play/cartpole_onnx/policy.onnx": "saved_models/cartpole_onnx/policy.onnx",
+    "play/cartpole_onnx/policy.json": "saved_models/cartpole_onnx/policy.json",
+}
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
+    for address, source in PLAYED.items():
+        files.append(File.generated(config, address, abs_src_path=str(ROOT / source)))
     waiting = ["README.md", *(f"docs/{page.src_uri}" for page in files.documentation_pages())]
     seen = set(waiting)
     while waiting:

@@ -88,7 +88,13 @@ def export(arguments: Namespace) -> Result:
     policy = resolving.load_policy(source)
     episodes = _episodes_to_check_on(policy, source, arguments)
     path = policy.export(
-        arguments.folder, arguments.format, arguments.version, quantize=quantize, episodes=episodes
+        arguments.folder,
+        arguments.format,
+        arguments.version,
+        quantize=quantize,
+        episodes=episodes,
+        batch_size=arguments.batch_size,
+        probabilities=arguments.probabilities,
     )
     text, facts = f"Exported to {path}", {"path": path, "format": arguments.format}
     if quantize is None:

@@ -117,7 +117,7 @@ def _write(net: Network, signatures: list[Signature], file: Path, options: Expor
         graph = freeze(net, signatures, input_checks.unguarded if is_fixed else input_checks.by_reshaping)
         litert.write(graph, signatures, file, options.quantize)
         if is_fixed:
-            file.write_bytes(micro.adapted(file.read_bytes()))
+            file.write_bytes(micro.adapted(file.read_bytes(), signatures[0]))
     elif options.format == "onnx":
         graph = freeze(net, signatures, input_checks.unguarded if is_fixed else input_checks.by_comparing)
         onnx.write(graph, signatures, file)

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfrnnpolicy.export import flatbuffer
 from tfrnnpolicy.export.flatbuffer import Model
+from tfrnnpolicy.export.signature import Signature
 
 # An operator of LiteRT's schema. Tensors are known by their numbers.
 Op = Any
@@ -29,12 +30,13 @@ _MAY_ONLY_RESHAPE = ("RESHAPE", "STRIDED_SLICE", "SPLIT_V", "SQUEEZE", "EXPAND_D
 _CLIPS = {"RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
 
-def adapted(content: bytes) -> bytes:
+def adapted(content: bytes, signature: Signature) -> bytes:
     """The file with the same results in ops that the runtime has, and without needless copies and names."""
     model = flatbuffer.parse(content)
     graph = _Graph(model)
     for name, op in graph.take_ops():
         graph.add_supported(name, op)
+    graph.order_ports(signature)
     graph.drop_unused()
     lacking = sorted({name for name, _ in graph.ops} - {*_SUPPORTED})
     if lacking or len(model.subgraphs) > 1:
@@ -83,6 +85,13 @@ class _Graph:
             self._add("MINIMUM", [self._add("MAXIMUM", [inputs[0], low], self._like(output)), high], output)
         else:
             self.ops.append((name, op))
+
+    def order_ports(self, signature: Signature) -> None:
+        """The runtime knows inputs and outputs only by number, so they get the order of `policy.json`."""
+        (stored,) = self.model.signatureDefs
+        for side, ports in (("inputs", signature.inputs.ports), ("outputs", signature.outputs.ports)):
+            tensors = {entry.name.decode(): entry.tensorIndex for entry in getattr(stored, side)}
+            setattr(self.graph, side, [tensors[port.name] for port in ports])
 
     def drop_unused(self) -> None:
         needed, kept = {*map(int, self.graph.outputs)}, []

@@ -1,0 +1,148 @@
+"""A served policy says what is unfamiliar, records what it does, and changes version without a jump."""
+
+import collections
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from kit import BOX, Counter, learner_for, tiny
+from support import assert_close, perturbed
+
+import tfrnnpolicy as trp
+
+COLUMNS = {"observation": {"heat": ["Room", "Set point"], "mode": "Mode"}, "action": "Valve"}
+
+
+def cost(step, following):
+    return -abs(following["Room"] - step["Set point"])
+
+
+def table(rows=400):
+    rng = np.random.default_rng(0)
+    numbers = {
+        "Room": rng.normal(20, 1, rows),
+        "Set point": rng.uniform(40, 45, rows),
+        "Valve": rng.random(rows),
+    }
+    return numbers | {"Mode": rng.choice(["heat", "off"], rows).tolist(), "episode": np.arange(rows) // 20}
+
+
+@pytest.fixture(scope="module")
+def room(tmp_path_factory):
+    episodes = trp.Episodes.load(table(), columns=COLUMNS, reward=cost)
+    policy = perturbed(trp.GRUPolicy.from_episodes(episodes, units=8, seed=0))
+    policy.adapt(episodes)
+    return policy, policy.export(tmp_path_factory.mktemp("room"), "onnx", version=7), episodes
+
+
+def test_a_dead_sensor_other_units_and_swapped_columns_are_unfamiliar(room):
+    heat = np.float32([[20.5, 42], [0, 42], [68, 42], [42, 20.5]])
+    for actor in map(trp.Actor, room[:2]):
+        served = actor.act({"heat": heat, "mode": np.zeros(4, int)}, actor.initial_state(4))
+        assert served.unfamiliar.tolist() == [False, True, True, True] and served.valid.all()
+        with pytest.warns(UserWarning, match="'Room' is 68, and was from about"):
+            actor({"heat": heat[2], "mode": 0})
+    ends = json.loads(Path(room[1], "policy.json").read_text())["familiar"]["observation/heat"]
+    assert ((heat < ends["low"]) | (heat > ends["high"])).any(1).tolist() == [False, True, True, True]
+
+
+@pytest.mark.parametrize("name", ["PPO", "R2D2"])
+def test_training_in_an_env_makes_its_observations_familiar(name):
+    learner = learner_for(name)
+    actor, seen = trp.Actor(learner.policy), np.float32([[0], [3], [3.5], [-1]])
+    assert not actor.act(seen, actor.initial_state(4)).unfamiliar.any()
+    learner.fit(Counter, 128, verbose=0)
+    assert actor.act(seen, actor.initial_state(4)).unfamiliar.tolist() == [False, False, True, True]
+
+
+def test_an_actor_gives_scores_and_its_version_and_takes_the_logs_columns(room):
+    policy, path, _ = room
+    actor, row = (
+        trp.Actor(Path(path).parent),
+        {"Set point": 41.0, "Mode": "off", "Room": 19.5, "Time": "08:00"},
+    )
+    expected = policy.act(
+        {"heat": np.float32([[19.5, 41]]), "mode": [1]}, policy.initial_state(1), greedy=True
+    )
+    for batch in ([row], {name: [value] for name, value in row.items()}):
+        action, _, _ = served = actor.act(batch, actor.initial_state(1))
+        assert_close([action, served.log_prob, served.value], list(expected[:3]), 1e-4)
+    assert_close(actor(row), expected.action[0])
+    assert actor.version == 7 and trp.Actor(policy).version is None
+    with pytest.raises(ValueError, match="lacks 'Room'"):
+        actor({"Set point": 41.0, "Mode": "off"})
+
+
+def test_a_record_loads_back_and_joins_the_first_log(room, tmp_path):
+    _, path, first = room
+    actor, columns, actions = trp.Actor(path, record=tmp_path), table(7), []
+    rows = [{name: values[row] for name, values in columns.items()} for row in range(7)]
+    for time, row in enumerate(rows[:3]):
+        actions.append(actor(row, previous_reward=time, previous_action=[0.25] if time == 2 else None)[0])
+    actor.reset(observation=rows[3], reward=3, terminated=True)
+    for time, row in enumerate(rows[4:]):
+        actor(row, previous_reward=time)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes() + b'{"episode": "cut off by a cra')
+    episodes = trp.Episodes.load(tmp_path)
+    assert episodes.lengths.tolist() == [3, 3] and episodes.returns.tolist() == [6, 3]
+    assert episodes.terminated.tolist() == [True, False]
+    assert all(words in " ".join(episodes.notes) for words in ("version 7", "cut off", "last reward of 1"))
+    played = episodes.to_list()[0]
+    assert_close(played["actions"][:, 0], np.array([actions[0], 0.25, actions[2]]))
+    assert_close(played["final_observation"]["heat"][0], columns["Room"][3])
+    assert (first + episodes).names == first.names
+    assert_close(
+        trp.Episodes.load(tmp_path, reward=cost).returns[0],
+        -abs(columns["Room"][1:3] - columns["Set point"][:2]).sum(),
+    )
+
+
+def test_episodes_that_move_between_servers_are_recorded_whole(tmp_path):
+    policy = perturbed(tiny(masked_actions=True))
+    servers = [trp.Actor(policy, record=tmp_path) for _ in range(2)]
+    states = trp.Actor(policy).initial_state(2)
+    for time in range(4):
+        seen = np.float32([[time], [np.nan if time == 1 else 10 + time]])
+        allowed = np.array([[True, False], [False, True]])
+        states = servers[time % 2].act(seen, states, action_mask=allowed, strict=False).state
+    played = trp.Episodes.load(tmp_path).to_list()
+    assert [one["observations"][:, 0].tolist() for one in played] == [[0, 1, 2, 3], [10, 12, 13]]
+    assert [one["actions"].tolist() for one in played] == [[0] * 4, [1] * 3]
+
+
+def test_a_new_version_whose_memory_is_warmed_goes_on_without_a_jump():
+    policy = perturbed(trp.GRUPolicy(BOX, spaces.Box(-9, 9, (1,)), units=8, seed=0))
+    old, warmed, cold = (trp.Actor(policy) for _ in range(3))
+    recent = collections.deque(maxlen=50)
+    for observation in np.ones((80, 1), "float32"):
+        recent.append(observation)
+        last = old(observation)
+    for observation in recent:
+        warmed(observation)
+    assert abs(warmed(observation) - last) < 0.01 * abs(cold(observation) - last)
+
+
+def test_a_version_with_other_spaces_is_warned_of(tmp_path):
+    tiny(None).export(tmp_path, version=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        tiny(None, seed=1).export(tmp_path, version=2)
+    with pytest.warns(UserWarning, match="in its action_space"):
+        trp.Policy(BOX, spaces.Discrete(3), units=4).export(tmp_path, version=3)
+
+
+def test_every_choices_probability_comes_on_request(format, tmp_path):
+    space = spaces.Dict(
+        gear=spaces.MultiDiscrete([2, 3]), push=spaces.Box(-1, 1, (1,)), lamp=spaces.Discrete(2)
+    )
+    policy = perturbed(trp.Policy(BOX, space, units=8, masked_actions=True, seed=0))
+    actor, allowed = trp.Actor(policy.export(tmp_path, format, probabilities=True)), np.arange(7) != 3
+    found = actor.act([[0.5]], actor.initial_state(1), action_mask=[allowed]).probabilities[0]
+    parts = policy.unroll([[[0.5]]], action_mask=allowed[None, None]).distribution.parts
+    gear, lamp = (np.asarray(parts[key].probs_parameter())[0, 0] for key in ("gear", "lamp"))
+    assert_close(found, np.concatenate([gear[0, :2], gear[1], lamp]))
+    assert found[3] == 0

@@ -1,0 +1,150 @@
+"""Training never ends worse than it began: baselines, the starting weights, fine-tuning and verdicts."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from kit import BOX, Counter, learner_for, logged, same, tiny
+from support import assert_close, perturbed
+
+import tfrnnpolicy as trp
+from tfrnnpolicy.algorithms import improvement, sac
+from tfrnnpolicy.offline import dynamics, estimate
+
+
+class Dial(Counter):
+    """Pays the action."""
+
+    action_space = spaces.Box(0, 10, (1,))
+
+    def __init__(self, offset=0):
+        super().__init__(5)
+        self.offset = offset
+
+    def observe(self):
+        return np.float32([self.count + self.offset]), {}
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(action[0]), *rest
+
+
+class Ramp:
+    """A controller with state: 1, 2, 3 and so on in each episode."""
+
+    resets = 0
+
+    def reset(self):
+        self.resets += 1
+        self.level = 0
+
+    def __call__(self, observation):
+        self.level += 1
+        return self.level
+
+
+@pytest.fixture(scope="module")
+def dial_log():
+    rng = np.random.default_rng(0)
+    return trp.record(lambda _: rng.uniform(0, 6, 1), Dial, 120)
+
+
+@pytest.mark.parametrize("num_envs", [None, 3])
+def test_a_function_plays_each_episode_from_its_reset(num_envs):
+    ramp = Ramp()
+    assert trp.evaluate(ramp, Dial, 6, num_envs=num_envs).returns.tolist() == [15] * 6
+    assert ramp.resets == (2 if num_envs else 6)
+    assert trp.record(Ramp(), Dial, 1).to_list()[0]["actions"][:, 0].tolist() == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize(("action", "words"), [(11, "holds 11"), (np.nan, "holds nan"), ([1, 2], "shape")])
+def test_a_functions_bad_action_is_named(action, words):
+    with pytest.raises(ValueError, match=f"function given as `policy`.*{words}"):
+        trp.evaluate(lambda _: action, Dial, 1)
+
+
+@pytest.mark.slow
+def test_the_models_judge_a_function_and_are_fitted_once(dial_log, monkeypatch, capsys):
+    monkeypatch.setattr(dynamics, "_UPDATES", 200)
+    assert abs(trp.estimate_return(Ramp(), dial_log).mean_return - 15) < 1
+    monkeypatch.setattr(dynamics, "_fit_model", None)
+    trp.LearnedEnv(dial_log[:])
+    learner = trp.IQL(tiny(None, Dial()))
+    history = learner.fit(
+        dial_log, epochs=4, steps_per_epoch=80, callbacks=[trp.EvaluateOnLogs(dial_log)], seed=0
+    )
+    assert history.verdict.startswith("Better than the log")
+    printed = capsys.readouterr().out
+    assert "estimated_return" in printed and f"Verdict: {history.verdict}" in printed
+
+
+@pytest.mark.parametrize(("gains", "is_kept"), [([9, 9, 9, -9], True), ([2, 3, 2, 3], False)])
+def test_trained_weights_give_way_only_to_a_gain_that_the_models_agree_on(gains, is_kept, monkeypatch):
+    def judge(policy, *_):
+        means = np.full(4, 10.0) + (0 if same(policy.get_weights(), start) else np.array(gains))
+        return estimate._Judged(estimate.Estimate(means.mean(), 9, 11, 5, 0), means)
+
+    monkeypatch.setattr(estimate, "_judge", judge)
+    monkeypatch.setattr(estimate, "_env_for", lambda *_: None)
+    learner, episodes = learner_for("BC"), logged([3, 3])
+    learner.fit(episodes, epochs=1, verbose=0)
+    start = learner.policy.get_weights()
+    verdict = learner.fit(episodes, epochs=2, callbacks=[trp.EvaluateOnLogs(episodes)], verbose=0).verdict
+    assert same(learner.policy.get_weights(), start) == is_kept == ("starting weights" in verdict)
+
+
+def test_an_env_keeps_the_starting_weights_if_training_only_harms(dial_log):
+    policy = tiny(None, Dial())
+    policy.network.action_head.output_layer.bias.assign([3.0])
+    history = learner_for("BC", policy).fit(
+        dial_log, epochs=2, callbacks=[trp.EvaluateInEnv(Dial, 2)], verbose=0
+    )
+    assert trp.evaluate(policy, Dial, 1).mean_return > max(history.history["eval_return"])
+    assert history.verdict.startswith("Better than the log")
+
+
+def test_a_fit_on_logs_that_nothing_judged_says_how_to_check_it():
+    verdict = learner_for("BC").fit(logged([3]), epochs=1, verbose=0).verdict
+    assert verdict.startswith("Unchecked") and "EvaluateOnLogs" in verdict
+
+
+def test_a_sequence_that_the_policy_copies_asks_for_no_lead():
+    lead = tf.constant([[0.0, 0, 0, 99], [-1, 1, 3, 99]])
+    found = improvement.shortfall(lead, tf.constant([[True, True, True, False]] * 2), 0.5)[:, :3]
+    margin = 0.5 * np.std([-1, 1, 3])
+    assert_close(found, np.array([[0, 0, 0], [margin + 1, 0, 0]]))
+
+
+@pytest.mark.parametrize("name", ["PPO", "SAC"])
+def test_fine_tuning_starts_with_the_same_greedy_actions_and_explores_little(name, dial_log):
+    policy = perturbed(tiny(None, Dial()))
+    learner_for("BC", policy).fit(dial_log, epochs=1, verbose=0)
+    seen = np.arange(5.0)[None, :, None]
+    before = policy.unroll(seen).distribution
+    learner = learner_for(name, policy)
+    learner.fit(functools.partial(Dial, offset=7), 256, seed=0, verbose=0)
+    after = policy.unroll(seen).distribution
+    assert learner.optimizer.iterations.numpy() and np.array_equal(after.mode(), before.mode())
+    assert after.scale[0, 0, 0] == pytest.approx(0.2) and before.scale[0, 0, 0] > 0.3
+
+
+def test_sacs_actor_learns_once_its_critics_have_had_their_time(monkeypatch):
+    monkeypatch.setattr(sac, "_WAITING_UPDATES", 1)
+    monkeypatch.setattr(sac, "_RISING_UPDATES", 2)
+    policy = tiny(None, Dial())
+    policy.mark_trained()
+    before, learner = policy.network.actor.get_weights(), learner_for("SAC", policy)
+    learner.fit(Dial, 512, seed=0, verbose=0)
+    assert not same(before, policy.network.actor.get_weights())
+
+
+def test_an_input_that_begins_to_vary_stays_unheard_with_a_warning():
+    policy = trp.Policy(BOX, spaces.Discrete(2), units=4)
+    policy.compile(keras.optimizers.SGD(0.0), run_eagerly=True)
+    policy.fit(np.zeros((2, 3, 1)), np.zeros((2, 3), int), verbose=0)
+    with pytest.warns(UserWarning, match="never varied in earlier training"):
+        learner_for("PPO", policy).fit(Counter, 16, num_envs=1, verbose=0)
+    assert np.ptp(policy.unroll(np.arange(4.0)[None, :, None]).distribution.logits, axis=1).max() == 0

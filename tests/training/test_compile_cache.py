@@ -1,0 +1,41 @@
+"""Compilations on disk save a second run its compiling, and a damaged cache changes nothing."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import tfrnnpolicy as trp
+
+SCRIPT = """
+import sys, tfrnnpolicy as trp
+trp.cache_compilations(sys.argv[1])
+policy = trp.LSTMPolicy.from_env("CartPole-v1", units=8, seed=0)
+trp.PPO(policy, rollout_length=8).fit("CartPole-v1", 256, seed=0, verbose=0)
+print(sum(float(abs(weight).sum()) for weight in policy.get_weights()[-8:]))
+"""
+
+
+@pytest.mark.slow
+def test_a_second_run_compiles_nothing_and_a_damaged_cache_changes_nothing(tmp_path):
+    def run():
+        env = {name: value for name, value in os.environ.items() if name != "TF_XLA_FLAGS"}
+        command = [sys.executable, "-c", SCRIPT, tmp_path / "my cache"]
+        printed = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+        return printed, {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*.pb")}
+
+    result, files = run()
+    assert len(files) == 2 and run() == (result, files)
+    cut, flipped = files
+    cut.write_bytes(cut.read_bytes()[:1000])
+    flipped.write_bytes(flipped.read_bytes().replace(b"\x48\x89", b"\xcc\xcc"))
+    again, renewed = run()
+    assert again == result and renewed.keys() == files.keys()
+
+
+def test_asking_too_late_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setattr("tfrnnpolicy._internal.compile_cache._folder", None)
+    trp.Policy.from_env("CartPole-v1", units=4)
+    with pytest.warns(UserWarning, match="came too late"):
+        trp.cache_compilations(tmp_path)
