@@ -90,3 +90,22 @@ def test_updates_pause_while_every_episode_is_flawless():
     assert min(rates(fails)) > 0
     assert max(rates(survives)) == 0
     assert min(rates(fails)) > 0
+
+
+class Wandering(Counter):
+    """Pays -1 on every step, so that no action is better than another."""
+
+    def step(self, action):
+        return *super().step(action)[:1], -1.0, False, self.count == self.length, {}
+
+    def observe(self):
+        return self.np_random.normal(size=1).astype("float32"), {}
+
+
+def test_while_rewards_never_vary_unusual_observations_are_paid():
+    learner = learner_for("PPO", tiny(None), gae_lambda=0)
+    calls = watch(learner, update=False)
+    fix_outputs(learner.policy.network, [0, 0], 0)
+    learner.fit(Wandering, 256, seed=0, verbose=0)
+    seen, advantages = calls[-1][0]["observations"][..., 0], calls[-1][0]["advantages"]
+    assert np.corrcoef(np.abs(seen - seen.mean()).ravel(), advantages.ravel())[0, 1] > 0.999

@@ -1,4 +1,4 @@
-"""The examples' model server and the manual's page, on the loopback address. `make test-slow` sets them up."""
+"""The model server and the page in a browser, on the loopback address. `make test-slow` sets them up."""
 
 import contextlib
 import functools
