@@ -71,6 +71,8 @@ nav:
       - Learning from logs alone: offline.md
   - Using and extending:
       - Serving: serving.md
+      - Other runtimes: runtimes.md
+      - In a browser: browser.md
       - The command line: command-line.md
       - Stock Keras: keras.md
       - Extending: extending.md

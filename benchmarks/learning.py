@@ -60,19 +60,27 @@ TASKS = {
     **{f"tmaze-{length}": (seeds, "maze", length) for length, seeds in MAZE_SEEDS.items()},
 }
 
-PLANTS = ("room", "pendulum", "cartpole", "tanks")
+PLANTS = ("room", "pendulum", "cartpole", "tanks", "reactor")
 # The same for the functions of offline.py.
 ON_LOGS = {
     "obstacle": (3, "obstacle"),
     **{f"logs-{plant}": (3, "chosen", plant) for plant in PLANTS},
     **{f"logs-{plant}-d3rlpy": (1, "d3rlpy", plant) for plant in PLANTS},
-    **{f"logs-{plant}-{name}": (1, "other", name, plant) for plant in PLANTS for name in ("marwil", "sac")},
+    **{f"logs-{plant}-marwil": (1, "other", "marwil", plant) for plant in PLANTS},
+    **{f"logs-{plant}-sac": (3, "other", "sac", plant) for plant in PLANTS},
 }
-TASKS |= ON_LOGS
+# And for those of in_service.py.
+IN_SERVICE = {
+    "rate-limit": (3, "rate_limit"),
+    "cost-limit": (3, "cost_limit"),
+    **{f"retraining-{plant}": (3, "retraining", plant) for plant in PLANTS},
+    **{f"fine-tuning-{plant}": (3, "fine_tuning", plant) for plant in PLANTS},
+}
+TASKS |= ON_LOGS | IN_SERVICE
 
 
 def run(name: str, seed: int) -> None:
-    script = "offline.py" if name in ON_LOGS else "tasks.py"
+    script = "offline.py" if name in ON_LOGS else "in_service.py" if name in IN_SERVICE else "tasks.py"
     result = harness.in_process(script, *TASKS[name][1:], seed, env=harness.ONE_CORE)
     harness.save(f"learning/{name}/{seed}", result)
     print(f"{name}, seed {seed}: return {result['return']:.4g} in {result['seconds']:.0f} s", flush=True)

@@ -130,14 +130,14 @@ class EvaluateOnLogs(KeepsBest):
         self._best_by_member: np.ndarray | None = None
         self._kept_start = False
 
-    def consider_start(self) -> None:
+    def _consider_start(self) -> None:
         # The best of an earlier call was judged in models that may since have changed.
         self.best_return, self._best_weights = -math.inf, None
         judged = self._judge()
         if self.model.policy.is_trained:  # Untrained weights are not worth defending with caution.
             self._consider(judged)
         elif judged.estimate.outside_data <= _UNKNOWN:
-            self.keep(judged.estimate.mean_return)
+            self._keep(judged.estimate.mean_return)
         self._kept_start = self._best_weights is not None
 
     def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
@@ -193,7 +193,7 @@ class EvaluateOnLogs(KeepsBest):
             is_better = gains.mean() >= gains.std(ddof=1)
         if is_better:
             self._best_by_member, self._kept_start = judged.by_member, False
-            self.keep(estimate.mean_return)
+            self._keep(estimate.mean_return)
 
 
 def _env_for(

@@ -47,10 +47,10 @@ class KeepsBest(keras.callbacks.Callback):
         """The starting weights are a candidate too, so that training cannot end worse than it began."""
         # Not in `on_train_begin`, where a resumed run has yet to get its state back.
         if not self._has_start and not self.earlier_returns():
-            self.consider_start()
+            self._consider_start()
         self._has_start = True
 
-    def consider_start(self) -> None:
+    def _consider_start(self) -> None:
         """Scores the policy before any update, and passes the score to `consider`."""
         raise NotImplementedError
 
@@ -59,9 +59,9 @@ class KeepsBest(keras.callbacks.Callback):
         # A checkpoint without our state still has the earlier scores, and a better file must be kept.
         self.best_return = max([self.best_return, *self.earlier_returns()])
         if score >= self.best_return:
-            self.keep(score)
+            self._keep(score)
 
-    def keep(self, score: float) -> None:
+    def _keep(self, score: float) -> None:
         """Makes the policy's present weights the best ones."""
         self.best_return = score
         self._best_weights = self.model.policy.get_weights()
@@ -154,7 +154,7 @@ class EvaluateInEnv(KeepsBest):
         with opened(self._env, default=self._workers or 1, workers=self._workers) as envs:
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
-    def consider_start(self) -> None:
+    def _consider_start(self) -> None:
         self._consider(self._play())
 
     def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
