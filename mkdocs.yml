@@ -48,34 +48,31 @@ nav:
   - Start:
       - Overview: index.md
       - Tutorial: tutorial.md
-      - When it does not learn: troubleshooting.md
-      - Moving from other libraries: migrating.md
+      - Learners: learners.md
+      - Reading a run: troubleshooting.md
+      - Learning from logs alone: offline.md
+      - Serving: serving.md
   - Policies:
-      - Policies: policies.md
-      - Which core: cores.md
+      - Policies and cores: policies.md
       - Spaces and action masks: spaces.md
       - Padding: padding.md
-      - Units and statistics: units.md
+      - Scaling: scaling.md
       - Distributions: distributions.md
   - Training:
-      - Learners: learners.md
       - Envs: envs.md
       - Games: games.md
-      - Sequences, batches and epochs: batch-units.md
-      - Reading a run: diagnosing.md
+      - Sequences, batches and epochs: batches.md
       - Checkpoints: checkpoints.md
       - Several machines: several-machines.md
-  - Logged episodes:
       - Logs: logs.md
       - Log formats: log-formats.md
-      - Learning from logs alone: offline.md
   - Using and extending:
-      - Serving: serving.md
       - Other runtimes: runtimes.md
       - In a browser: browser.md
       - The command line: command-line.md
       - Stock Keras: keras.md
       - Extending: extending.md
+      - Moving from other libraries: migrating.md
   - API reference:
       - Policies: reference/policies.md
       - Learners: reference/learners.md
@@ -85,8 +82,7 @@ nav:
       - Cores, heads and distributions: reference/parts.md
       - Writing a learner: reference/toolkit.md
   - Project:
-      - Performance: performance.md
-      - Learning results: results.md
+      - Results: results.md
       - Changelog: repository/CHANGELOG.md
       - Upgrading: upgrading.md
       - Architecture: architecture.md

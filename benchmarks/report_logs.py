@@ -1,4 +1,4 @@
-"""Writes the figures of `python benchmarks/speed.py large_logs` into docs/logs.md."""
+"""Writes the figures of `python benchmarks/speed.py large_logs` into docs/results.md."""
 
 import harness
 from pages import fill, number, table
@@ -38,4 +38,4 @@ def large_logs() -> str:
 
 
 if __name__ == "__main__":
-    fill("logs.md", large_logs)
+    fill("results.md", large_logs)

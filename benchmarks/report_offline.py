@@ -1,4 +1,4 @@
-"""Rewrites the figures of docs/offline.md from results/learning/."""
+"""Rewrites the figures of learning from logs and of plants in service, from results/learning/."""
 
 from statistics import median
 
@@ -79,6 +79,32 @@ def estimates_table() -> str:
     return table(header, rows)
 
 
+def limits_table() -> str:
+    rate, cost = runs("rate-limit"), runs("cost-limit")
+    rows = [
+        [label, by_seed([run["return"] for run in found]), f"{what} {by_seed([run[key] for run in found])}"]
+        for label, found, what, key in (
+            ("`max_action_change=2`", rate, "The export's largest move:", "largest_move"),
+            ("`cost_limit=1`, and no penalty in the reward", cost, "Steps too hot in an episode:", "cost"),
+        )
+    ]
+    return table("Option|Return: the median, and each seed's|What is limited", rows)
+
+
+def unfamiliar_table() -> str:
+    labels = {
+        "none": "As they are",
+        "dead": "The thermocouple reads 0",
+        "units": "It reads Fahrenheit for Celsius",
+        "swapped": "The two temperatures are swapped",
+    }
+    rows = [
+        [label, ", ".join(f"{run['unfamiliar'][fault]:.2%}" for run in runs("rate-limit"))]
+        for fault, label in labels.items()
+    ]
+    return table("Observations|Unfamiliar, by seed", rows)
+
+
 def obstacle_line() -> str:
     mixture, normal = (by_seed([run[key] for run in runs("obstacle")]) for key in ("return", "normal"))
     return (
@@ -88,4 +114,5 @@ def obstacle_line() -> str:
 
 
 if __name__ == "__main__":
-    fill("offline.md", obstacle_line, offline_table, offline_times, estimates_table)
+    fill("offline.md", obstacle_line)
+    fill("results.md", offline_table, offline_times, estimates_table, limits_table, unfamiliar_table)

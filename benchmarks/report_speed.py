@@ -1,4 +1,4 @@
-"""Rewrites the tables and the chart of docs/performance.md from results/speed/."""
+"""Rewrites the tables and the chart of docs/results.md from results/speed/."""
 
 import textwrap
 from statistics import median
@@ -15,26 +15,14 @@ SPEEDS = [
     ("Python envs", "python", "ours", "sb3-contrib", TORCH),
     ("Python envs", "rllib", "ours", "RLlib", ("rllib",)),
     ("Python envs", "factory_python", "ours", "Sample Factory", FACTORY),
-    ("Python envs", "python", "ours", "the first release", ("release",)),
     ("Python envs", "python", "ours", "the envs alone", ("envs",)),
     ("Python envs, `overlap`", "python", "overlap", "sb3-contrib", TORCH),
-    ("Python envs, `overlap`", "python", "overlap", "the first release", ("release",)),
     ("Python envs, LSTM of 256", "lstm_256", "ours", "sb3-contrib", TORCH),
     ("Python envs, continuous actions", "continuous", "ours", "sb3-contrib", TORCH),
     ("Python envs, Transformer", "python", "transformer", "sb3-contrib's LSTM", TORCH),
-    ("Python envs, every default, LSTM", "default_lstm", "ours", "the first release", ("release",)),
-    (
-        "Python envs, every default, Transformer",
-        "default_transformer",
-        "ours",
-        "the first release",
-        ("release",),
-    ),
     ("Array envs", "arrays", "ours", "whole-loop JAX", JAX),
     ("Array envs", "factory_arrays", "ours", "Sample Factory", FACTORY),
-    ("Array envs", "arrays", "ours", "the first release", ("release",)),
     ("Array envs, `overlap`", "arrays", "overlap", "whole-loop JAX", JAX),
-    ("Array envs, `overlap`", "arrays", "overlap", "the first release", ("release",)),
     ("Frames", "frames", "ours", "sb3-contrib", TORCH),
     ("Breakout", "breakout", "ours", "sb3-contrib", TORCH),
     ("BC", "cloning", "ours", "`keras.layers.LSTM`", ("keras",)),
@@ -168,7 +156,7 @@ def acting_table() -> str:
         "batches": "1 to 1,000 vectors",
         "plain": "1 to 32 lists of up to 200 items",
         "padded": "Those lists as `Padded`, of every width up to 200",
-        "padded_without_onednn": "The same without oneDNN",
+        "padded_without_onednn": "`Padded` lists of every width up to 200, without oneDNN",
     }
     rows = [[label, *(f"{found[name]['mb'][at]:,.0f}" for at in (1, -1))] for name, label in cases.items()]
     return table("Each call to `act` takes|MB gained in 2,000 calls|In 6,000", rows)
@@ -250,4 +238,4 @@ if __name__ == "__main__":
     speed_chart()
     tables = (speed_table, start_table, solved_table, time_table, slow_envs_table, scaling_table)
     lines = (machine_line, pixel_memory_line, sweep_line, overheads_list)
-    fill("performance.md", *tables, *lines, acting_table, latency_table, workers_table)
+    fill("results.md", *tables, *lines, acting_table, latency_table, workers_table)
