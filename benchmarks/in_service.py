@@ -1,4 +1,4 @@
-"""What a plant's owner does after a first policy: sets limits, retrains on records, and goes on in the env."""
+"""What follows a first policy on a plant: limits, retraining on records, and going on in the env."""
 
 import functools
 import tempfile
@@ -23,7 +23,7 @@ FAULTS = {
 
 
 def rate_limit(seed: int) -> dict:
-    """PPO under `max_action_change`, the largest move of its export, and what that export finds unfamiliar."""
+    """PPO under `max_action_change`: the largest move of its export, and what that finds unfamiliar."""
     policy = trp.LSTMPolicy.from_env(plants.Reactor, max_action_change=MOST_CHANGE, seed=seed)
     trp.PPO(policy).fit(plants.Reactor, STEPS, seed=seed, verbose=0)
     with tempfile.TemporaryDirectory() as folder:
@@ -64,7 +64,11 @@ def retraining(plant: str, seed: int) -> dict:
     """Learns from the log, and then three times: serves for half as many episodes, records, and retrains."""
     make, log = plants.PLANTS[plant]
     logs, rounds = log(seed), []
-    policy, logged, served = trp.LSTMPolicy.from_episodes(logs, seed=seed), logs.returns.mean(), len(logs) // 2
+    policy, logged, served = (
+        trp.LSTMPolicy.from_episodes(logs, seed=seed),
+        logs.returns.mean(),
+        len(logs) // 2,
+    )
     for number in range(1 + ROUNDS):
         if number:
             logs += trp.record(policy, make, served, greedy=True, seed=1000 * number + 100_000 * (seed + 1))
@@ -90,7 +94,9 @@ def fine_tuning(plant: str, seed: int) -> dict:
             policy = keras.saving.load_model(f"{folder}/policy.keras")
         greedy = []
         judge = keras.callbacks.LambdaCallback(
-            on_epoch_end=lambda *_, policy=policy, greedy=greedy: greedy.append(true_return(policy, plant, seed))
+            on_epoch_end=lambda *_, policy=policy, greedy=greedy: greedy.append(
+                true_return(policy, plant, seed)
+            )
         )
         history = kind(policy).fit(make, steps, epochs=10, callbacks=[judge], seed=seed, verbose=0, **options)
         training = [one for one in history.history["episode_return"] if not np.isnan(one)]

@@ -53,21 +53,6 @@ def reference(name: str, variant: str = "") -> tuple[trp.PPO, object]:
     return learner, env
 
 
-def default_ppo(core: str) -> dict:
-    """Every default, on the reference env. Rollouts differ between releases, so whole calls are timed."""
-    learner, steps = default_learner(core), 16_384
-    start = time.perf_counter()
-    learner.fit(w.DISCRETE, steps, epochs=1, verbose=0, seed=0)
-    return {"steps_per_second": steps / (time.perf_counter() - start)}
-
-
-@functools.cache
-def default_learner(core: str) -> trp.PPO:
-    learner = trp.PPO(trp.presets.CORES[core].from_env(w.DISCRETE, previous_action=True, seed=0))
-    learner.fit(w.DISCRETE, 4096, epochs=1, verbose=0, seed=0)
-    return learner
-
-
 def ppo(name: str, variant: str = "", rollouts: int = w.TURN_ROLLOUTS, on_rollout=None) -> dict:
     start, marks, work = time.perf_counter(), [], w.WORKLOADS[name]
     learner, env = reference(name, variant)
@@ -126,7 +111,7 @@ def sweep(trials: int = 200) -> dict:
     for trial in range(trials):
         start = time.perf_counter()
         policy = trp.LSTMPolicy.from_env("CartPole-v1", seed=trial)
-        learner = trp.PPO(policy, learning_rate=1e-4 * (1 + trial), entropy_weight=1e-4 * trial)
+        learner = trp.PPO(policy)
         learner.fit("CartPole-v1", 1024, verbose=0, seed=trial)
         seconds.append(time.perf_counter() - start)
         memory.append(process.memory_info().rss / 1e6)
@@ -134,6 +119,14 @@ def sweep(trials: int = 200) -> dict:
             mappings.append(len(process.memory_maps(grouped=False)))
     later = {"median": float(np.median(seconds[1:])), "longest": max(seconds[1:])}
     return {"first": seconds[0], **later, "mb": memory[9::10], "mappings": mappings}
+
+
+def first_update(cache: str) -> dict:
+    """CPU seconds from the end of the imports to the end of the first updates, with every default."""
+    start = time.process_time()
+    trp.cache_compilations(cache)
+    trp.PPO(trp.LSTMPolicy.from_env("CartPole-v1", seed=0)).fit("CartPole-v1", 1024, verbose=0, seed=0)
+    return {"cpu_seconds": time.process_time() - start}
 
 
 @contextlib.contextmanager
@@ -230,7 +223,7 @@ if __name__ == "__main__":
             run.__name__: run
             for run in (
                 ppo,
-                default_ppo,
+                first_update,
                 envs_alone,
                 until_solved,
                 where_time_goes,

@@ -42,7 +42,10 @@ LEARNING = {
     "dispatch-lstm": ("Dispatch; PPO, LSTM with a pointer, 60k steps", "return"),
     "dispatch-lstm:16": ("Dispatch with 16 jobs; the LSTM that was trained on 8", "sixteen_jobs"),
     "dispatch-transformer": ("Dispatch with the Transformer", "return"),
-    "dispatch-transformer:16": ("Dispatch with 16 jobs; the Transformer that was trained on 8", "sixteen_jobs"),
+    "dispatch-transformer:16": (
+        "Dispatch with 16 jobs; the Transformer that was trained on 8",
+        "sixteen_jobs",
+    ),
     "dispatch-none": ("Dispatch without memory (control)", "return"),
     "expert-bc-cartpole": ("BC on `expert_cartpole.npz`", "return"),
     "expert-bc-pendulum": ("BC on `expert_pendulum.npz`", "return"),

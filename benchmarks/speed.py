@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import harness
@@ -52,11 +53,6 @@ def throughput() -> dict:
             results["cloning"] = in_turns(
                 ("ours", ours, "cloning"), ("keras", ours, "keras_cloning"), *torch("cloning")
             )
-        for core in ("lstm", "transformer"):
-            work = f"default_ppo {core}"
-            results[f"default_{core}"] = in_turns(
-                ("ours", ours, work), ("release", release, work), turns=FEW_TURNS
-            )
         with waiting("peers/jax_ppo.py", "jax") as jax:
             tunings = [
                 (f"jax{n}{place}", jax, f"ppo {n} {place}") for n in (1, 4) for place in JAX_PROJECTIONS
@@ -89,7 +85,7 @@ def pixel_memory() -> dict:
 def slow_envs() -> dict:
     with waiting("ours.py") as ours:
         return {
-            kind: in_turns(*((n, ours, f"slow_envs {kind} {n}") for n in ("0", workers)), turns=1)
+            kind: in_turns(*((n, ours, f"slow_envs {kind} {n}") for n in ("0", workers)), turns=FEW_TURNS)
             for kind, workers in (("computing", "2"), ("sleeping", "16"))
         }
 
@@ -97,6 +93,13 @@ def slow_envs() -> dict:
 def where_time_goes() -> dict:
     found = {name: in_process("ours.py", "where_time_goes", name) for name in ("python", "arrays")}
     return found | {"one_core": in_process("ours.py", "matmul_rate", env={"OPENBLAS_NUM_THREADS": "1"})}
+
+
+def second_start() -> dict:
+    """A first process fills an empty cache of compilations, and later ones use it."""
+    with tempfile.TemporaryDirectory() as cache:
+        first, *later = (in_process("ours.py", "first_update", cache) for _ in range(1 + FEW_TURNS))
+    return {"first": first, "later": later}
 
 
 def until_solved() -> dict:
@@ -144,6 +147,7 @@ PARTS = {
     "pixel_memory": pixel_memory,
     "slow_envs": slow_envs,
     "sweep": lambda: in_process("ours.py", "sweep"),
+    "second_start": second_start,
     "until_solved": until_solved,
     # oneDNN's allocator keeps what an update frees, so the next one would seem to need nothing.
     **{name: scaling(name, WITHOUT_ONEDNN) for name in ("sequences", "items")},

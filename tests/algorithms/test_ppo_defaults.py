@@ -24,7 +24,7 @@ def test_the_horizon_is_the_episode_length_within_its_limits(length, horizon):
 
 def test_a_given_discount_is_kept_and_none_hands_it_back(tmp_path):
     learner = trp.PPO(tiny(None), discount=0.96)
-    assert (learner.discount, learner.gae_lambda) == pytest.approx((0.96, 0.8))
+    assert (learner.discount, learner.gae_lambda) == pytest.approx((0.96, 0.75))
     learner.discount = None
     learner.save(tmp_path / "learner.keras")
     config = keras.saving.load_model(tmp_path / "learner.keras").get_config()

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,8 +14,9 @@ def numbered(lengths, finals=False):
     steps = np.arange(sum(lengths))
     observations = steps[:, None].astype(np.float32)
     done = np.isin(steps, np.cumsum(lengths) - 1)
+    following = -observations - 1 if finals else None
     return Episodes.from_arrays(
-        observations, steps, steps + 1, done, next_observations=-observations - 1 if finals else None
+        observations, steps, steps + 1, done, next_observations=following, action_space=spaces.Discrete(40)
     )
 
 

@@ -24,7 +24,7 @@ def test_each_env_plays_its_quota(policy, mode):
     env = SyncVectorEnv(makers, autoreset_mode=mode)
     result = trp.evaluate(policy, env, 5)
     assert result.lengths.tolist() == [1, 1, 1, 3, 3] and result.returns.tolist() == [2, 2, 2, 6, 6]
-    assert "return 3.6 +/- 1.96 over 5 episodes" in str(result)
+    assert "return 3.6 (standard deviation 1.96) over 5 episodes" in str(result)
     episodes = trp.record(policy, env, 3, greedy=False)
     assert episodes._steps["observations"].ravel().tolist() == [0, 0, 0, 1, 2]
     assert episodes._store.finals["observations"].ravel().tolist() == [1, 1, 3]

@@ -352,7 +352,7 @@ def stranger(self, seed=None):
         (changed(TurnInn, join=lambda *_: None), "No agent has a move"),
         (spoiled(0, np.float32([np.nan, 0])), "nan at game 0, agent 'bob'"),
         (spoiled(0, np.zeros(5)), "At game 0, agent 'bob'"),
-        (spoiled(1, np.inf), "`reward` holds inf at game 0, agent 'bob'"),
+        (spoiled(1, np.inf), "`reward` is inf for the agent 'bob'"),
         (spoiled(1, None), "`reward` is None for the agent 'bob'"),
         (spoiled(4, {}), "`action_mask` is missing at game 0, agent 'bob'"),
         (spoiled(4, {"action_mask": [0, 0, 0]}), "no action at game 0, agent 'bob'"),

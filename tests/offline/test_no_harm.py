@@ -128,7 +128,7 @@ def test_fine_tuning_starts_with_the_same_greedy_actions_and_explores_little(nam
     learner.fit(functools.partial(Dial, offset=7), 256, seed=0, verbose=0)
     after = policy.unroll(seen).distribution
     assert learner.optimizer.iterations.numpy() and np.array_equal(after.mode(), before.mode())
-    assert after.scale[0, 0, 0] == pytest.approx(0.2) and before.scale[0, 0, 0] > 0.3
+    assert float(after.scale[0, 0, 0]) == pytest.approx(0.2) and before.scale[0, 0, 0] > 0.3
 
 
 def test_sacs_actor_learns_once_its_critics_have_had_their_time(monkeypatch):

@@ -33,13 +33,15 @@ POLICIES = {
     "none": ("continuous", {}),
 }
 _REPLAY = {"warmup_steps": 0, "updates_per_step": 1 / 64, "replay_capacity": 256, "checkpoint_replay": True}
+# With these, every release makes the same update. Each version's expected numbers are from its own release.
+_PLAIN_SAC = {"behavior_weight": 0, "discount": 0.97, "learning_rate_schedule": "constant"}
 _ON_ENV = {"env_steps": 128, "num_envs": 2, "sequence_length": 3, "burn_in": 0}
 # learner: (core, settings, arguments of `fit`)
 RUNS = {
     "ppo": ("linear", {"update_epochs": 1}, _ON_ENV),
     "bc": ("transformer", {}, {}),
     "marwil": ("none", {"gae_lambda": 1}, {}),
-    "sac": ("gru", _REPLAY, _ON_ENV),
+    "sac": ("gru", _REPLAY | _PLAIN_SAC, _ON_ENV),
     "r2d2": ("lstm", _REPLAY, _ON_ENV),
 }
 

@@ -90,11 +90,11 @@ def test_a_script_with_two_calls_and_two_optimisers_resumes(tmp_path):
 
 def test_ctrl_c_leaves_a_usable_policy_and_the_run_resumes(tmp_path, capsys):
     class Interrupted(Counter):
-        steps = 0
+        steps = 0  # of all instances, so that only the first run is interrupted
 
         def step(self, action):
-            self.steps += 1
-            if self.steps == 12:
+            Interrupted.steps += 1
+            if Interrupted.steps == 12:
                 raise KeyboardInterrupt
             return super().step(action)
 
@@ -103,7 +103,7 @@ def test_ctrl_c_leaves_a_usable_policy_and_the_run_resumes(tmp_path, capsys):
         first.fit(Interrupted(), 24, checkpoint_dir=tmp_path, verbose=0, seed=0)
     assert trp.evaluate(first.policy, Counter, 1).mean_return == 8
     calls = watch(second)
-    history = second.fit(Counter(), 24, checkpoint_dir=tmp_path, verbose=2, seed=0)
+    history = second.fit(Interrupted(), 24, checkpoint_dir=tmp_path, verbose=2, seed=0)
     assert "Resuming from the checkpoint after epoch 1" in capsys.readouterr().out
     assert history.history["env_steps"] == [8, 16, 24] and second.optimizer.iterations.numpy() == 3
     assert [controls["rate"] for *_, controls in calls] == pytest.approx([2 / 3, 1 / 3])

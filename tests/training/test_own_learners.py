@@ -94,8 +94,12 @@ def test_settings_and_attributes_take_effect_when_set():
 @pytest.mark.parametrize("name", LEARNERS)
 def test_every_argument_is_a_checked_attribute(name):
     learner = getattr(trp, name)(tiny(None))
+    chosen = {
+        "PPO": {"learning_rate": 0.005, "discount": 0.999, "gae_lambda": 0.96},
+        "SAC": {"learning_rate": 0.004, "discount": 0.97},
+        "IQL": {"learning_rate": 0.004},
+    }.get(name, {})
     for argument in list(inspect.signature(type(learner)).parameters.values())[1:-1]:
-        chosen = {"learning_rate": 0.005, "discount": 0.999, "gae_lambda": 0.96} if name == "PPO" else {}
         assert getattr(learner, argument.name) == pytest.approx(chosen.get(argument.name, argument.default))
         with pytest.raises(ValueError, match=f"`{argument.name}`"):
             setattr(learner, argument.name, "wrong")

@@ -141,6 +141,7 @@ def test_burn_in_warms_the_memory_and_takes_no_gradient():
     learner = learner_for("BC", perturbed(CORES["gru"](CHOICE, CHOICE, encoder=table)))
     seen = np.array([[0, 0, 1, 1], [0, 1, 1, 1], [1, 1, 1, 1]])
     batch, before = {"observations": seen, "actions": seen, "loss_mask": seen}, table.embeddings.numpy()
+    batch["burn_in_steps"] = (seen == 0).sum(1)
     expected = -learner.policy.unroll(seen).distribution.log_prob(seen).numpy()[seen > 0].mean()
     assert learner.train_on_batch(batch)["loss"] == pytest.approx(expected, 1e-5)
     assert (table.embeddings.numpy() != before).any(1).tolist() == [False, True]

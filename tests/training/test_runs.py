@@ -233,3 +233,9 @@ def test_gradients_reach_the_steps_before_a_late_loss_mask_unless_they_are_burn_
     late["loss_mask"] &= np.arange(4) == 3
     assert warm_up_steps(late) == 0
     assert warm_up_steps(batch_of(logged([4, 4]), 2, burn_in=2)) == 4
+
+
+def test_progress_that_goes_to_a_file_has_no_control_codes(capsys):
+    learner_for("PPO").fit(Counter, 128, verbose=1)
+    printed = capsys.readouterr().out
+    assert "episode_return" in printed and not {*"\x1b\r\b"} & {*printed}

@@ -37,10 +37,8 @@ def rate_of_adam(checkpoint: Mapping[str, Any]) -> float | None:
     """The learning rate that a checkpoint's run was given, if its optimiser was Adam."""
     if checkpoint["model"]["optimizer"] != "Adam":
         return None
-    default = EARLIER_DEFAULTS.get((1, checkpoint["model"]["learner"].lower()), VERSION_1_PPO)[
-        "learning_rate"
-    ]
-    return float((checkpoint["learning_rates"] or [default])[0])
+    first_defaults = EARLIER_DEFAULTS.get((1, checkpoint["model"]["learner"].lower()), {})
+    return float((checkpoint["learning_rates"] or [first_defaults.get("learning_rate", _VERSION_1_RATE)])[0])
 
 
 def checkpoint_from_version_1(header: dict[str, Any], stored: np.lib.npyio.NpzFile) -> dict[str, Any]:

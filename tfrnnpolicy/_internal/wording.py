@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -33,3 +34,9 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _OUR_CALLERS:
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+def bar_verbosity(verbose: int) -> int:
+    """For Keras' progress bar: 2, which prints one plain line, in place of 1 where the output is a file."""
+    is_watched = sys.stdout.isatty() or "ipykernel" in sys.modules
+    return 2 if verbose == 1 and not is_watched else verbose

@@ -121,13 +121,13 @@ class SAC(OffPolicyLearner):
         self.temperature = temperature
         self.tune_temperature = tune_temperature
         self.target_entropy = target_entropy
-        # Refuses now, and not after the warm-up, a distribution without differentiable samples.
-        example = policy.network.unroll(policy.network.gate.padding_batch(1, 1))
-        _propose(example.distribution, tf.fill([1, 1, policy.network.noise_size], 0.5))
         self.q_networks = [_Critic(policy, number) for number in range(2)]
         self.target_networks = [_Critic(policy, number) for number in range(2)]
         for target, critic in zip(self.target_networks, self.q_networks):
             self.add_target(target, critic)
+        # Refuses now, and not after the warm-up, a distribution without differentiable samples.
+        example = policy.network.unroll(policy.network.gate.padding_batch(1, 1))
+        _propose(example.distribution, tf.fill([1, 1, policy.network.noise_size], 0.5))
         self._internals.default_rate = _DEFAULT_RATE if learning_rate is None else None
         self.compile()
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from tfrnnpolicy._internal import checks, lists, trees
-from tfrnnpolicy._internal.wording import warn
+from tfrnnpolicy._internal.wording import bar_verbosity, warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.opening import EnvLike, opened
@@ -251,7 +251,7 @@ class _Play:
     def steps(self, limit: int, verbose: int = 0) -> Iterator[tuple[Steps, np.ndarray]]:
         """Yields each step's record, and which of its rows count towards a quota."""
         envs = self.collector.envs
-        bar = keras.utils.Progbar(self.episodes, verbose=verbose, unit_name="episode") if verbose else None
+        bar = keras.utils.Progbar(self.episodes, verbose=bar_verbosity(verbose), unit_name="episode")
         suspicious = None if envs.batch.time_limit else _SUSPICIOUS_LENGTH
         limited = (
             "give the game a limit" if envs.batch.agents else "wrap it in `gymnasium.wrappers.TimeLimit`"
@@ -261,7 +261,7 @@ class _Play:
             yield step, step["mask"] & self._counts
             self._ages += 1
             self._update_counts()
-            if bar is not None:
+            if verbose:
                 bar.update(len(self._counted))
             if len(self._counted) == self.episodes:
                 return
@@ -347,6 +347,6 @@ def _playing(
 def _summary(found: Evaluation) -> str:
     score = "" if found.outcomes is None else f"{found.wins} won, {found.draws} drawn, {found.losses} lost; "
     return (
-        f"{score}return {found.mean_return:.4g} +/- {found.std_return:.3g} over {len(found.returns)} "
-        f"episodes of {found.mean_length:.4g} steps on average"
+        f"{score}return {found.mean_return:.4g} (standard deviation {found.std_return:.3g}) over "
+        f"{len(found.returns)} episodes of {found.mean_length:.4g} steps on average"
     ) + "".join(f", {key} {mean:.4g}" for key, mean in found.mean_info.items())

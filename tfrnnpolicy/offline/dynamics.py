@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
-from tfrnnpolicy._internal.wording import counted
+from tfrnnpolicy._internal.wording import bar_verbosity, counted
 from tfrnnpolicy.data.batch import Batch, Steps
 from tfrnnpolicy.data.store import Store, offsets_of
 from tfrnnpolicy.distributions import Categorical
@@ -157,7 +157,7 @@ def ensemble(episodes: Episodes, members: int, seed: int, verbose: int) -> list[
     log = store.checksum(), store.num_steps, repr((store.observation_space, store.action_space)), _UPDATES
     keys: list[tuple[Hashable, int]] = [(log, seed + number) for number in range(members)]
     missing = [key for key in keys if key not in _fitted]
-    bar = keras.utils.Progbar(len(missing), verbose=verbose, unit_name="model")
+    bar = keras.utils.Progbar(len(missing), verbose=bar_verbosity(verbose), unit_name="model")
     if missing and verbose:
         print(
             f"Fitting {counted(len(missing), 'model')} of the logged env, to judge policies in.", flush=True

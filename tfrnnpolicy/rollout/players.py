@@ -85,11 +85,12 @@ class ExportPlayer:
                 f"The export gives NaN or infinity in env {failed.argmax()}, for an observation that is "
                 "itself finite. Look for huge values in it."
             )
-        value = outputs.get("value", np.full(rows, np.nan, np.float32))
+        unknown = np.full(rows, np.nan, np.float32)
+        log_prob, value = outputs.get("log_prob", unknown), outputs.get("value", unknown)
         state = outputs["next_state"]
         if "mask" in inputs:  # an export has no such input, and moves every row's memory
             state = np.where(inputs["mask"][:, None], state, inputs["state"])
-        return outputs["action"], outputs["log_prob"], value, state
+        return outputs["action"], log_prob, value, state
 
 
 Player = LivePlayer | ExportPlayer

@@ -61,7 +61,7 @@ def _from_columns(interface: Interface, leaf: Leaf, columns: Mapping[str, Any], 
         entries = [by_spelling[name] for name in spelt]
     stacked = np.stack([_column(interface, name, columns) for name in entries], -1)
     return (
-        stacked.reshape(*stacked.shape[:rank], *leaf.shape)
+        stacked.reshape((*stacked.shape[:rank], *leaf.shape))
         if stacked.shape[rank:] == (leaf.size,)
         else stacked
     )

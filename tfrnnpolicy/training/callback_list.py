@@ -14,6 +14,7 @@ import keras
 from keras import callbacks as stock
 
 from tfrnnpolicy._internal import files, framework
+from tfrnnpolicy._internal.wording import bar_verbosity
 from tfrnnpolicy.training.learner import LearnerBase, internals_of
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
@@ -121,7 +122,9 @@ class _ProgressBar(stock.ProgbarLogger):
                 names = ["reward_per_step"]
             logs = {name: logs[name] for name in (*names, "eval_return", "estimated_return") if name in logs}
         if self.progbar is None:
-            self.progbar = keras.utils.Progbar(self.target, verbose=self.verbose, unit_name="step")
+            self.progbar = keras.utils.Progbar(
+                self.target, verbose=bar_verbosity(self.verbose), unit_name="step"
+            )
         self.progbar.stateful_metrics = set(logs)
         framework.forget_other_values(self.progbar, logs)
         return logs
