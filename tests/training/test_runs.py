@@ -236,6 +236,6 @@ def test_gradients_reach_the_steps_before_a_late_loss_mask_unless_they_are_burn_
 
 
 def test_progress_that_goes_to_a_file_has_no_control_codes(capsys):
-    learner_for("PPO").fit(Counter, 128, verbose=1)
+    learner_for("PPO").fit(Counter, 128, num_envs=2, verbose=1)
     printed = capsys.readouterr().out
     assert "episode_return" in printed and not {*"\x1b\r\b"} & {*printed}
