@@ -79,10 +79,11 @@ class Policy(Supervised):
             number or an array. For an action of several Boxes, it may be a dict of such pairs by key.
         max_action_change: The most by which a continuous action may differ from the one before it in its
             episode, in the action's units: a number, one for each entry, or a dict of those by key. The
-            policy then takes `previous_action`, though its network sees that only if asked to.
+            policy then takes `previous_action`, even if its network is not to see that.
         pointer: Short for `action_head=Pointer(pointer)`: the action picks an item of the list under this
             key.
-        previous_action: Whether the action before each observation is an input.
+        previous_action: Whether the action before each observation is an input. By default only under a
+            `max_action_change`, where it says which actions are in reach, and not in `from_episodes`.
         previous_reward: Whether the reward before each observation is an input.
         ignore_keys: Keys of the observation that nothing sees.
         critic_keys: Keys that only critics see, and that serving does not need.
@@ -123,7 +124,7 @@ class Policy(Supervised):
         action_range: ActionRange | None = None,
         max_action_change: ActionChange | None = None,
         pointer: str | None = None,
-        previous_action: bool = False,
+        previous_action: bool | None = None,
         previous_reward: bool = False,
         ignore_keys: Sequence[str] = (),
         critic_keys: Sequence[str] = (),
@@ -151,7 +152,7 @@ class Policy(Supervised):
             observation_space,
             action_space,
             masked=bool(masked_actions),
-            previous_action=bool(previous_action),
+            previous_action=max_action_change is not None if previous_action is None else bool(previous_action),
             previous_reward=bool(previous_reward),
             pointer=given.action_head.pointer,
             ignore_keys=ignore_keys,
@@ -205,6 +206,7 @@ class Policy(Supervised):
     def from_episodes(cls, episodes: Episodes, **options: Any) -> Self:
         """A policy for the spaces and names of `Episodes`, masked if they hold action masks."""
         options.setdefault("names", episodes.names)
+        options.setdefault("previous_action", False)  # From a log, a policy may learn only to repeat it.
         if episodes.masked and options.setdefault("masked_actions", True):
             options.setdefault("mask_shapes", store_of(episodes).mask_shapes)
         return cls(episodes.observation_space, episodes.action_space, **options)

@@ -122,9 +122,8 @@ class _ProgressBar(stock.ProgbarLogger):
                 names = ["reward_per_step"]
             logs = {name: logs[name] for name in (*names, "eval_return", "estimated_return") if name in logs}
         if self.progbar is None:
-            self.progbar = keras.utils.Progbar(
-                self.target, verbose=bar_verbosity(self.verbose), unit_name="step"
-            )
+            self.progbar = keras.utils.Progbar(self.target, unit_name="step")
+        self.progbar.verbose = bar_verbosity(self.verbose)
         self.progbar.stateful_metrics = set(logs)
         framework.forget_other_values(self.progbar, logs)
         return logs
