@@ -30,7 +30,10 @@ class Actor {
       state: this.state,
       is_first: new ort.Tensor("bool", [isFirst], [1]),
     });
-    if (!outputs.valid.data[0]) throw new Error(`The policy refused the observation ${observation}.`);
+    if (!outputs.valid.data[0]) {
+      this.isFirst ||= isFirst;
+      throw new Error(`The policy refused the observation ${observation}.`);
+    }
     this.state = outputs.next_state;
     return outputs.action.data[0];
   }

@@ -15,7 +15,7 @@ from kserve.errors import InvalidInput
 
 import tfrnnpolicy as trp
 
-# The further inputs that some policies take. An instance may hold any of them.
+# The further inputs that some policies take. If one instance of a request holds one, all must.
 INPUTS = ("action_mask", "previous_action", "previous_reward")
 
 
@@ -31,7 +31,8 @@ class Policy(kserve.Model):
         try:
             instances = payload["instances"]
             states = [self.decode(one.get("state")) for one in instances]
-            given = {name: [one[name] for one in instances] for name in INPUTS if name in instances[0]}
+            names = [name for name in INPUTS if any(name in one for one in instances)]
+            given = {name: [one[name] for one in instances] for name in names}
             observations = [one["observation"] for one in instances]
             served = self.actor.act(observations, states, strict=False, **given)
         except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:

@@ -129,3 +129,11 @@ def test_a_cost_stays_near_its_limit_where_more_would_pay():
     learner = trp.PPO(tiny(None), cost_limit=3, rollout_length=20)
     costs = learner.fit(Tempting, 48_000, seed=0, verbose=0).history["episode_cost"]
     assert 2.4 < np.mean(costs[-8:]) < 3.6
+
+
+def test_the_best_return_may_not_undo_a_cost_limit_and_a_broken_one_gets_a_hint():
+    learner = learner_for("PPO", tiny(None), cost_limit=1, learning_rate=0)
+    with pytest.raises(ValueError, match="restore_best=False"):
+        learner.fit(Tempting, 512, callbacks=[trp.EvaluateInEnv(Tempting)], verbose=0)
+    (hint,) = learner.fit(Tempting, 512, seed=0, verbose=0).hints
+    assert "`cost_limit` is 1" in hint

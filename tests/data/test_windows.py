@@ -16,7 +16,12 @@ def numbered(lengths, finals=False):
     done = np.isin(steps, np.cumsum(lengths) - 1)
     following = -observations - 1 if finals else None
     return Episodes.from_arrays(
-        observations, steps, steps + 1, done, next_observations=following, action_space=spaces.Discrete(40)
+        observations,
+        steps,
+        steps + 1,
+        done,
+        next_observations=following,
+        action_space=spaces.Discrete(len(steps) + 1),
     )
 
 

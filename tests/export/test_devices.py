@@ -78,6 +78,17 @@ def test_a_microcontroller_acts_as_the_live_policy_does(core, kind, tmp_path):
         assert len(flatbuffer.parse(Path(path, "policy.tflite").read_bytes()).subgraphs[0].operators) < 64
 
 
+def test_switches_and_probabilities_run_there_too(tmp_path):
+    seen = spaces.Dict(x=SEEN, switches=spaces.MultiBinary(2))
+    policy = perturbed(trp.GRUPolicy(seen, spaces.MultiDiscrete([2, 3]), units=4, seed=0))
+    path = policy.export(tmp_path, "litert", batch_size=1, probabilities=True)
+    given = {"x": np.float32([[1, 2, 3]]), "switches": np.int32([[0, 1]])}
+    start = {"state": np.zeros((1, policy.network.state_size), "float32"), "is_first": np.array([True])}
+    found = on_microcontroller(path, 32_000)({f"observation/{key}": x for key, x in given.items()} | start)
+    actor = trp.Actor(path)
+    assert_close(found["probabilities"], actor.act(given, actor.initial_state(1)).probabilities)
+
+
 class Power(keras.layers.Layer):
     def call(self, values):
         return tf.pow(2.0, values)
@@ -85,7 +96,11 @@ class Power(keras.layers.Layer):
 
 @pytest.mark.parametrize(
     ("space", "options", "words"),
-    [(SEEN, {"encoder": Power()}, "no op for POW"), (spaces.Sequence(SEEN), {}, "`observation` is a list")],
+    [
+        (SEEN, {"encoder": Power()}, "no op for POW"),
+        (spaces.Sequence(SEEN), {}, "`observation` is a list"),
+        (spaces.Box(0, 255, (4,), np.uint8), {}, "uint8 `observation`"),
+    ],
 )
 def test_what_cannot_run_there_is_refused_by_name(space, options, words, tmp_path):
     with pytest.raises(ValueError, match=words):

@@ -109,9 +109,9 @@ def test_episodes_that_move_between_servers_are_recorded_whole(tmp_path):
         seen = np.float32([[time], [np.nan if time == 1 else 10 + time]])
         allowed = np.array([[True, False], [False, True]])
         states = servers[time % 2].act(seen, states, action_mask=allowed, strict=False).state
-    played = trp.Episodes.load(tmp_path).to_list()
-    assert [one["observations"][:, 0].tolist() for one in played] == [[0, 1, 2, 3], [10, 12, 13]]
-    assert [one["actions"].tolist() for one in played] == [[0] * 4, [1] * 3]
+    played = sorted(trp.Episodes.load(tmp_path).to_list(), key=lambda one: one["observations"][0, 0])
+    assert [one["observations"][:, 0].tolist() for one in played] == [[0, 1, 2, 3], [10], [12, 13]]
+    assert [one["actions"].tolist() for one in played] == [[0] * 4, [1], [1, 1]]
 
 
 def test_a_new_version_whose_memory_is_warmed_goes_on_without_a_jump():
@@ -146,3 +146,60 @@ def test_every_choices_probability_comes_on_request(format, tmp_path):
     gear, lamp = (np.asarray(parts[key].probs_parameter())[0, 0] for key in ("gear", "lamp"))
     assert_close(found, np.concatenate([gear[0, :2], gear[1], lamp]))
     assert found[3] == 0
+
+
+def test_a_record_with_bad_rows_loads_with_each_reward_at_its_own_step(tmp_path):
+    policy = perturbed(trp.Policy(BOX, spaces.Box(-2, 2, (1,)), units=4, max_action_change=0.1, seed=0))
+    actor = trp.Actor(policy, record=tmp_path)
+    state, actions = actor.initial_state(2), []
+    for time, seen in enumerate([0, 1, None, 3, 4, 5]):
+        given = {
+            "previous_reward": [10 * time] * 2,
+            "previous_action": [[2.01], [None] if time == 4 else [-1]],
+        }
+        ends = {"is_first": [time == 5] * 2, "terminated": [True, False]}
+        action, state, _ = actor.act([[seen], [100 + time]], state, strict=False, **given, **ends)
+        actions.append(action[:, 0])
+    assert actions[2][0] == actions[1][0] and actions[4][1] == actions[3][1]  # a bad row stays put
+    episodes = trp.Episodes.load(tmp_path)
+    found = {one["observations"][0, 0]: one["rewards"].tolist() for one in episodes.to_list()}
+    assert found == {0: [10, 20], 3: [40, 50], 5: [0], 100: [10, 20, 30, 40], 105: [0]}
+    assert episodes.terminated.sum() == 1 and episodes.to_list()[0]["actions"].tolist() == [[2], [2]]
+
+
+def test_going_back_to_a_state_splices_no_histories(tmp_path):
+    actor = trp.Actor(tiny(None), record=tmp_path)
+    actor([0])
+    saved = actor.state
+    for seen in (1, 2, 3):
+        actor([seen])
+    actor.state = saved
+    actor([-1])
+    actor.reset(observation=[np.nan], terminated=True)
+    played = trp.Episodes.load(tmp_path).to_list()
+    assert [one["observations"][:, 0].tolist() for one in played] == [[0, -1], [1, 2, 3]]
+
+
+def test_a_column_holds_a_choice_as_it_was_logged():
+    columns = COLUMNS | {"reward": None}
+    log = trp.Episodes.load(
+        table() | {"Mode": [1, 2, 3, 2] * 100}, columns=columns, choices={"observation/mode": [1, 2, 3]}
+    )
+    actor = trp.Actor(perturbed(trp.Policy.from_episodes(log, units=4, seed=0)))
+    for place, logged in enumerate([1, 2, 3]):
+        assert_close(
+            actor({"Room": 20, "Set point": 41, "Mode": logged}), actor({"heat": [20, 41], "mode": place})
+        )
+
+
+def test_a_fault_in_a_later_log_is_warned_of_and_adapt_forgets_it():
+    def log(*seen):
+        return trp.Episodes.from_arrays(np.float32(seen)[:, None], [0, 1, 0], [0] * 3, [0, 0, 1])
+
+    learner = learner_for("BC", tiny(None))
+    learner.fit(log(0, 1, 2), epochs=1, verbose=0)
+    with pytest.warns(UserWarning, match="reaches from -999 to 2"):
+        learner.fit(log(0, -999, 2), epochs=1, verbose=0)
+    learner.policy.adapt(log(0, 1, 2))
+    actor = trp.Actor(learner.policy)
+    assert actor.act([[-50]], actor.initial_state(1)).unfamiliar[0]

@@ -282,3 +282,68 @@ def test_record_can_keep_the_keys_that_a_policy_ignores(tmp_path):
 def test_a_final_observation_with_other_keys_names_the_field(final):
     with pytest.raises(ValueError, match=r"episode 0.*`final_observation`.*expected the keys \['x'\]"):
         Episodes.from_list([steps(2, obs={"x": np.ones(2)}, final_observation=final)])
+
+
+@pytest.mark.parametrize("missing", ["error", "previous", "drop"])
+def test_a_policy_for_missing_values_keeps_the_final_observations(load, missing):
+    text = "episode,obs,action,reward\n0,0.5,0,1\n0,1.5,1,1\n0,2.5,,\n"
+    assert field(load(text, missing=missing), "final_observation") == [2.5]
+
+
+def test_a_fault_code_is_no_final_observation():
+    episode = steps(3, obs=np.array([1.5, 2.5, 3.5, -9999]))
+    episodes = Episodes.from_list([episode], missing="drop", missing_values=[-9999])
+    assert "final_observation" not in episodes.to_list()[0] and "1 final observation" in episodes.notes[0]
+
+
+def test_rewards_that_follow_no_action_are_named(load):
+    assert "the 1 reward" in load("obs,action,reward,is_last\n0.5,0,0,0\n1.5,1,0,0\n2.5,,1,1\n").notes[0]
+    assert "the 2 rewards" in load(steps(4, episode=[1] * 4, done=[0, 1, 1, 1])).notes[0]
+
+
+@pytest.mark.parametrize(
+    "decoy",
+    [
+        [7, 0, 12, 3, 25, 18],
+        [1] * 6,
+        [20.1, 20.4, 20.9, 20.1, 20.5, 21.3],
+        np.random.default_rng(0).integers(30, size=200),
+    ],
+)
+@pytest.mark.parametrize("marks", ["episode", "done"])
+def test_whole_or_recurring_readings_are_no_step_numbers(load, decoy, marks):
+    count = len(decoy)
+    episodes = load(
+        steps(count, T=decoy, **{marks: np.arange(count) == count - 1 if marks == "done" else [1] * count})
+    )
+    assert (
+        episodes.lengths.tolist() == [count]
+        and field(episodes, "observations") == steps(count)["obs"].tolist()
+    )
+
+
+def test_cuts_and_joins_that_rest_on_a_name_are_noted(load, tmp_path):
+    table = steps(6, T=[0, 1, 0, 0, 1, 0], done=[0] * 5 + [1])
+    assert load(table, columns=advised(load(table).notes[0], "columns")).lengths.tolist() == [6]
+    for name in "ab":
+        (tmp_path / "folder").mkdir(exist_ok=True)
+        frame = pd.DataFrame(steps(4, eps_id=[0, 0, 1, 1], reward=[ord(name)] * 4)).rename(
+            columns={"reward": "rewards"}
+        )
+        frame.to_csv(tmp_path / "folder" / f"{name}.csv", index=False)
+    assert "Made 2 joins" in " ".join(Episodes.load(tmp_path / "folder").notes)
+
+
+def test_two_fault_codes_do_not_hide_each_other(load):
+    table = plant(lambda readings: readings.put([5, 600, 900], [-9999, 9999, -8888]))
+    table["action"] = np.where(np.arange(1440) == 7, -9999, 20.5)
+    notes = [note for note in load(table).notes if "missing_values" in note]
+    assert [advised(note, "missing_values") for note in notes] == [[-9999, -8888, 9999], [-9999]]
+
+
+def test_choices_that_look_alike_are_not_merged(load):
+    assert len(set(field(load(steps(4, action=[*"FfTt"]), time_limit=4), "actions"))) == 4
+    table = steps(2, action=["1.0", "1"])
+    assert field(load(table, choices={"action": ["1", "1.0"]}, time_limit=2), "actions") == [1, 0]
+    with pytest.raises(ValueError, match="Save the file as UTF-8"):
+        load(steps(2, action=["zählen", "zühlen"]), "cp850", time_limit=2)

@@ -76,3 +76,15 @@ def test_a_first_step_that_goes_on_from_a_state_does_not_see_its_own_label():
     x = {"observations": X[:2], "state": np.asarray(policy.initial_state(2))}
     first_steps = policy.unroll_episodes(x, np.array([[0] * 4, [1] * 4])).distribution.logits[:, 0]
     assert_close(first_steps[0], first_steps[1])
+
+
+def test_weights_count_when_the_actions_come_in_x():
+    seen, actions = np.zeros((2, 3, 1), "float32"), np.array([[0, 1, 1], [0, 0, 0]])
+    policy = trp.Policy(spaces.Box(-1, 1, (1,)), spaces.Discrete(2), units=4, seed=0)
+    policy.compile(keras.optimizers.SGD(0.0), jit_compile=False)
+    x, expected = {"observations": seen, "actions": actions}, np.log(2) * (4 + 2 * 9) / 6
+    for data in (x, tf.data.Dataset.from_tensors(x)):
+        assert policy.fit(data, class_weight={1: 9}, verbose=0).history["loss"] == pytest.approx(
+            [expected], 1e-2
+        )
+    assert policy.evaluate(x, sample_weight=1.0 + 8 * actions, verbose=0) == pytest.approx(expected, 1e-2)

@@ -97,3 +97,27 @@ def test_a_process_that_is_killed_resumes(number, rounds_left, tmp_path):
     resumed, rounds = updates_left(tmp_path)
     assert rounds == rounds_left
     np.testing.assert_equal(resumed, train(None))
+
+
+def train_with_workers(folder, last_round=None):
+    def signal_the_group(*_, **__):
+        if learner.env_steps == last_round:
+            os.killpg(0, signal.SIGTERM)
+
+    learner = learner_for("PPO", tiny(None), overlap=True)
+    callbacks = [keras.callbacks.LambdaCallback(on_train_batch_begin=signal_the_group)]
+    options = {"epochs": 1, "num_envs": 2, "workers": 2, "verbose": 0, "seed": 0}
+    learner.fit(Counter, 160, checkpoint_dir=folder, callbacks=callbacks, **options)
+
+
+@pytest.mark.slow
+def test_a_signal_to_the_whole_group_keeps_a_run_with_overlap_and_workers(tmp_path):
+    script = f"from {__name__} import train_with_workers; train_with_workers({str(tmp_path)!r}, 64)"
+    here = Path(__file__).parent
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(here), str(here.parent), *sys.path])}
+    command = [sys.executable, "-c", script]
+    ended = subprocess.run(command, env=environment, capture_output=True, check=False, start_new_session=True)
+    assert ended.returncode == -signal.SIGTERM, ended.stderr.decode()
+    resumed = learner_for("PPO", tiny(None))
+    resumed.load_checkpoint(tmp_path)
+    assert resumed.env_steps in (64, 80)

@@ -47,7 +47,9 @@ class RecordFile:
                     lines = rows if stream.tell() else [self._header, *rows]
                     stream.write("".join(json.dumps(line) + "\n" for line in lines).encode())
             except OSError as error:
-                self._path = None  # Its last line may be cut off, so nothing more can follow.
+                with contextlib.suppress(OSError):
+                    if self._path.stat().st_size:  # Its last line may be cut off, so nothing more can follow.
+                        self._path = None
                 warn(f"Steps are not being recorded in {self._folder}: {error.strerror}.")
                 return
             if not self._awaits_sync:

@@ -89,7 +89,10 @@ class Normalizer(keras.layers.Layer):
             return
         seen = [Summary.empty(tuple(moments.mean.shape)) for moments in self.moments]
         taken = {leaf: Summary.empty(leaf.shape) for leaf in boxes}
-        for steps, real in data:
+        before = self.seen.ranges()
+        for number, (steps, real) in enumerate(data):
+            if observations and not number:
+                self.seen.forget()
             self.seen.update(steps["observations"], real)
             if observations:
                 for index, values in self._values(steps, real):
@@ -99,6 +102,8 @@ class Normalizer(keras.layers.Layer):
             for leaf, array, _ in dense.real_leaves(self.interface.action, steps["actions"], real):
                 if leaf in taken:
                     taken[leaf] = taken[leaf].including(_real_rows(leaf, array, real))
+        if not observations:
+            self.seen.warn_if_far_wider(before)
         for moments, summary in zip(self.moments, seen):
             if summary.count:
                 moments.write(summary)

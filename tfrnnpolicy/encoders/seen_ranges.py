@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from tfrnnpolicy._internal import tensors
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy._internal.versions import AddedState
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import Leaf, Spec, leaves
 
@@ -17,6 +18,7 @@ Greatest = Callable[[np.ndarray], np.ndarray]
 
 _MOST_ENTRIES = 4096  # of one Box; a larger one holds pixels
 _NOTHING = -np.finfo(np.float32).max
+_FAR_WIDER = 10
 
 
 class SeenRanges(AddedState):
@@ -46,6 +48,23 @@ class SeenRanges(AddedState):
                 entries = np.ascontiguousarray(array[counted].reshape(-1, leaf.size).T, np.float32)
                 np.maximum(columns[leaf], [-entries.min(1), entries.max(1)], out=columns[leaf])
         self.extremes.value.assign(np.float32(greatest(extremes)), read_value=False)
+
+    def forget(self) -> None:
+        self.extremes.assign(np.full(self.extremes.shape, _NOTHING, np.float32))
+
+    def warn_if_far_wider(self, before: Mapping[Leaf, tuple[np.ndarray, np.ndarray]]) -> None:
+        """One fault in a record would make every later one familiar."""
+        for leaf, (low, high) in self.ranges().items():
+            old_low, old_high = before.get(leaf, (low, high))
+            grew = (old_high > old_low) & (high - low > _FAR_WIDER * (old_high - old_low))
+            if grew.any():
+                index = int(grew.argmax())
+                warn(
+                    f"In these data `{leaf.name}[{index}]` reaches from {low.flat[index]:.4g} to "
+                    f"{high.flat[index]:.4g}, and before from {old_low.flat[index]:.4g} to "
+                    f"{old_high.flat[index]:.4g}. Such values now count as familiar. If they are faults, "
+                    "load the log with `missing_values=`, and call `policy.adapt` on it."
+                )
 
     def ranges(self) -> dict[Leaf, tuple[np.ndarray, np.ndarray]]:
         """The low and the high end of each Box that has been seen, in its shape."""

@@ -92,8 +92,14 @@ def serve(pipe: Connection, inherited: MakeEnvs | None) -> NoReturn:
             "`multiprocessing.set_start_method('spawn')` first. If the env calls an `Actor`, give that an "
             "export in the format 'onnx' or 'litert'."
         )
-    shown: list[tuple[str, str, int]] = []
-    warnings.showwarning = lambda message, _, file, line, *__, **___: shown.append((str(message), file, line))
+    shown: list[tuple[str, type[Warning], str, int]] = []
+
+    def keep(message: object, category: type[Warning], file: str, line: int, *_: Any, **__: Any) -> None:
+        # The parent may not be able to import a category of the env's own.
+        built_in = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
+        shown.append((str(message), built_in, file, line))
+
+    warnings.showwarning = keep  # type: ignore[assignment]
     server, method = _Server(inherited), ""
     with contextlib.suppress(EOFError, ConnectionError):
         with _dying_with_parent():

@@ -148,8 +148,8 @@ class _Worker:
         while self._unanswered:
             answer = self._read(self._timeout if self._has_answered else max(self._timeout, _START_SECONDS))
         result, failure, shown = pickle.loads(answer)
-        for message, file, line in shown:
-            warnings.warn_explicit(message, UserWarning, file, line, registry=_SHOWN_WARNINGS)
+        for message, category, file, line in shown:
+            warnings.warn_explicit(message, category, file, line, registry=_SHOWN_WARNINGS)
         if failure is not None:
             raise failure.exception() from RuntimeError(f"In worker {self.number}:\n{failure.traceback}")
         return result
@@ -167,22 +167,25 @@ class _Worker:
             self._pipe.close()
 
     def _read(self, seconds: float) -> bytes:
-        deadline = time.monotonic() + seconds
         try:
-            # A process that the env started may hold the pipe open, so its end would not be noticed.
-            while not self._pipe.poll(min(seconds, 1.0)):
-                if not self._process.is_alive() and not self._pipe.poll():
-                    raise EOFError
-                if time.monotonic() >= deadline:
-                    break
-            else:
-                answer = self._pipe.recv_bytes()
-                self._has_answered = True
-                del self._unanswered[0]
-                return answer
+            answer = self._pipe.recv_bytes() if self._answers_within(seconds) else None
         except (EOFError, OSError):
             self._raise_death()
-        self._raise_timeout()
+        if answer is None:
+            self._raise_timeout()
+        self._has_answered = True
+        del self._unanswered[0]
+        return answer
+
+    def _answers_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not self._pipe.poll(min(seconds, 1.0)):
+            # A process that the env started may hold the pipe open, so its end would not be noticed.
+            if not self._process.is_alive() and not self._pipe.poll():
+                raise EOFError
+            if time.monotonic() >= deadline:
+                return False
+        return True
 
     def _kill(self) -> None:
         self._unanswered.clear()

@@ -32,6 +32,12 @@ _CLIPS = {"RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
 def adapted(content: bytes, signature: Signature) -> bytes:
     """The file with the same results in ops that the runtime has, and without needless copies and names."""
+    for port in signature.inputs.ports:
+        if np.dtype(port.dtype) == np.uint8:
+            raise ValueError(
+                "With `batch_size=1`, the format 'litert' is for TensorFlow Lite Micro, which cannot read "
+                f"the uint8 `{port.name}`. Give that Box the dtype float32, or leave `batch_size` out."
+            )
     model = flatbuffer.parse(content)
     graph = _Graph(model)
     for name, op in graph.take_ops():
@@ -39,6 +45,7 @@ def adapted(content: bytes, signature: Signature) -> bytes:
     graph.order_ports(signature)
     graph.drop_unused()
     lacking = sorted({name for name, _ in graph.ops} - {*_SUPPORTED})
+    lacking += sorted({f"{name} on int64" for name, op in graph.ops if graph.reads_int64(name, op)})
     if lacking or len(model.subgraphs) > 1:
         raise ValueError(
             f"With `batch_size=1`, the format 'litert' is for TensorFlow Lite Micro, which has no op for "
@@ -78,6 +85,8 @@ class _Graph:
             self._reshape(inputs[0], output)
         elif name in ("SELECT", "SELECT_V2"):
             self._select(inputs, output)
+        elif name == "GATHER":
+            self._gather(op, output)
         elif name == "ONE_HOT":
             self._one_hot(inputs, output)
         elif name in _CLIPS:
@@ -85,6 +94,11 @@ class _Graph:
             self._add("MINIMUM", [self._add("MAXIMUM", [inputs[0], low], self._like(output)), high], output)
         else:
             self.ops.append((name, op))
+
+    def reads_int64(self, name: str, op: Op) -> bool:
+        """Whether it is one of the ops that the runtime lacks for that type alone."""
+        kinds = [self.graph.tensors[number].type for number in op.inputs if number >= 0]
+        return name in ("GATHER", "GATHER_ND", "CAST") and self.types.INT64 in kinds
 
     def order_ports(self, signature: Signature) -> None:
         """The runtime knows inputs and outputs only by number, so they get the order of `policy.json`."""
@@ -146,6 +160,16 @@ class _Graph:
             floats = [self._add("CAST", [x], self._like(x, self.types.FLOAT32)) for x in (chosen, otherwise)]
             selected = self._add("SELECT_V2", [condition, *floats], self._like(output, self.types.FLOAT32))
             self._add("CAST", [selected], output)
+
+    def _gather(self, op: Op, output: int) -> None:
+        """The runtime gathers only floats."""
+        if self.graph.tensors[output].type == self.types.FLOAT32:
+            self.ops.append(("GATHER", op))
+            return
+        op.inputs[0] = self._add("CAST", op.inputs[:1], self._like(op.inputs[0], self.types.FLOAT32))
+        op.outputs = [self._like(output, self.types.FLOAT32)]
+        self.ops.append(("GATHER", op))
+        self._add("CAST", op.outputs, output)
 
     def _one_hot(self, inputs: list[int], output: int) -> None:
         indices, _, on, off = inputs

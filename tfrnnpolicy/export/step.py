@@ -59,9 +59,8 @@ def probabilities(interface: Interface, distribution: ActionDistribution, action
             flat = tf.reshape(probs, [tensors.shape(probs)[0], -1])
             if not interface.lists_pointed_at or leaf.shape:
                 # An entry with fewer choices than its widest neighbour is padded.
-                flat = tf.gather(
-                    flat, np.flatnonzero(np.arange(leaf.choices.max()) < leaf.choices[:, None]), axis=1
-                )
+                real = np.flatnonzero(np.arange(leaf.choices.max()) < leaf.choices[:, None])
+                flat = tf.gather(flat, real.astype(np.int32), axis=1)
             columns.append(
                 flat if interface.pointer is not None else tensors.resize(flat, 1, int(leaf.choices.sum()))
             )

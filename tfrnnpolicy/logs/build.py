@@ -87,7 +87,7 @@ def _spaces(logs: Sequence[Log], options: LoadOptions, names: Names, notes: list
         flat_mask = isinstance(first.action_mask, list | np.ndarray)
         width = np.size(first.action_mask[0]) if flat_mask and np.ndim(first.action_mask[0]) else None
         action_space = inference.infer_action_space(
-            [log.actions for log in logs], width, first.declared.zero_based
+            [log.actions for log in logs], width, first.declared.zero_based, notes
         )
         action_space = inference.with_choices(action_space, names, "action")
         notes.append(f"Inferred the action space {action_space}; `action_space=` overrides it.")
@@ -132,6 +132,7 @@ def _store(
     validation.check_steps(observation, action, steps, where, from_table=log.from_table)
     if log.from_table:
         log.notes.extend(sensors.fault_notes(observation, steps["observations"], names, last, where))
+        log.notes.extend(sensors.action_notes(action, steps["actions"], names, where))
 
     final_steps = last[:0] if known_finals is None else known_finals.steps
     finals = _finals(

@@ -95,7 +95,7 @@ def mark_rows(
         rows = dataclasses.replace(rows, gaps=rows.gaps | np.append(pauses, False))
     rows = _with_final_rows(table, roles, keys, rows, notes)
     if keys.has_ids:
-        rows = _without_rows_after_ends(table, rows, notes)
+        rows = _without_rows_after_ends(table, roles, rows, notes)
 
     has_last_steps = (
         keys.has_ids or order.counter_restarts or explicit_ends is not None or "episode_start" in flags
@@ -228,9 +228,7 @@ def _with_final_rows(table: Table, roles: Roles, keys: RowKeys, rows: Rows, note
     only_observed &= rows.is_last
     if "is_last" in keys.flags and "next_observation" not in roles:
         is_last = keys.flags["is_last"][rows.order]
-        if not _last_rows_are_steps(
-            table, roles, rows.order, is_last & ~keys.lacks_action[rows.order], notes
-        ):
+        if not _last_rows_are_steps(table, roles, rows.order, is_last, keys.lacks_action[rows.order], notes):
             only_observed |= is_last
     if only_observed.all():
         raise ValueError("No row holds a step: each has only a final observation.")
@@ -240,33 +238,48 @@ def _with_final_rows(table: Table, roles: Roles, keys: RowKeys, rows: Rows, note
 
 
 def _last_rows_are_steps(
-    table: Table, roles: Roles, order: np.ndarray, is_last: np.ndarray, notes: list[str]
+    table: Table,
+    roles: Roles,
+    order: np.ndarray,
+    is_last: np.ndarray,
+    lacks_action: np.ndarray,
+    notes: list[str],
 ) -> bool:
     """RLDS says that an `is_last` row has no action and no reward. Many writers put the last step there."""
-    is_paid = np.zeros(len(order), bool)
-    for name in used(roles.get("reward")):
-        known = np.flatnonzero(~table.blank(name)[order])
-        rewards = np.asarray(table.column(name, order[known])) if len(known) else np.zeros(0)
-        if rewards.dtype.kind in "biuf" and rewards.size:
-            is_paid[known] |= np.nan_to_num(rewards).reshape(len(known), -1).any(1)
+    is_paid, name = _is_paid(table, roles, order), roles["is_last"]
     paid_last = int((is_paid & is_last).sum())
     if not paid_last:
         return False
-    name = roles["is_last"]
-    if not (is_paid & ~is_last).any():
+    have_actions = not (is_paid & is_last & lacks_action).any()
+    if have_actions and not (is_paid & ~is_last).any():
         notes.append(
             f"Took the rows of {name!r} as steps, and not as final observations: they hold every reward."
         )
         return True
+    remedy = (
+        f"If they are steps, pass `columns={{'episode_end': {name!r}}}`."
+        if have_actions
+        else "If each reward belongs to the action in the row before, move the rewards up by one row."
+    )
     notes.append(
         f"Took the rows of {name!r} as final observations, as RLDS defines them, and dropped the "
-        f"{counted(paid_last, 'reward')} in them. If they are steps, pass `columns={{'episode_end': "
-        f"{name!r}}}`."
+        f"{counted(paid_last, 'reward')} in them. {remedy}"
     )
     return False
 
 
-def _without_rows_after_ends(table: Table, rows: Rows, notes: list[str]) -> Rows:
+def _is_paid(table: Table, roles: Roles, rows: np.ndarray) -> np.ndarray:
+    """Whether each of these rows holds a reward other than 0."""
+    is_paid = np.zeros(len(rows), bool)
+    for name in used(roles.get("reward")):
+        known = np.flatnonzero(~table.blank(name)[rows])
+        rewards = np.asarray(table.column(name, rows[known])) if len(known) else np.zeros(0)
+        if rewards.dtype.kind in "biuf" and rewards.size:
+            is_paid[known] |= np.nan_to_num(rewards).reshape(len(known), -1).any(1)
+    return is_paid
+
+
+def _without_rows_after_ends(table: Table, roles: Roles, rows: Rows, notes: list[str]) -> Rows:
     over = rows.terminated | rows.truncated
     follows_end = over[:-1] & ~rows.last_steps[:-1]
     if (resumed := follows_end & ~over[1:]).any():
@@ -276,8 +289,13 @@ def _without_rows_after_ends(table: Table, rows: Rows, notes: list[str]) -> Rows
             "step column. If ids are reused, pass `columns={'episode': None}`; and if they tell envs "
             "apart, name their column as `'env'` too."
         )
-    if follows_end.any():
-        notes.append(f"Dropped {counted(int(follows_end.sum()), 'row')} logged after an episode had ended.")
+    if not follows_end.any():
+        return rows
+    paid = int(_is_paid(table, roles, rows.order[1:][follows_end]).sum())
+    notes.append(
+        f"Dropped {counted(int(follows_end.sum()), 'row')} logged after an episode had ended"
+        + (f", and the {counted(paid, 'reward')} in them." if paid else ".")
+    )
     return rows.take(np.append(True, ~follows_end))
 
 
@@ -375,7 +393,11 @@ def _labelled(
         if not time_limit:
             at_limit = lengths == likely_limit
         terminated[last] = marks.last_steps[last] & ~at_limit & ~truncated[last]
-        limited = f" and {at_limit.sum():,} of {lengths.max()} steps as truncated" if at_limit.any() else ""
+        limited = (
+            f", and the {at_limit.sum():,} that have {lengths.max()} steps as truncated"
+            if at_limit.any()
+            else ""
+        )
         advice = "" if time_limit else " Pass `time_limit=` to state the env's limit."
         ended = counted(int(terminated.sum()), "episode")
         notes.append(f"The log does not say why episodes ended: took {ended} as terminated{limited}.{advice}")
@@ -390,8 +412,9 @@ def _labelled(
             notes.append(f"Took {counted(relabelled, 'episode')} of {time_limit} steps as truncated.")
     elif not has_truncated and (suspects := int(((lengths == likely_limit) & terminated[last]).sum())):
         notes.append(
-            f"The log has one flag for all ends, read as terminated. If the {suspects:,} episodes of "
-            f"{lengths.max()} steps hit a time limit, pass `time_limit={lengths.max()}`."
+            f"The log has one flag for all ends, read as terminated. If the "
+            f"{counted(suspects, 'episode')} of {lengths.max()} steps hit a time limit, pass "
+            f"`time_limit={lengths.max()}`."
         )
     unfinished = last[~(terminated[last] | truncated[last] | at_limit)]
     if len(unfinished):

@@ -32,7 +32,7 @@ from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.values import Values
 from tfrnnpolicy.spaces.names import Names
 
-_IMAGE_RANK = 3
+_IMAGE_RANK = 2  # the least: height and width
 _ROLES_THAT_SHOW_ENDS = {*FLAGS, "episode", "step", "time", "next_observation"}
 
 
@@ -52,8 +52,7 @@ def log_from_table(table: Table, options: LoadOptions) -> Log:
     rows, evidence, start_time = _ordered_rows(table, roles, count, options, notes)
 
     values = Values(table, count, options, notes)
-    needed = used([roles.get(role) for role in ("observation", "action", "reward", "action_mask")])
-    rows = values.complete_rows(rows, list(needed))
+    rows = values.complete_rows(rows, roles)
     rows, rewards = _rewards(values, rows, roles, options)
     observations = values.select(roles["observation"], rows.order)
     actions = values.select(roles["action"], rows.order)
@@ -165,6 +164,7 @@ def _later_observations(values: Values, rows: Rows, roles: Roles) -> tuple[Colum
     if len(steps):
         return None, Finals(steps, values.select(selection, rows.final[steps]))
     steps = last[np.all([values.table.has_final(name, rows.order[last]) for name in used(selection)], 0)]
+    steps = steps[values.complete_finals(selection, rows.order[steps])]
     if len(steps):
         return None, Finals(steps, values.select(selection, rows.order[steps], finals=True))
     return None, None

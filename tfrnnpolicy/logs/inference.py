@@ -75,15 +75,19 @@ def infer_observation_space(columns: Sequence[Column]) -> spaces.Space[Any]:
 
 
 def infer_action_space(
-    columns: Sequence[Column], mask_width: int | None, zero_based: bool
+    columns: Sequence[Column], mask_width: int | None, zero_based: bool, notes: list[str]
 ) -> spaces.Space[Any]:
     """The least space that holds the actions in `columns`. A mask's width sizes a lone Discrete."""
 
     def leaf(arrays: list[np.ndarray], in_list: bool) -> spaces.Space[Any]:
         low, high = _range(arrays)
-        if not _are_choices(arrays, low, high, max(mask_width or 0, MAX_CATEGORIES)) or (
-            not mask_width and _are_settings(arrays, low, high)
-        ):
+        if not _are_choices(arrays, low, high, max(mask_width or 0, MAX_CATEGORIES)):
+            return _box(np.atleast_1d(low), np.atleast_1d(high))
+        if not mask_width and _are_settings(arrays, low, high):
+            notes.append(
+                "Took the whole-number actions as continuous, since they end at 100 or move in small "
+                "steps. If they are choices, pass a `Discrete` or a `MultiDiscrete` as `action_space=`."
+            )
             return _box(np.atleast_1d(low), np.atleast_1d(high))
         start = (np.minimum(low, 0) if zero_based else low).astype(np.int64)
         count = np.maximum(high.astype(np.int64) - start + 1, 2)
@@ -218,7 +222,7 @@ def _are_choices(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray, mo
 def _are_settings(arrays: list[np.ndarray], low: np.ndarray, high: np.ndarray) -> bool:
     """Whether whole numbers measure something, as percent do: they end at 100, or move in small steps."""
     spans = (high - low).reshape(-1)
-    if spans.max() < _LEAST_SETTINGS:
+    if spans.max() < _LEAST_SETTINGS or spans[spans > 0].min() < _LEAST_SETTINGS:
         return False
     if low.min() >= 0 and high.max() == 100:
         return True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +16,7 @@ from tfrnnpolicy.data.store import Store, join
 from tfrnnpolicy.logs.columns import Column, plain
 from tfrnnpolicy.logs.inference import MAX_CATEGORIES
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.spaces.names import Choice, Names
+from tfrnnpolicy.spaces.names import Choice, Names, choice_numbers
 
 # The fields of a log that hold members of a space, and which space.
 _FIELDS = {
@@ -203,10 +202,12 @@ def _numbered(names: Names, log: Log, name: str, column: Column) -> Column:
         return column
     if isinstance(column, np.ndarray) and column.size != len(column):
         raise ValueError(f"`{name}` has shape {list(column.shape)}: `choices` needs one value for each step.")
-    # As text, so that 10, 10.0 and "10" are one, and float32 values match those that were typed.
-    numbers = {_spelling(choice): number for number, choice in enumerate(choices)}
+    if garbled := [choice for choice in choices if "\ufffd" in str(choice)]:
+        raise ValueError(
+            f"`{name}` holds {garbled[0]!r}, with a byte that is no letter. Save the file as UTF-8."
+        )
     values = np.reshape(column, -1).tolist()
-    found = {value: numbers.get(_spelling(value), -1) for value in set(values)}
+    found = choice_numbers(choices, set(values))
     numbered = np.fromiter(map(found.__getitem__, values), np.int64, len(values))
     if (numbered < 0).any():
         row = int(numbered.argmin())
@@ -215,12 +216,6 @@ def _numbered(names: Names, log: Log, name: str, column: Column) -> Column:
             f"expected one of {choices!s:.200}. Correct the value, or add it to `choices=`."
         )
     return numbered
-
-
-def _spelling(value: object) -> str:
-    if isinstance(value, float) and not value.is_integer():
-        return f"{value:.7g}"
-    return re.sub(r"^(-?\d+)\.0$", r"\1", _normalized(str(value)))
 
 
 def _normalized(text: str) -> str:

@@ -166,4 +166,13 @@ def _without_repeats(tables: dict[str, Table], notes: list[str]) -> dict[str, Ta
             alike.append(tables[name])
     if repeated:
         notes.append(f"Skipped {counted(len(repeated), 'file')} whose rows another file repeats.")
+    ids = [
+        set(table.labels("eps_id").ravel().tolist()) for name, table in tables.items() if name not in repeated
+    ]
+    if joins := sum(map(len, ids)) - len(set().union(*ids)):
+        notes.append(
+            f"Made {counted(joins, 'join')} between files that share an 'eps_id', as RLlib's episodes go on "
+            "from file to file. If each file numbers its own episodes, load the files apart and add them "
+            "with `+`."
+        )
     return {name: table for name, table in tables.items() if name not in repeated} or tables

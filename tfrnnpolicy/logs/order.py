@@ -42,10 +42,16 @@ def sort_rows(table: Table, roles: Roles, keys: RowKeys, notes: list[str]) -> Or
     restarts = None if keys.has_ids else _restarts(table, roles, keys.streams, counter, is_time=counts_time)
     if restarts is not None:
         trajectories, rows = restarts, np.argsort(restarts, kind="stable")
+        _note_unflagged_restarts(keys, rows, restarts[rows], "time" if counts_time else "step", roles, notes)
     else:
         trajectories, rows = keys.trajectories, _by_counter(keys.trajectories, counter)
         if counts_time and (np.diff(rows) != 1).any():
             notes.append("Sorted the rows by time.")
+            if keys.flags and not keys.has_ids:
+                notes.append(
+                    f"If {roles['time']!r} is no clock, that mixed the episodes: pass `columns={{'time': "
+                    "None}`."
+                )
         elif not counts_time and ((np.diff(rows) < 0) & (np.diff(trajectories[rows]) == 0)).any():
             notes.append(f"Sorted each episode's rows by {roles['step']!r}.")
     is_timed = counts_time and not (keys.has_ids or keys.flags or restarts is not None)
@@ -54,6 +60,23 @@ def sort_rows(table: Table, roles: Roles, keys: RowKeys, notes: list[str]) -> Or
     unit = "time" if is_timed else None if counts_time else "step"
     rows = _without_repeats(table, roles, rows, np.flatnonzero(is_repeat), unit, notes)
     return Order(rows, trajectories[rows], restarts is not None, is_timed)
+
+
+def _note_unflagged_restarts(
+    keys: RowKeys, rows: np.ndarray, episodes: np.ndarray, role: str, roles: Roles, notes: list[str]
+) -> None:
+    """A column that is only named like a counter may cut episodes that the flags leave whole."""
+    if not keys.flags:
+        return
+    ends = np.flatnonzero(np.diff(episodes) != 0)
+    last, first = rows[ends], rows[ends + 1]
+    shown = [flag[first if name == "episode_start" else last] for name, flag in keys.flags.items()]
+    is_shown = np.any([*shown, keys.lacks_action[last], keys.streams[last] != keys.streams[first]], 0)
+    if unflagged := int((~is_shown).sum()):
+        notes.append(
+            f"Ended {counted(unflagged, 'episode')} without a flag, where {roles[role]!r} starts again. If "
+            f"that column does not count, pass `columns={{{role!r}: None}}`."
+        )
 
 
 def _by_counter(trajectories: np.ndarray, counter: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from tfrnnpolicy.logs.roles import FLAGS, Roles, used
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.times import read_times
 
-# The share of a counter's strides that are alike, once its rows are sorted.
+# At least this share of a counter's strides are alike, once its rows are sorted.
 _LEAST_REGULAR = 0.8
 
 
@@ -50,7 +50,7 @@ def read_keys(table: Table, roles: Roles, count: int, options: LoadOptions, note
     steps = _step_numbers(table, roles["step"], lacks_action) if "step" in roles else None
     shows_order = has_ids or bool(flags) or "next_observation" in roles
     is_guess = "step" not in options.columns and (shows_order or "time" in roles or options.time_limit)
-    if steps is not None and is_guess and not _counts(steps, trajectories, has_ids=has_ids):
+    if steps is not None and is_guess and not _counts(roles["step"], steps, trajectories, has_ids=has_ids):
         notes.append(
             f"Kept the rows in the file's order: {roles['step']!r} is named like a step number, and does not "
             f"count. To sort by it, pass `columns={{'step': {roles['step']!r}}}`."
@@ -130,22 +130,49 @@ def _step_numbers(table: Table, name: str, lacks_action: np.ndarray) -> np.ndarr
     return steps
 
 
-def _counts(steps: np.ndarray, trajectories: np.ndarray, *, has_ids: bool) -> bool:
+def _counts(name: str, steps: np.ndarray, trajectories: np.ndarray, *, has_ids: bool) -> bool:
     """Whether a column behaves as a step number does, and not as a temperature that is called `T`."""
     known = np.isfinite(steps)
     steps, trajectories = steps[known], trajectories[known]
-    is_whole = (steps == np.rint(steps)).all()
-    if len(steps) < 2 or (is_whole and steps.min() in (0, 1)):
-        return True
     in_file = np.argsort(trajectories, kind="stable")
     goes_on, ordered = np.diff(trajectories[in_file]) == 0, steps[in_file]
-    starts_again = (ordered[1:] == ordered[0]) & (not has_ids and np.ptp(steps) > 0)
-    if ((np.diff(ordered) > 0) | starts_again)[goes_on].all():
+    if not goes_on.any():
         return True
+    if not np.ptp(steps):
+        return False
+    is_whole = steps.dtype.kind != "f" or (steps == np.rint(steps)).all()
+    goes_on_or_restarts = np.diff(ordered) > 0
+    if not has_ids and is_whole:
+        goes_on_or_restarts |= ordered[1:] == ordered[0]
+    if goes_on_or_restarts[goes_on].all():
+        return True
+
+    # The rows are out of order, or some are repeated. A counter then shows in its even strides.
     strides = np.diff(steps[np.lexsort((steps, trajectories))])[goes_on]
+    if is_whole and steps.min() in (0, 1):
+        # A sample of each episode's steps has uneven strides, and needs more than a letter for a name.
+        is_sample = has_ids and strides.all() and len(name) > 1
+        if is_sample or _counts_from_the_start(steps, np.diff(ordered)[goes_on], strides):
+            return True
+    if not has_ids:  # A clock that starts again with each episode has each stride many times.
+        strides = np.diff(np.unique(steps)) if (ordered[1:] == ordered[0]).any() else strides
     usual = np.median(strides)
     is_regular = usual > 0 and np.isclose(strides, usual, 1e-3).mean() >= _LEAST_REGULAR
-    return bool(is_regular and (is_whole or len(strides) > 2))
+    return bool(is_regular and (is_whole or len(strides) > 2) and (has_ids or not _is_scattered(ordered)))
+
+
+def _counts_from_the_start(steps: np.ndarray, in_file: np.ndarray, once_sorted: np.ndarray) -> bool:
+    """Whether half of the strides are 1, or else each number is no commoner than the one before it."""
+    if max((in_file == 1).mean(), (once_sorted == 1).mean()) >= 0.5:
+        return True
+    numbers, counts = np.unique(steps, return_counts=True)
+    return bool((np.diff(numbers) == 1).all() and (np.diff(counts) <= 0).all())
+
+
+def _is_scattered(values: np.ndarray) -> bool:
+    """Whether values recur in no order, as readings do."""
+    falls = (np.diff(values) <= 0) & (values[1:] != values[0])
+    return bool(falls.any() and len(np.unique(values)) < len(values))
 
 
 def _times(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,7 +14,7 @@ from tfrnnpolicy.spaces.names import Names
 from tfrnnpolicy.spaces.spec import Group, Leaf, Spec
 
 _MOST_SENSORS = 256  # in one vector; a longer one holds pixels or features
-_LEAST_STEPS = 100
+_LEAST_STEPS = 20
 # A fault code lies this many times the range of all other readings away from them, in few of the steps.
 _FAR, _MOST_CODES = 10, 0.2
 # A sensor has frozen if it repeats itself for this many steps, and otherwise at few of them.
@@ -28,7 +29,7 @@ def fault_notes(spec: Spec, observations: Tree, names: Names, last: np.ndarray, 
         low, high = readings.min(), readings.max()
         if low == high:
             continue
-        notes += _code_notes(name, readings, low, where) or _code_notes(name, readings, high, where)
+        notes += _code_notes(name, readings, where)
         # A value at the end of its range is saturated, and one of 0 is switched off.
         repeats = readings[1:] == readings[:-1]
         is_held = repeats & (readings[1:] != low) & (readings[1:] != high) & (readings[1:] != 0)
@@ -51,6 +52,12 @@ def fault_notes(spec: Spec, observations: Tree, names: Names, last: np.ndarray, 
     return notes[:_MOST_NOTES] + more
 
 
+def action_notes(spec: Spec, actions: Tree, names: Names, where: Where) -> list[str]:
+    """Notes on fault codes in the actions `[N, ...]`. An action may well stay the same."""
+    found = (_code_notes(name, values, where) for name, values in _sensors(spec, actions, names))
+    return [note for notes in found for note in notes][:_MOST_NOTES]
+
+
 def _sensors(spec: Spec, values: Tree, names: Names) -> Iterator[tuple[str, np.ndarray]]:
     """The name and the readings `[N]` of each continuous entry."""
     if isinstance(spec, Group):
@@ -64,17 +71,29 @@ def _sensors(spec: Spec, values: Tree, names: Names) -> Iterator[tuple[str, np.n
             yield name, np.ascontiguousarray(entries[:, index])
 
 
-def _code_notes(name: str, readings: np.ndarray, extreme: np.floating, where: Where) -> list[str]:
-    is_code = readings == extreme
-    low, high = (
-        float(readings.min(where=~is_code, initial=np.inf)),
-        float(readings.max(where=~is_code, initial=-np.inf)),
-    )
-    distance = max(low - float(extreme), float(extreme) - high)
-    if is_code.mean() > _MOST_CODES or not 0 < _FAR * (high - low) < distance:
-        return []
-    return [
-        f"{name} is {extreme:g} at {counted(int(is_code.sum()), 'step')}, the first at "
-        f"{where(int(is_code.argmax()))}, and elsewhere from {low:.4g} to {high:.4g}. If that stands for no "
-        f"value, pass `missing_values=[{extreme!s}]`, with `missing='previous'` or `missing='drop'`."
-    ]
+def _code_notes(name: str, readings: np.ndarray, where: Where) -> list[str]:
+    """Up to two values at each end may be codes, if they lie far from all the others."""
+    lows, highs = _least_values(readings), [-value for value in _least_values(-readings)]
+    for (below, low), (above, high) in itertools.product(*(list(enumerate(x))[::-1] for x in (lows, highs))):
+        codes = [*lows[:below], *highs[:above]]
+        spread = float(high) - float(low) or abs(float(low))  # A set point may have only one true value.
+        distances = [max(float(low) - float(code), float(code) - float(high)) for code in codes]
+        if not (codes and 0 < _FAR * spread < min(distances)):
+            continue
+        if (is_code := (readings < low) | (readings > high)).mean() <= _MOST_CODES:
+            return [
+                f"{name} is {' or '.join(f'{code:g}' for code in codes)} at "
+                f"{counted(int(is_code.sum()), 'step')}, the first at {where(int(is_code.argmax()))}, and "
+                f"elsewhere from {low:.4g} to {high:.4g}. If that stands for no value, pass "
+                f"`missing_values=[{', '.join(map(str, codes))}]`, with `missing='previous'` or "
+                "`missing='drop'`."
+            ]
+    return []
+
+
+def _least_values(readings: np.ndarray) -> list[np.floating]:
+    """The three least distinct values, or as many as there are."""
+    found = [readings.min()]
+    while len(found) < 3 and (value := readings.min(where=readings > found[-1], initial=np.inf)) < np.inf:
+        found.append(value)
+    return found

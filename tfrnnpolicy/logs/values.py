@@ -10,7 +10,7 @@ from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs import missing
 from tfrnnpolicy.logs.columns import Column, runs_of, take_rows
 from tfrnnpolicy.logs.load_options import LoadOptions
-from tfrnnpolicy.logs.roles import Selection
+from tfrnnpolicy.logs.roles import Roles, Selection, used
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table, by_key
 
@@ -47,11 +47,32 @@ class Values:
         """`[count]`, the rows without a value in a column that may lack some, and so is never filled."""
         return self.table.blank(name) if self.policy == "error" else self._fill(name, carry_along=None)[1] < 0
 
-    def complete_rows(self, rows: Rows, names: list[str]) -> Rows:
-        """The rows in which each of these columns has a value, or can be given one."""
-        lacking = np.any([self.lacking(name, rows) for name in names], 0)
-        rows = dataclasses.replace(rows, final=np.where(lacking[rows.final], -1, rows.final))
-        return self.without(rows, lacking[rows.order])
+    def complete_rows(self, rows: Rows, roles: Roles) -> Rows:
+        """The rows that have a value in each column of a step, or can be given one."""
+
+        def lacking_in(*wanted: str) -> np.ndarray:
+            names = used([roles.get(role) for role in wanted])
+            return np.any([self.lacking(name, rows) for name in names], 0)
+
+        is_lost = (rows.final >= 0) & lacking_in("observation")[rows.final]
+        if is_lost.any():
+            self._note_lost_finals(is_lost)
+            rows = dataclasses.replace(rows, final=np.where(is_lost, -1, rows.final))
+        return self.without(rows, lacking_in("observation", "action", "reward", "action_mask")[rows.order])
+
+    def complete_finals(self, selection: Selection, rows: np.ndarray) -> np.ndarray:
+        """Which of these last rows are followed by a final observation that has all its values."""
+        is_lost = np.zeros(len(rows), bool)
+        if self.policy != "error" and len(rows):
+            for name in used(selection):
+                finals = missing.codes_as_nan(by_key(self.table.finals(name, rows)), self._codes)
+                is_lost |= missing.rows_with_holes(finals)
+        if is_lost.any():
+            self._note_lost_finals(is_lost)
+        return ~is_lost
+
+    def _note_lost_finals(self, is_lost: np.ndarray) -> None:
+        self.notes.append(f"Dropped {counted(int(is_lost.sum()), 'final observation')} with missing values.")
 
     def without(self, rows: Rows, unusable: np.ndarray) -> Rows:
         """Drops rows that have a missing value, with a note."""

@@ -38,7 +38,7 @@ def checked_limits(action: Spec, given: ActionChange | None) -> dict[str, Any]:
         by_key = {key: part.reshape(leaf.shape) for (key, leaf), part in zip(boxes.items(), parts)}
     else:
         by_key = dict.fromkeys(boxes, given)
-    if unknown := by_key.keys() - boxes.keys():
+    if (unknown := by_key.keys() - boxes.keys()) or not by_key:
         raise ValueError(
             f"`max_action_change` names {sorted(unknown)}: expected some of the Boxes {list(boxes)}."
         )

@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike
 
 from tfrnnpolicy._internal import checks, files, trees
 from tfrnnpolicy._internal.seeds import sampling_generator
+from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.export.signature import GREEDY, OPTIONAL_OUTPUTS, SAMPLE
 from tfrnnpolicy.policy import null_rows
 from tfrnnpolicy.policy.episode_state import EpisodeState, StateLayout
-from tfrnnpolicy.policy.recorder import Recorder
+from tfrnnpolicy.policy.recorder import Recorder, finite_rows
 from tfrnnpolicy.spaces import conversion, dense
 from tfrnnpolicy.spaces.familiar import Familiar
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
@@ -139,6 +140,7 @@ class Actor:
                     end["observations"] = dense.from_samples(self._interface.observation, [member])
                 self._recorder.add_ends(self._episode.place, end, _ONE_ROW)
         self._refresh_familiar()
+        self._has_warned = False
         self._episode = self._layout.unpack(self.initial_state(1))
 
     def __call__(
@@ -149,9 +151,9 @@ class Actor:
         previous_action: Any = None,
         previous_reward: Any = None,
     ) -> Any:
-        """The action for `env.step`. A call that raises leaves the state as it was.
+        """The action for `env.step`. A call that raises leaves the memory as it was.
 
-        The first observation that is unlike the training data gets a warning. `act` says so for each one.
+        An episode's first observation that is unlike the training data gets a warning. `act` flags each one.
 
         Args:
             observation: As one env gives it, without a batch axis; or a dict by the log's column names.
@@ -169,6 +171,12 @@ class Actor:
         if interface.masked or action_mask is not None:
             inputs["action_mask"] = self._mask(observation, action_mask)
         if interface.takes_previous_action:
+            if episode.is_first[0] and previous_action is not None and interface.max_action_change:
+                warn(
+                    "`max_action_change` does not limit an episode's first action, whatever "
+                    "`previous_action` is. To go on from that, discard this action and call the actor "
+                    "again with it."
+                )
             own = episode.is_first[0] or previous_action is None
             inputs["previous_action"] = (
                 episode.action if own else dense.from_samples(interface.action, [previous_action])
@@ -183,6 +191,11 @@ class Actor:
         outputs = self._run(inputs)
         # The step checks values faster than Python could, so they are looked at only to word an error.
         if not outputs["valid"][0]:
+            if self._recorder is not None:  # The plant may go on without this step.
+                self._recorder.add_ends(
+                    episode.place, self._history(previous_action, previous_reward), _ONE_ROW
+                )
+                self._episode = episode._replace(place=np.zeros_like(episode.place))
             self._refuse(inputs, ~outputs["valid"], lambda _: "this step")
         if not self._has_warned and (entry := self._familiar.describe(inputs["observations"], 1)):
             self._has_warned = True
@@ -205,6 +218,7 @@ class Actor:
         action_mask: Any = None,
         previous_action: Any = None,
         previous_reward: Any = None,
+        terminated: Any = None,
         strict: bool = True,
     ) -> Served:
         """One step of each of B episodes. The actor keeps nothing, so each call may hold other episodes.
@@ -219,7 +233,10 @@ class Actor:
             action_mask: `[B, choices]`, if actions are masked and the observations do not hold the masks.
             previous_action: `[B, ...]`, what each env executed last, if the policy uses it; by default the
                 action that came with each state.
-            previous_reward: `[B]`, what each env paid last, if the policy uses it. Ignored on first steps.
+            previous_reward: `[B]`, what each env paid last, if the policy uses it. Where `is_first`, only a
+                `record` uses it, as the last reward of the episode that has ended.
+            terminated: `[B]`, for a `record`: where `is_first`, whether that episode reached a terminal
+                state.
             strict: Whether a row with bad values raises `ValueError`. Otherwise its `valid` is false, its
                 action means nothing and its state is kept. Wrong shapes always raise.
         """
@@ -251,20 +268,39 @@ class Actor:
         places = before.place
         if self._recorder is not None:
             history = self._history(previous_action, previous_reward, len(rows))
-            self._recorder.add_ends(
-                layout.unpack(given_rows).place, history, before.is_first & valid & bool(history)
+            ends = history | (
+                {}
+                if terminated is None
+                else {"terminated": _flags("terminated", terminated, rows) & before.is_first}
             )
+            has_ended = (before.is_first | ~valid) & ~layout.foreign(given_rows) & bool(ends)
+            self._recorder.add_ends(layout.unpack(given_rows).place, ends, has_ended)
             places = self._recorder.add_steps(places, _recorded(inputs, outputs) | history, valid)
+        elif terminated is not None:
+            warn("`act` was given `terminated`, and only an `Actor` with `record` uses that.")
         following = layout.pack(
             EpisodeState(np.zeros(len(rows), bool), outputs["next_state"], outputs["action"], places)
         )
+        action = outputs["action"]
         if not valid.all():
             following[~valid] = rows[~valid]
-        served = Served(dense.to_space_dtypes(interface.action, outputs["action"]), following, valid)
+            following[~valid, layout.size - places.shape[1] :] = 0
+            action = self._with_own_stand_ins(action, inputs, before, unreadable)
+        served = Served(dense.to_space_dtypes(interface.action, action), following, valid)
         self._refresh_familiar()
         served.unfamiliar = self._familiar.unfamiliar(inputs["observations"], len(rows)) | unreadable
         served.log_prob, served.value, served.probabilities = map(outputs.get, OPTIONAL_OUTPUTS)
         return served
+
+    def _with_own_stand_ins(
+        self, action: Tree, inputs: Mapping[str, Any], before: EpisodeState, unreadable: np.ndarray
+    ) -> Tree:
+        """An unreadable row ran on another row's inputs, and gets a stand-in: under a limit, its last action."""
+        stand_in, replaced = dense.default_sample(self._interface.action), unreadable
+        if self._interface.max_action_change:
+            stand_in = _where(before.is_first, stand_in, before.action)
+            replaced = unreadable | (~finite_rows(inputs["previous_action"]) & ~before.is_first)
+        return _where(replaced, stand_in, action)
 
     def _refresh_familiar(self) -> None:
         """A live policy may have been trained since."""
@@ -283,7 +319,7 @@ class Actor:
             if rows is None:
                 history[name] = dense.from_samples(spec, [value])
                 continue
-            history[name] = dense.dense(spec, np.array(value, float) if spec is REWARD else value, 1)
+            history[name] = dense.dense(spec, null_rows.with_nans(value), 1)
             if len(trees.flatten(history[name])[0]) != rows:
                 raise ValueError(f"`{name}`: expected one for each of the {rows} observations.")
         return history
@@ -345,13 +381,25 @@ def _recorded(inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str
     return seen | {"actions": outputs["action"]}
 
 
+def _where(rows: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
+    def pick(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return np.where(rows.reshape(-1, *[1] * (other.ndim - 1)), one, other)
+
+    return trees.map_tree(pick, chosen, otherwise)
+
+
+def _flags(name: str, given: Any, rows: np.ndarray) -> np.ndarray:
+    flags = dense.dense(FLAG, given, 1) != 0
+    if len(flags) != len(rows):
+        raise ValueError(f"`{name}` has {len(flags)} rows: expected {len(rows)}, as in `state`.")
+    return flags
+
+
 def _restarted(rows: np.ndarray, is_first: Any) -> np.ndarray:
     """The states, with those of the episodes that start now set to the initial one."""
     if is_first is None:
         return rows
-    starts = dense.dense(FLAG, is_first, 1) != 0
-    if len(starts) != len(rows):
-        raise ValueError(f"`is_first` has {len(starts)} rows: expected {len(rows)}, as in `state`.")
+    starts = _flags("is_first", is_first, rows)
     return np.where(starts[:, None], np.float32(0), rows) if starts.any() else rows
 
 

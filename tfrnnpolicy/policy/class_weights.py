@@ -15,6 +15,13 @@ from tfrnnpolicy.policy.adapting import named
 from tfrnnpolicy.spaces.interface import Interface
 
 
+def with_target(x: Any, y: Any) -> tuple[Any, Any]:
+    """Moves the `actions` of a dict `x` to `y`. Without a `y`, Keras drops the weights."""
+    if y is None and isinstance(x, Mapping) and {"observations", "actions"} <= x.keys():
+        return {key: part for key, part in x.items() if key != "actions"}, x["actions"]
+    return x, y
+
+
 def as_sample_weights(interface: Interface, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of Keras' `fit`, with `class_weight` turned into weights `[N, T]`."""
     arguments = dict(arguments)
@@ -34,7 +41,7 @@ def as_sample_weights(interface: Interface, arguments: Mapping[str, Any]) -> dic
     def weighted(*batch: Any) -> tuple[Any, Any, Tensor]:
         x, y, own_weights = keras.utils.unpack_x_y_sample_weight(batch)
         _check(interface, by_action, own_weights)
-        return x, y, weights_of(x, y)
+        return *with_target(x, y), weights_of(x, y)
 
     if isinstance(x, tf.data.Dataset):
         return arguments | {"x": x.map(tf.autograph.experimental.do_not_convert(weighted))}

@@ -40,6 +40,15 @@ def dense_without(interface: Interface, given: Mapping[str, Any], bad: np.ndarra
     return trees.take(inputs, np.maximum(np.cumsum(~bad) - 1, 0))
 
 
+def with_nans(value: Any) -> Any:
+    """Nested lists, tuples and dicts with NaN in place of None."""
+    if isinstance(value, Mapping):
+        return {key: with_nans(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(with_nans, value))
+    return np.nan if value is None else value
+
+
 def _rows(batch: Any, rows: Sequence[int]) -> Any:
     if isinstance(batch, Mapping):
         return {key: _rows(part, rows) for key, part in batch.items()}

@@ -152,7 +152,9 @@ class Policy(Supervised):
             observation_space,
             action_space,
             masked=bool(masked_actions),
-            previous_action=max_action_change is not None if previous_action is None else bool(previous_action),
+            previous_action=max_action_change is not None
+            if previous_action is None
+            else bool(previous_action),
             previous_reward=bool(previous_reward),
             pointer=given.action_head.pointer,
             ignore_keys=ignore_keys,

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tfrnnpolicy._internal import files
+from tfrnnpolicy._internal import files, trees
 from tfrnnpolicy._internal.records import RecordFile
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.export.runtime import Runner
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.serialize import sample_to_json
+from tfrnnpolicy.spaces.spec import Leaf
 
 # A step's place in the record is float32 `[3]`: two halves of its episode's id, and the steps before it. It
 # travels in the episode's state, and is all zeros before an episode's first recorded step.
@@ -45,6 +46,7 @@ class Recorder:
         self._file.append(self._rows(places, steps, valid))
         places[valid, 2] += 1
         places[places[:, 2] >= _EXACT] = 0  # The run goes on as a new episode of the record.
+        places[~valid] = 0  # So does an episode that has a hole.
         return places
 
     def add_ends(self, places: np.ndarray, ends: Mapping[str, Tree], ended: np.ndarray) -> None:
@@ -63,16 +65,37 @@ class Recorder:
             "actions": interface.action,
             "previous_action": interface.action,
         }
-        columns = {
-            name.removesuffix("s"): dense.to_samples(specs[name], values) if name in specs else values
-            for name, values in steps.items()
-            if values is not None
-        }
+        columns, is_known = {}, {}
+        for name, values in steps.items():
+            if values is None:
+                continue
+            key = name.removesuffix("s")
+            is_known[key] = finite_rows(values)
+            if name == "previous_action":
+                # A valve may report a little more than it can be told.
+                values = dense.map_leaves(_within_bounds, interface.action, values)
+                is_known[key] &= finite_rows(dense.map_leaves(_nan_if_no_choice, interface.action, values))
+            columns[key] = dense.to_samples(specs[name], values) if name in specs else values
         rows = []
         for row in np.flatnonzero(wanted).tolist():
             first_half, second_half, step = map(int, places[row])
-            values = {name: sample_to_json(column[row]) for name, column in columns.items()}
+            values = {
+                name: sample_to_json(column[row]) for name, column in columns.items() if is_known[name][row]
+            }
             rows.append(
                 {"episode": f"{first_half:06x}{second_half:06x}", "step": step, "time": now, **values}
             )
         return rows
+
+
+def finite_rows(values: Tree) -> np.ndarray:
+    """Bool `[B]`: the rows of a dense value that hold no NaN and no infinity."""
+    return np.all([np.isfinite(x).all(tuple(range(1, x.ndim))) for x in trees.flatten(values)], 0)
+
+
+def _within_bounds(leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    return values if leaf.discrete else np.clip(values, leaf.low, leaf.high)
+
+
+def _nan_if_no_choice(leaf: Leaf, values: np.ndarray) -> np.ndarray:
+    return np.where((values >= leaf.low) & (values <= leaf.high), 0.0, np.nan)

@@ -91,8 +91,9 @@ class Supervised(Storable):
         self._check_compiled("fit")
         given = self._arguments(keras.Model.fit, x, y, args, options)
         if given.get("validation_data") is not None and isinstance(given["validation_data"], list | tuple):
-            held_out = keras.utils.unpack_x_y_sample_weight(tuple(given["validation_data"]))
-            given["validation_data"] = keras.utils.pack_x_y_sample_weight(*self._as_arrays(*held_out))
+            *held_out, weights = keras.utils.unpack_x_y_sample_weight(tuple(given["validation_data"]))
+            arrays = self._as_arrays(*class_weights.with_target(*held_out), weights)
+            given["validation_data"] = keras.utils.pack_x_y_sample_weight(*arrays)
         warn_of_troubles(self.network)
         batches = self._checked_data(given["x"], given["y"], given.get("steps_per_epoch"))
         self.prepare_for(batches)
@@ -251,7 +252,7 @@ class Supervised(Storable):
         """The arguments of Keras' `fit` or `evaluate` by name, with the data as arrays."""
         names = list(inspect.signature(method).parameters)[3:]
         given = dict(zip(names, args), **options)
-        x, y, weights = self._as_arrays(x, y, given.get("sample_weight"))
+        x, y, weights = self._as_arrays(*class_weights.with_target(x, y), given.get("sample_weight"))
         return given | {"x": x, "y": y, "sample_weight": weights}
 
     def _as_arrays(self, x: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:

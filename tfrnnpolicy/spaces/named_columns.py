@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.names import choice_numbers
 from tfrnnpolicy.spaces.spec import Group, Leaf, Spec, leaves
 
 _ENTRY_OF_VECTOR = re.compile(r"(.+)\[(\d+)\]")
@@ -21,27 +22,33 @@ def in_space_structure(interface: Interface, given: Any, rank: int) -> Any:
     spec = interface.observation
     if not isinstance(given, Mapping) or not (interface.names or isinstance(spec, Leaf)):
         return given
-    found = _part(interface, spec, given, given, rank)
+    # Under the space's own keys, a number is a choice's place. In a log's row, it is the value that was
+    # logged.
+    is_logged = not (isinstance(spec, Group) and spec.children.keys() <= given.keys())
+    found = _part(interface, spec, given, given, rank, is_logged)
     has_mask = interface.mask_in_observation and interface.mask_key in given
     return {**found, interface.mask_key: given[interface.mask_key]} if has_mask else found
 
 
-def _part(interface: Interface, spec: Spec, holder: Any, columns: Mapping[str, Any], rank: int) -> Any:
+def _part(
+    interface: Interface, spec: Spec, holder: Any, columns: Mapping[str, Any], rank: int, is_logged: bool
+) -> Any:
     """`holder` is the value under the part's own key, or all the `columns` if there is no such key."""
     if type(spec) is Group and spec.is_dict and isinstance(holder, Mapping):
         return {
-            key: _part(interface, child, holder.get(key, columns), columns, rank)
+            key: _part(interface, child, holder.get(key, columns), columns, rank, is_logged)
             for key, child in spec.children.items()
         }
     if not isinstance(spec, Leaf):
         return holder
     value = _from_columns(interface, spec, columns, rank) if holder is columns else holder
     choices = interface.names.get(spec.name, {}).get("choices")
-    if not choices or np.asarray(value).dtype.kind != "U":
+    if not choices or not (is_logged or np.asarray(value).dtype.kind == "U"):
         return value
-    numbers = {str(choice): number for number, choice in enumerate(choices)}
-    # An unknown text gets a number outside the space, so that only its own row is bad.
-    return np.vectorize(lambda text: numbers.get(text.strip(), -1), otypes=[int])(value) + spec.low
+    # An unknown value gets a number outside the space, so that only its own row is bad.
+    values = np.ravel(value).tolist()
+    numbers = choice_numbers(choices, values)
+    return np.reshape([numbers[one] for one in values], np.shape(value)) + spec.low
 
 
 def _from_columns(interface: Interface, leaf: Leaf, columns: Mapping[str, Any], rank: int) -> Any:

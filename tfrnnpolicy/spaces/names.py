@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TypedDict
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
 
 from tfrnnpolicy.spaces.spec import Spec, leaves
 
@@ -44,3 +46,17 @@ def checked_names(names: Mapping[str, PartNames] | None, *specs: Spec) -> Names:
             if listed:
                 checked[name][kind] = listed
     return checked
+
+
+def choice_numbers(choices: Sequence[Any], values: Iterable[Any]) -> dict[Any, int]:
+    """The place of each logged value among the `choices`, or -1."""
+    exact = {choice: number for number, choice in enumerate(choices) if isinstance(choice, str)}
+    spelt = {_spelling(choice): number for number, choice in enumerate(choices)}
+    return {value: exact.get(value, spelt.get(_spelling(value), -1)) for value in values}
+
+
+def _spelling(value: object) -> str:
+    """As text, so that 10, 10.0 and "10" are one, and float32 values match those that were typed."""
+    if isinstance(value, float) and not value.is_integer():
+        return f"{value:.7g}"
+    return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", str(value)).strip())

@@ -37,6 +37,11 @@ class KeepsBest(keras.callbacks.Callback):
             self.best_return, self._best_weights = -math.inf, None
         self._scored_policy = weakref.ref(self.model.policy)
         self._has_start = False
+        if self.model.reads_costs and (self._restore_best or self._filepath is not None):
+            raise ValueError(
+                f"{type(self).__name__} keeps the weights with the highest return whatever they cost, which "
+                "would undo `cost_limit`. Pass it `restore_best=False`, and no `filepath`."
+            )
         if self._filepath is not None:
             if not os.fspath(self._filepath).endswith(".keras"):
                 raise ValueError(f"`filepath` must end in .keras, got {os.fspath(self._filepath)!r}.")

@@ -40,6 +40,7 @@ _COLLAPSED_SHARE = 0.02  # of the most entropy that discrete actions can have
 _COLLAPSED_NATS = 3.0  # below the start, for each continuous entry
 _LEAST_EXPLAINED = 0.1
 _FAR_LONGER = 10
+_OVER_LIMIT = 1.25  # times `cost_limit`
 
 _EXPLORE = "pass `noise_horizon=30` to the learner, so that exploration keeps going one way"
 
@@ -55,6 +56,7 @@ class Run:
         episode_length: The mean time steps of late episodes, or NaN.
         play: For a run on envs, its first and last episodes; else None.
         evaluated_greedily: Whether any `eval_return` is of greedy play.
+        cost_limit: The learner's, if it has one.
     """
 
     history: Mapping[str, Sequence[float]]
@@ -63,6 +65,7 @@ class Run:
     episode_length: float
     play: PlayRecord | None = None
     evaluated_greedily: bool = True
+    cost_limit: float | None = None
 
     def log(self, name: str) -> np.ndarray:
         """A log's value in each epoch that has one."""
@@ -86,7 +89,8 @@ def hints_after_fit(
             )
     greedy = all(callback.greedy for callback in callbacks if isinstance(callback, EvaluateInEnv))
     play = source.play if isinstance(source, EnvSource) else None
-    return hints(Run(history, learner.policy, source.sequence_length, episode_length, play, greedy))
+    limit = getattr(learner, "cost_limit", None)
+    return hints(Run(history, learner.policy, source.sequence_length, episode_length, play, greedy, limit))
 
 
 def verdict_after_fit(source: Source, callbacks: Sequence[keras.callbacks.Callback]) -> str | None:
@@ -117,6 +121,8 @@ def hints(run: Run) -> list[str]:
         return []
     if run.play is None:
         return list(_memory_is_too_short(run))
+    if run.cost_limit is not None:  # The return may rightly fall.
+        return list(_costs_too_much(run, run.cost_limit))
     slump = list(_ended_in_a_slump(run))
     stalled = [] if slump else list(_stalled(run, run.play))
     causes = [
@@ -163,6 +169,15 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
         )
     elif start < -_FAR_OUT * abs(end):
         yield from _bounds_are_too_wide(run, play, start)
+
+
+def _costs_too_much(run: Run, limit: float) -> Iterator[str]:
+    costs = run.log("episode_cost")
+    if len(costs) and (late := costs[-max(len(costs) // 5, 1) :].mean()) > _OVER_LIMIT * limit:
+        yield (
+            f"The last episodes cost {late:.3g} on average, and `cost_limit` is {limit:g}. Train for "
+            "longer, and check that some policy can keep the limit."
+        )
 
 
 def _flat_return(play: PlayRecord, start: float, end: float) -> str:

@@ -103,7 +103,11 @@ def parse(
     if numbers is None:
         distinct = set(cells.tolist())
         words = set(map(_tidy, distinct))
-        if pair := next((pair for pair in _BOOLEANS if words <= {*pair, "0", "1"}), None):
+        # "TRUE" beside "true" is one word, but "F" beside "f" may be two moves.
+        letters = [cell for cell in distinct if len(cell) == 1]
+        has_cases = len(letters) > len(set(map(str.lower, letters)))
+        pair = next((pair for pair in _BOOLEANS if words <= {*pair, "0", "1"}), None)
+        if pair and not has_cases:
             return np.array([_tidy(cell) in (pair[1], "1") for cell in cells.tolist()], np.int64)
         if not any(map(is_number, distinct)):
             if (missing := is_missing(cells, options)).any():

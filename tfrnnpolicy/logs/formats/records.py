@@ -36,7 +36,7 @@ def read(paths: Sequence[Path], options: LoadOptions) -> list[Log | Table]:
     options.reserve(_GROWTH * sum(path.stat().st_size for path in paths))
     # By the interface, and then by episode and step. A step that a client sent again replaces the first.
     found: dict[str, dict[str, dict[int, Row]]] = {}
-    versions, notes = set(), list[str]()
+    versions, notes, forks = set(), list[str](), 0
     for path in paths:
         with errors_in(path.name):
             lines = list(_lines(path, notes))
@@ -52,7 +52,11 @@ def read(paths: Sequence[Path], options: LoadOptions) -> list[Log | Table]:
                 episodes = found.setdefault(json.dumps(header["interface"]), {})
                 versions.add(header["version"])
                 for row in rows:
-                    episodes.setdefault(row["episode"], {})[int(row["step"])] = row
+                    forks += _add(episodes, row)
+    if forks:
+        notes.append(
+            f"Split off {counted(forks, 'branch')}, where an episode went on again from an earlier state."
+        )
     if known := sorted(versions - {None}):
         notes.append(
             f"Recorded by {'versions' if len(known) > 1 else 'version'} {', '.join(map(str, known))}."
@@ -63,6 +67,21 @@ def read(paths: Sequence[Path], options: LoadOptions) -> list[Log | Table]:
             with decoding("the record"):
                 tables.append(_table(Interface.from_json(json.loads(interface)), pieces, options, notes))
     return tables
+
+
+def _add(episodes: dict[str, dict[int, Row]], row: Row) -> bool:
+    """Returns whether the row replaces a step with another, whose successors then are an episode apart."""
+    rows, step = episodes.setdefault(row["episode"], {}), int(row["step"])
+    earlier = rows.get(step, {})
+    if "action" in earlier and "action" not in row:
+        return False  # A bad request for a step that another one has made.
+    forks = "action" in earlier and any(earlier[key] != row[key] for key in ("observation", "action"))
+    if forks:
+        episodes[f"{row['episode']} {len(episodes)}"] = {
+            at: rows.pop(at) for at in sorted(rows) if at >= step
+        }
+    rows[step] = row
+    return forks
 
 
 def _lines(path: Path, notes: list[str]) -> Iterator[Row]:
@@ -110,7 +129,7 @@ def _table(
     if has_rewards and unpaid and options.reward is None:
         table.notes.append(
             f"The last reward of {counted(len(unpaid), 'episode')} is unknown, and was taken as 0. To "
-            "record it, call `actor.reset(reward=...)`."
+            "record it, pass `reward` to `reset`, or `previous_reward` with `is_first` to `act`."
         )
     table.spare_columns = table.names
     if not {"observation", "action"} & options.columns.keys():
