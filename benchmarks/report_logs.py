@@ -8,6 +8,8 @@ CASES = {
     "frames_hdf5": "Frames, HDF5 by episode",
     "lists_npz": "Lists, from `save`",
     "lists_parquet": "Lists, Parquet",
+    "steps_npz": "Small steps, flat npz",
+    "steps_csv": "Small steps, CSV",
 }
 
 

@@ -227,6 +227,30 @@ def loading_cost(episodes: trp.Episodes, save: Callable[[trp.Episodes, Path], No
     return {"cpu_seconds": min(runs)[0], "mb": max(mb for _, mb in runs), "data_mb": data}
 
 
+def small_steps(count: int) -> trp.Episodes:
+    arrays = random_logs(count)
+    return trp.Episodes.from_arrays(*(arrays[name] for name in ("observations", "actions", "rewards", "terminals")))
+
+
+def flat_columns(episodes: trp.Episodes) -> dict[str, np.ndarray]:
+    names = ("observations", "actions", "rewards", "terminated", "truncated")
+    return {name: episodes._store.steps[name] for name in names}
+
+
+def save_flat(episodes: trp.Episodes, path: Path) -> None:
+    with open(path, "wb") as stream:
+        np.savez(stream, **flat_columns(episodes))
+
+
+def save_csv(episodes: trp.Episodes, path: Path) -> None:
+    columns = {
+        name if array.ndim == 1 else f"{name}_{index}": column
+        for name, array in flat_columns(episodes).items()
+        for index, column in enumerate(array.reshape(len(array), -1).T)
+    }
+    np.savetxt(path, np.column_stack([*columns.values()]), "%.6g", ",", header=",".join(columns), comments="")
+
+
 def mapped_cost(path: Path) -> dict:
     """The most that NumPy and Python allocate while a memory-mapped log is checked, split and trained on."""
     mapped = np.lib.format.open_memmap(path, "w+", np.float32, (200_000, 512))
@@ -273,6 +297,8 @@ def large_logs() -> dict:
             episodes = list_log(100_000 * size, 32)
             results["lists_npz"].append(loading_cost(episodes, trp.Episodes.save, path))
             results["lists_parquet"].append(loading_cost(episodes, save_parquet, path))
+            results["steps_npz"].append(loading_cost(small_steps(300_000 * size), save_flat, path))
+            results["steps_csv"].append(loading_cost(small_steps(30_000 * size), save_csv, path))
         mapped = mapped_cost(path)
     return {
         **results,
