@@ -32,6 +32,12 @@ def positions_only(env_id: str, entries: int) -> gym.Env:
     return gym.wrappers.TransformObservation(gym.make(env_id), lambda seen: seen[:entries], space)
 
 
+def reactor() -> gym.Env:
+    import plants  # here, since it imports tfrnnpolicy
+
+    return plants.Reactor()
+
+
 INVENTORY = "gym_invmgmt:GymInvMgmt/MultiEchelon-v0"
 CONTROL = {
     "Hopper": Task("Hopper-v5", 300_000, 1500, "884 (T)"),
@@ -47,6 +53,7 @@ CONTROL = {
     "CartPole": Task("CartPole-v1", 100_000, 475, "500 (Z)", seeds=10),
     "Pendulum": Task("Pendulum-v1", 100_000, -250, "-166 (Z)"),
     "Acrobot": Task("Acrobot-v1", 100_000, -100, "-86 (Z)"),
+    "Reactor": Task(reactor, 300_000, 80),
     "Inventory": Task(INVENTORY, 100_000, 500),
     "Inventory, `action_range=(0, 100)`": Task(
         INVENTORY, 100_000, 500, policy_options={"action_range": (0, 100)}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import Counter, batch_of, fix_outputs, learner_for, logged, tiny, watch
+from kit import BOX, Counter, batch_of, fix_outputs, learner_for, logged, tiny, watch
 from support import assert_close
 
 import tfrnnpolicy as trp
@@ -109,3 +109,9 @@ def test_while_rewards_never_vary_unusual_observations_are_paid():
     learner.fit(Wandering, 256, seed=0, verbose=0)
     seen, advantages = calls[-1][0]["observations"][..., 0], calls[-1][0]["advantages"]
     assert np.corrcoef(np.abs(seen - seen.mean()).ravel(), advantages.ravel())[0, 1] > 0.999
+
+
+@pytest.mark.parametrize(("sees_it", "expected"), [(False, 0.9), (True, 0.75)])
+def test_the_trace_is_longer_where_the_critic_does_not_see_a_continuous_action(sees_it, expected):
+    policy = trp.Policy(BOX, BOX, units=4, previous_action=sees_it)
+    assert trp.PPO(policy, discount=0.96).gae_lambda == pytest.approx(expected)

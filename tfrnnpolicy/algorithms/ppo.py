@@ -29,12 +29,12 @@ from tfrnnpolicy.toolkit import (
 _LEAST_DEVIATION = 0.02
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
 _TRACES_IN_HORIZON = 40
-_LEAST_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.96
+_LEAST_LAMBDA, _LEAST_BLIND_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.9, 0.96
 _ROUNDING = 1e-6
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
 # For `cost_limit`. The excess is a share of the limit, and these numbers change the price's logarithm.
-_PRICE_RATE, _PRICE_RESPONSE, _PRICE_RANGE, _MOST_EXCESS = 0.1, 0.2, 5.0, 3.0
+_PRICE_RATE, _PRICE_RESPONSE, _PRICE_RANGE, _MOST_EXCESS = 0.05, 0.3, 5.0, 2.0
 _WEIGHT_OUTSIDE_FIT = 0.003  # In `train_on_batch`, there is no run over which a floor could fall.
 
 
@@ -48,8 +48,15 @@ def _automatic_lambda(learner: PPO) -> float:
 
     The noise of the rewards grows with the steps summed, and the critic's errors pile up with the number of
     such sums in a horizon. So that number is kept constant.
+
+    A valve acts late, and a critic that does not see the action knows nothing of it until then. So for such
+    a policy the trace is long enough to reach the effect itself.
     """
-    return min(max(1 - _TRACES_IN_HORIZON * (1 - learner.discount), _LEAST_LAMBDA), _GREATEST_LAMBDA)
+    interface = learner.policy.network.interface
+    is_continuous = interface.has_continuous_action
+    is_blind = is_continuous and not interface.previous_action
+    least = _LEAST_BLIND_LAMBDA if is_blind else _LEAST_LAMBDA
+    return min(max(1 - _TRACES_IN_HORIZON * (1 - learner.discount), least), _GREATEST_LAMBDA)
 
 
 def _default_learning_rate(policy: Policy) -> float:
@@ -86,7 +93,8 @@ class PPO(OnPolicyLearner):
         discount: The discount per step. By default it follows the data: the horizon `1 / (1 - discount)` is
             the length of recent episodes, kept between 50 and 1,000 steps.
         gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
-            fortieth of the horizon, kept between 4 and 25 steps.
+            fortieth of the horizon, kept between 4 and 25 steps. It is at least 10 for continuous
+            actions, unless the policy has `previous_action`.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
             entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.

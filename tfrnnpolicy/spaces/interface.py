@@ -19,7 +19,7 @@ from tfrnnpolicy.spaces.conditions import Conditions
 from tfrnnpolicy.spaces.mask_tables import MaskBy
 from tfrnnpolicy.spaces.names import Names, checked_names
 from tfrnnpolicy.spaces.serialize import space_from_json, space_to_json
-from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, MaskShapes, Spec
+from tfrnnpolicy.spaces.spec import MASK_KEY, Group, Items, Leaf, MaskShapes, Spec, leaves
 
 REWARD = Leaf(
     "previous_reward",
@@ -141,6 +141,10 @@ class Interface:
     def mask_in_observation(self) -> bool:
         holds_mask = specs.holds_mask(self.observation_space, self.mask_key)
         return self.masked and holds_mask and self.mask_key not in self.ignore_keys
+
+    @property
+    def has_continuous_action(self) -> bool:
+        return not all(leaf.discrete for leaf in leaves(self.action))
 
     @property
     def takes_previous_action(self) -> bool:
