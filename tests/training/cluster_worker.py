@@ -196,8 +196,9 @@ def stock_fit(strategy):
     for loss in (None, "sparse_categorical_crossentropy"):
         with strategy.scope():
             policy = trp.Policy(gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(2), units=4, seed=0)
-            policy.compile(keras.optimizers.SGD(0.5), loss)
-        found += policy.fit(x, y, epochs=2, batch_size=4, shuffle=False, verbose=0).history["loss"]
+            policy.compile(keras.optimizers.SGD(0.5), loss, metrics=["accuracy"])
+        history = policy.fit(x, y, epochs=2, batch_size=4, shuffle=False, verbose=0).history
+        found += history["loss"] + history["accuracy"]
         found += np.concatenate([np.ravel(weight) for weight in policy.get_weights()]).tolist()
     return found
 

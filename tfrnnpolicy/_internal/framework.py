@@ -194,6 +194,12 @@ def forget_other_values(bar: keras.utils.Progbar, names: Collection[str]) -> Non
     bar._values_order = [name for name in bar._values_order if name in names]
 
 
+def build_metrics(model: keras.Model, y_true: Any, y_pred: Any) -> None:
+    """Makes the variables of a model's compiled metrics, if it has any."""
+    if model._compile_metrics is not None and not model._compile_metrics.built:
+        model._compile_metrics.build(y_true, y_pred)
+
+
 def take_restored_epoch(model: keras.Model) -> int | None:
     """The epoch that `BackupAndRestore` has asked to go on from, once."""
     epoch = getattr(model, "_initial_epoch", None)

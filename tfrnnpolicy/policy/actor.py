@@ -295,7 +295,7 @@ class Actor:
     def _with_own_stand_ins(
         self, action: Tree, inputs: Mapping[str, Any], before: EpisodeState, unreadable: np.ndarray
     ) -> Tree:
-        """An unreadable row ran on another row's inputs, and gets a stand-in: under a limit, its last action."""
+        """An unreadable row ran on another's inputs. Its stand-in is, under a limit, its last action."""
         stand_in, replaced = dense.default_sample(self._interface.action), unreadable
         if self._interface.max_action_change:
             stand_in = _where(before.is_first, stand_in, before.action)

@@ -27,6 +27,7 @@ from tfrnnpolicy.policy import class_weights
 from tfrnnpolicy.policy.adapting import named
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
+from tfrnnpolicy._internal import framework
 
 # AutoGraph has nothing to convert here, and would spend seconds finding that out in a user's `tf.function`.
 plain: Callable[[Any], Any] = tf.autograph.experimental.do_not_convert
@@ -238,6 +239,21 @@ class Supervised(Storable):
         tracker = next(metric for metric in self.metrics if metric.name == "loss")
         tracker.update_state(loss * _replicas(), sample_weight=self._counted_steps(x, y, outputs))
         return self.compute_metrics(x, y, outputs, sample_weight)
+
+    def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Under a strategy, Keras calls this to make the variables that a replica may not make.
+
+        Keras' own would run the policy on symbolic tensors, which can hold no distribution.
+        """
+        if self.optimizer is None or type(self).train_step is not Supervised.train_step:
+            super()._symbolic_build(iterator, data_batch)
+            return
+        if not self.optimizer.built:
+            self.optimizer.build(self.trainable_variables)
+        distribution = self.network.unroll(self.network.gate.padding_batch(1, 2)).distribution
+        actions = distribution.mode()
+        given = distribution.given(actions)
+        framework.build_metrics(self, *_only(tf.ones([1, 2], tf.bool), (target(given, actions), prediction(given))))
 
     def _check_compiled(self, method: str) -> None:
         if not self.compiled:
