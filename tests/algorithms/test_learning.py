@@ -24,7 +24,7 @@ BUDGETS = {
     "BC": ({"learning_rate": 0.01}, {"epochs": 60}),
     "IQL": ({"learning_rate": 0.005}, {"epochs": 40}),
     "MARWIL": ({"beta": 2, "learning_rate": 0.005}, {"epochs": 24}),
-    "SAC": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 3000, **_SIZES}),
+    "SAC": ({**_REPLAY, "learning_rate": 0.01}, {"env_steps": 3000, **_SIZES}),
     "R2D2": ({**_REPLAY, "learning_rate": 0.002}, {"env_steps": 6000, **_SIZES}),
 }
 
