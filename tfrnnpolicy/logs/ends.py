@@ -83,7 +83,7 @@ def mark_rows(
         gaps=np.append(recording_stops, False),
         terminated=_or_false(terminated, count),
         truncated=_or_false(truncated, count),
-        final=np.full(count, -1),
+        final=np.broadcast_to(-1, count),
     )
 
     inside = ~rows.is_last[:-1]
@@ -215,9 +215,10 @@ def _gaps_in_time(
 def _with_final_rows(table: Table, roles: Roles, keys: RowKeys, rows: Rows, notes: list[str]) -> Rows:
     """Takes an episode's last row as its final observation, if that row holds no step."""
     only_observed = keys.lacks_action[rows.order]
-    if only_observed.any():
-        for name in used(roles.get("reward")):
-            only_observed &= table.blank(name)[rows.order]
+    if not (only_observed.any() or "is_last" in keys.flags):
+        return rows
+    for name in used(roles.get("reward")):
+        only_observed &= table.blank(name)[rows.order]
     # Such a row may follow the one with the end flag, and then takes that flag over.
     is_flagged = rows.terminated | rows.truncated
     flagged = np.flatnonzero(only_observed[1:] & is_flagged[:-1] & ~rows.last_steps[:-1])

@@ -53,6 +53,8 @@ class Rows:
 
     def with_finals(self, only_observed: np.ndarray) -> Rows:
         """Turns these last rows, which hold no step, into the final observations of the steps before them."""
+        if not only_observed.any():
+            return self
         before = np.flatnonzero(only_observed[1:] & ~self.is_last[:-1])
         rows = self.take(np.arange(len(self)))
         rows.final[before] = self.order[before + 1]

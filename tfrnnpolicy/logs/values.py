@@ -54,6 +54,8 @@ class Values:
             names = used([roles.get(role) for role in wanted])
             return np.any([self.lacking(name, rows) for name in names], 0)
 
+        if self.policy == "error":
+            return rows
         is_lost = (rows.final >= 0) & lacking_in("observation")[rows.final]
         if is_lost.any():
             self._note_lost_finals(is_lost)
