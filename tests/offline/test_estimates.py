@@ -64,11 +64,11 @@ def test_estimates_rank_policies_as_the_env_does_and_doubt_one_outside_the_data(
         wild = trp.estimate_return(controller(0, 30), env)
     assert (wild.low, wild.high) == (-math.inf, math.inf) and "not to be trusted" in str(wild)
 
-    # Cloning makes a good controller worse, and the callback gives it its best weights back.
+    # Cloning makes a good controller worse, and the callback gives it its starting weights back.
     policy, chooser = controller(1.5), trp.EvaluateOnLogs(env)
     learner = learner_for("BC", policy, "graph", learning_rate=0.05)
     history = learner.fit(lagging_log(), epochs=5, callbacks=[chooser], verbose=0, seed=0).history
-    assert history["estimated_return"][-1] < chooser.best_return == max(history["estimated_return"])
+    assert max(history["estimated_return"]) < chooser.best_return == pytest.approx(means[-1])
     assert trp.estimate_return(policy, env).mean_return == pytest.approx(chooser.best_return)
 
 
