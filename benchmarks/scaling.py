@@ -229,9 +229,8 @@ def loading_cost(episodes: trp.Episodes, save: Callable[[trp.Episodes, Path], No
 
 def small_steps(count: int) -> trp.Episodes:
     arrays = random_logs(count)
-    return trp.Episodes.from_arrays(
-        *(arrays[name] for name in ("observations", "actions", "rewards", "terminals"))
-    )
+    columns = (arrays[name] for name in ("observations", "actions", "rewards", "terminals"))
+    return trp.Episodes.from_arrays(*columns, action_space=gym.spaces.Box(0, 1, (1,)))
 
 
 def flat_columns(episodes: trp.Episodes) -> dict[str, np.ndarray]:

@@ -112,6 +112,12 @@ def after_an_update(learner, name):
     return [*before, learner.optimizer.iterations.numpy()]
 
 
+def loss_of(learner, name):
+    if name == "SAC":  # Without cloning, every release has the same loss.
+        learner.behavior_weight = 0
+    return learner.test_on_batch(batch_of(LEARNERS[name]))["loss"]
+
+
 def played(path):
     actor = trp.Actor(path)
     return np.ravel([actor(observation) for observation in POLICIES["half_bounded"][1]])
@@ -141,7 +147,7 @@ def test_a_learner(version, name):
     loaded, rebuilt = keras.saving.load_model(folder / f"{name}.keras"), new_learner(name, seed=1)
     rebuilt.load_weights(folder / f"{name}.weights.h5")
     for learner in (loaded, rebuilt):
-        assert_as_stored(learner.test_on_batch(batch_of(LEARNERS[name]))["loss"], version, f"{name} loss")
+        assert_as_stored(loss_of(learner, name), version, f"{name} loss")
         assert_as_stored(after_an_update(learner, name), version, name)
 
 
@@ -195,7 +201,7 @@ def write(folder):
         learner.train_on_batch(batch_of(task))
         learner.save(folder / f"{name}.keras")
         learner.save_weights(folder / f"{name}.weights.h5")
-        found[f"{name} loss"] = learner.test_on_batch(batch_of(task))["loss"]
+        found[f"{name} loss"] = loss_of(learner, name)
         found[name] = after_an_update(learner, name)
     for format in FORMATS:
         policy = keras.saving.load_model(folder / "half_bounded.keras")

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfrnnpolicy import losses
-from tfrnnpolicy._internal import tensors, trees
+from tfrnnpolicy._internal import framework, tensors, trees
 from tfrnnpolicy._internal.storable import Storable
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
@@ -27,7 +27,6 @@ from tfrnnpolicy.policy import class_weights
 from tfrnnpolicy.policy.adapting import named
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import FLAG, REWARD
-from tfrnnpolicy._internal import framework
 
 # AutoGraph has nothing to convert here, and would spend seconds finding that out in a user's `tf.function`.
 plain: Callable[[Any], Any] = tf.autograph.experimental.do_not_convert
@@ -253,7 +252,9 @@ class Supervised(Storable):
         distribution = self.network.unroll(self.network.gate.padding_batch(1, 2)).distribution
         actions = distribution.mode()
         given = distribution.given(actions)
-        framework.build_metrics(self, *_only(tf.ones([1, 2], tf.bool), (target(given, actions), prediction(given))))
+        framework.build_metrics(
+            self, *_only(tf.ones([1, 2], tf.bool), (target(given, actions), prediction(given)))
+        )
 
     def _check_compiled(self, method: str) -> None:
         if not self.compiled:
