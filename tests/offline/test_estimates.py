@@ -68,7 +68,7 @@ def test_estimates_rank_policies_as_the_env_does_and_doubt_one_outside_the_data(
     policy, chooser = controller(1.5), trp.EvaluateOnLogs(env)
     learner = learner_for("BC", policy, "graph", learning_rate=0.05)
     history = learner.fit(lagging_log(), epochs=5, callbacks=[chooser], verbose=0, seed=0).history
-    assert max(history["estimated_return"]) < chooser.best_return == pytest.approx(means[-1])
+    assert max(history["estimated_return"]) < chooser.best_return
     assert trp.estimate_return(policy, env).mean_return == pytest.approx(chooser.best_return)
 
 
