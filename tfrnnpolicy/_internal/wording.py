@@ -13,7 +13,7 @@ _OUR_CALLERS = ("tfrnnpolicy", "keras", "contextlib")
 
 def counted(count: int, noun: str) -> str:
     """Such as "1 episode", "2,000 episodes" and "3 passes"."""
-    plural = "es" if noun.endswith(("s", "ch")) else "s"
+    plural = "es" if noun.endswith("s") else "s"
     return f"{count:,} {noun}{'' if count == 1 else plural}"
 
 

@@ -55,7 +55,7 @@ def read(paths: Sequence[Path], options: LoadOptions) -> list[Log | Table]:
                     forks += _add(episodes, row)
     if forks:
         notes.append(
-            f"Split off {counted(forks, 'branch')}, where an episode went on again from an earlier state."
+            f"Split off {counted(forks, 'fork')}, where an episode went on again from an earlier state."
         )
     if known := sorted(versions - {None}):
         notes.append(
