@@ -27,8 +27,7 @@ BOX, CHOICE = spaces.Box(-np.inf, np.inf, (1,)), spaces.Discrete(2)
 def learner_for(name, policy=None, mode="eager", **settings):
     """A small learner. Running eagerly is cheapest for a few updates, and a graph for many."""
     learner = LEARNERS[name](tiny() if policy is None else policy, **settings)
-    if mode != "xla":
-        learner.compile(learner.optimizer, run_eagerly=mode == "eager", jit_compile=False)
+    learner.compile(learner.optimizer, run_eagerly=mode == "eager", jit_compile=mode == "xla")
     return learner
 
 

@@ -98,6 +98,11 @@ class Longest(keras.layers.Layer):
         return tf.reduce_sum(tf.gather(items.values, slots, axis=1) * present[..., None], 1)
 
 
+class Indexing(keras.layers.Layer):
+    def call(self, items):
+        return items.values[:, tf.maximum(items.lengths[0] - 1, 0)]
+
+
 class Looping(keras.layers.Layer):
     def __init__(self):
         super().__init__()
@@ -122,11 +127,12 @@ class Declining(keras.layers.Layer):
 
 
 @pytest.mark.filterwarnings("ignore:.*without XLA")
-def test_a_layer_whose_shapes_depend_on_the_data_trains_as_it_does_eagerly():
-    """Whether XLA can bound such shapes depends on its version. The result is the same either way."""
+@pytest.mark.parametrize("encoder", [Longest, Indexing])
+def test_a_layer_whose_shapes_depend_on_the_data_trains_as_it_does_eagerly(encoder):
+    """XLA takes an input that decides a shape or an index for a constant."""
     found = []
     for eager in (False, True):
-        learner = trp.PPO(tiny(None, Dispatch(4), encoder={"jobs": Longest()}), rollout_length=4)
+        learner = trp.PPO(tiny(None, Dispatch(4), encoder={"jobs": encoder()}), rollout_length=4)
         learner.compile(keras.optimizers.SGD(0.1), run_eagerly=eager)
         learner.fit(lambda: Dispatch(4), 16, num_envs=2, verbose=0, seed=0)
         found.append(np.concatenate([np.ravel(weight) for weight in learner.policy.get_weights()]))

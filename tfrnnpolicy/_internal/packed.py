@@ -168,7 +168,11 @@ class _Call:
         self._like = trees.map_tree(lambda _: 0, inputs)
         self._keeps_state = tf.is_tensor(inputs.get("state"))
         arrays = trees.flatten(inputs)
-        self._packing = Packing(arrays, [number for number, x in enumerate(arrays) if tf.is_tensor(x)])
+        # In a user's code, an input may decide a shape or an index. XLA builds such an input into the step,
+        # and would do so with the whole vector, which the next call overwrites.
+        has_user_code = step.trace_key() is None
+        apart = [number for number, x in enumerate(arrays) if has_user_code or tf.is_tensor(x)]
+        self._packing = Packing(arrays, apart)
         self._staged = _StagedVector(self._packing)
 
         def trace_key() -> sharing.TraceKey | None:
