@@ -19,7 +19,9 @@ def code_of(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
-def test_code_blocks_run(page, tmp_path, monkeypatch):
+def test_code_blocks_run(page, tmp_path, monkeypatch, request):
+    if page == ROOT / "README.md":
+        request.getfixturevalue("xla")
     monkeypatch.chdir(tmp_path)
     # Learning from logs takes minutes by default.
     monkeypatch.setattr("tfrnnpolicy.offline.dynamics._UPDATES", 8)

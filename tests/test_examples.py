@@ -35,13 +35,10 @@ def test_an_extension_is_short_and_uses_public_names(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
-@pytest.mark.filterwarnings("ignore:.*without XLA")
 def test_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if name != "cartpole_lstm":
-        # Compiling with XLA would take far longer than these few updates, and the demo covers that path.
         evaluate = trp.evaluate
-        monkeypatch.setattr(framework, "keras_allows_xla", lambda _: False)
         monkeypatch.setattr(trp, "evaluate", lambda *given, **_: evaluate(*given, episodes=40, seed=0))
     found = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=name)["main"](
         **BUDGETS.get(name, {"env_steps": 1280})

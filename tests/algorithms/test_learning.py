@@ -128,8 +128,8 @@ class OnTheHost(keras.layers.Layer):
         return tf.ensure_shape(tf.numpy_function(np.tanh, [observation], tf.float32), observation.shape)
 
 
-def test_a_layer_that_xla_cannot_compile_falls_back_to_a_graph():
-    learner = learner_for("PPO", tiny(None, RecallCue(), encoder=OnTheHost()), "xla")
+def test_a_layer_that_xla_cannot_compile_falls_back_to_a_graph(xla):
+    learner = LEARNERS["PPO"](tiny(None, RecallCue(), encoder=OnTheHost()))
     with pytest.warns(UserWarning, match="without XLA"):
         history = learner.fit(RecallCue, 16, num_envs=2, batch_size=2, verbose=0, seed=0)
     assert np.isfinite(history.history["loss"]).all() and learner.optimizer.iterations.numpy() == 1

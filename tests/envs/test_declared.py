@@ -22,11 +22,6 @@ import tfrnnpolicy as trp
 from tfrnnpolicy._internal import framework
 
 
-@pytest.fixture(autouse=True)
-def without_xla(monkeypatch):
-    monkeypatch.setattr(framework, "keras_allows_xla", lambda _: False)
-
-
 class Sloppy(Counter):
     """Gives these numbers, whatever its space says."""
 

@@ -22,12 +22,6 @@ SPACES = TurnInn().observation_space("ann"), TurnInn().action_space("ann")
 tictactoe = functools.partial(pettingzoo.make, "aec", "classic/tictactoe-v3")
 
 
-@pytest.fixture(autouse=True)
-def without_xla(monkeypatch):
-    """Compiling would take far longer than these few steps."""
-    monkeypatch.setattr(framework, "keras_allows_xla", lambda _: False)
-
-
 def guest(core="gru", **options):
     history = {"previous_action": True, "previous_reward": True}
     return perturbed(CORES[core](*SPACES, masked_actions=True, **history, **options))

@@ -18,6 +18,8 @@ import tfrnnpolicy as trp
 from tfrnnpolicy._internal import framework
 from tfrnnpolicy.envs import Dispatch
 
+pytestmark = pytest.mark.usefixtures("xla")
+
 
 def test_acting_agrees_with_eager_tensorflow():
     fast_path.check_acting(fast_path.HOST, [fast_path.HOST])

@@ -11,7 +11,7 @@ import tfrnnpolicy as trp
 SCRIPT = """
 import sys, tfrnnpolicy as trp
 trp.cache_compilations(sys.argv[1])
-policy = trp.LSTMPolicy.from_env("CartPole-v1", units=8, seed=0)
+policy = trp.Policy.from_env("CartPole-v1", units=8, seed=0)
 trp.PPO(policy, rollout_length=8).fit("CartPole-v1", 256, seed=0, verbose=0)
 print(sum(float(abs(weight).sum()) for weight in policy.get_weights()[-8:]))
 """

@@ -121,14 +121,14 @@ def test_pixels_stay_bytes_through_the_gate_and_have_exact_statistics():
     assert_close([moments.mean[0, 0, 0], moments.variance[0, 0, 0]], [frames.mean(), frames.var()])
 
 
-def test_learners_with_an_optimizer_of_their_own_share_one_compilation(monkeypatch):
+def test_learners_with_an_optimizer_of_their_own_share_one_compilation(xla, monkeypatch):
     class Own(keras.optimizers.SGD):
         pass
 
     used, compiled_alike = [], sharing.compiled_alike
     monkeypatch.setattr(sharing, "compiled_alike", lambda one: used.append(compiled_alike(one)) or used[-1])
     for seed in (0, 1):
-        learner = trp.BC(tiny("lstm", seed=seed))
+        learner = trp.BC(tiny(None, seed=seed))
         learner.compile(Own(0.1))
         learner.train_on_batch(batch_of(logged([3, 2])))
     assert used[0] is used[1]

@@ -51,7 +51,7 @@ def test_a_stopped_run_loses_at_most_a_round(tmp_path_factory, name, overlap, wo
     options |= {"sequence_length": 4, "batch_size": 2, "burn_in": 0}
 
     def learner():
-        return learner_for(name, tiny(None), "xla", overlap=overlap)
+        return learner_for(name, tiny(None), "graph", overlap=overlap)
 
     stops = functools.partial(Stopping, int(rounds * length), os.getpid() if by_signal else None)
     with pytest.raises(KeyboardInterrupt if by_signal else OSError):

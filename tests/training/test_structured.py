@@ -90,12 +90,6 @@ def log_probs(policy, episodes):
     return outputs.distribution.log_prob(episode["actions"])
 
 
-@pytest.fixture(autouse=True)
-def without_xla(monkeypatch):
-    """Compiling would take far longer than these few steps."""
-    monkeypatch.setattr(framework, "keras_allows_xla", lambda _: False)
-
-
 @pytest.fixture(scope="module")
 def policy():
     return build(item_attention=1)
