@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import tfrnnpolicy as trp
-from tfrnnpolicy._internal import framework
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 BUDGETS = {

@@ -19,7 +19,6 @@ from pettingzoo.utils.wrappers import MultiEpisodeEnv
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy._internal import framework
 
 
 class Sloppy(Counter):

@@ -13,7 +13,6 @@ from kit import learner_for
 from support import CORES, assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy._internal import framework
 from tfrnnpolicy.envs import WithState, open_envs
 from tfrnnpolicy.games import match
 

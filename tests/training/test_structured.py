@@ -12,7 +12,7 @@ from kit import learner_for
 from support import CORES, NESTED_GRAPHS, assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy._internal import framework, trees
+from tfrnnpolicy._internal import trees
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.logs.formats.in_memory import FINAL
 from tfrnnpolicy.spaces.probes import random_inputs

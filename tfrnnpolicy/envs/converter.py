@@ -96,7 +96,7 @@ class Converter:
         except ValueError:
             pass  # the search below names the env
         for env, reward in enumerate(rewards):
-            if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
+            if not _is_number(reward):
                 remedy = (
                     " To weigh several objectives, wrap the env in `gymnasium.wrappers.TransformReward(env, "
                     "lambda reward: float(np.dot(reward, weights)))`."
@@ -105,7 +105,7 @@ class Converter:
                     f"`reward` is {reward!r:.60} at {self._where(env)}: expected one number."
                     + (remedy if np.size(reward) > 1 else "")
                 )
-        return np.array([np.asarray(reward).item() for reward in rewards], np.float64)
+        return _as_floats(rewards)
 
     def costs(self, given: Sequence[Any]) -> np.ndarray | None:
         """Float64 `[N]`, with 0 for an env that gave none; or None if no env did."""
@@ -113,11 +113,11 @@ class Converter:
             return None
         costs = [0.0 if cost is None else cost for cost in given]
         for env, cost in enumerate(costs):
-            if np.size(cost) != 1 or np.asarray(cost).dtype.kind not in "biuf":
+            if not _is_number(cost):
                 raise ValueError(
                     f"`info['cost']` is {cost!r:.60} at {self._where(env)}: expected one number."
                 )
-        return np.array([np.asarray(cost).item() for cost in costs], np.float64)
+        return _as_floats(costs)
 
     def info(self, infos: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> dict[str, np.ndarray]:
         """The asked keys of the last infos of some episodes."""
@@ -125,11 +125,11 @@ class Converter:
         for key in keys:
             values = [np.nan if info.get(key) is None else info[key] for info in infos]
             for value in values:
-                if np.size(value) != 1 or np.asarray(value).dtype.kind not in "biuf":
+                if not _is_number(value):
                     raise ValueError(
                         f"`info_keys` names {key!r}, which is {value!r:.60}: expected one number."
                     )
-            found[key] = np.array([np.asarray(value).item() for value in values], np.float64)
+            found[key] = _as_floats(values)
         return found
 
     def _converted(
@@ -163,3 +163,12 @@ def flat_masks(action: Spec, found: Any, *, may_be_short: bool) -> np.ndarray:
     size = sum(masks.choices(action))
     masks.check_width(action, (len(mask), max(mask.shape[1], size)), 1)
     return trees.grow(mask, (len(mask), size))
+
+
+def _is_number(value: Any) -> bool:
+    return np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf"
+
+
+def _as_floats(numbers: Sequence[Any]) -> np.ndarray:
+    """Float64 `[N]`, from numbers or from arrays of one number."""
+    return np.array([np.asarray(number).item() for number in numbers], np.float64)

@@ -12,8 +12,8 @@ import numpy as np
 from tfrnnpolicy._internal.wording import warn
 
 _Result = TypeVar("_Result")
-# Looking costs as much as a few steps of a small env, so only the first calls are watched.
-_CALLS_WATCHED = 256
+# Looking costs as much as twenty steps of a small env, so only the first calls are watched.
+_CALLS_WATCHED = 32
 
 
 class GlobalRandomWatch:

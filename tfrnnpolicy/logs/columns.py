@@ -20,11 +20,6 @@ Column = Any
 Where = Callable[[int], str]
 
 
-def plain(name: str) -> str:
-    """A name as it is compared: "Episode ID", "episodeId" and "episode_id" are one."""
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
 def natural_key(name: str) -> list[Any]:
     """Sorts "run2" before "run10"."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d{1,30})", name))]

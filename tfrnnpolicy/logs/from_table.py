@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.logs import ends
-from tfrnnpolicy.logs.columns import Column, plain
+from tfrnnpolicy.logs.columns import Column
 from tfrnnpolicy.logs.convert import one_hot_to_choices
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, Finals, Log
@@ -30,7 +30,7 @@ from tfrnnpolicy.logs.row_keys import read_keys
 from tfrnnpolicy.logs.rows import Rows
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.logs.values import Values
-from tfrnnpolicy.spaces.names import Names
+from tfrnnpolicy.spaces.names import Names, plain
 
 _IMAGE_RANK = 2  # the least: height and width
 _ROLES_THAT_SHOW_ENDS = {*FLAGS, "episode", "step", "time", "next_observation"}

@@ -13,10 +13,10 @@ from gymnasium import spaces
 
 from tfrnnpolicy._internal.wording import errors_in
 from tfrnnpolicy.data.store import Store, join
-from tfrnnpolicy.logs.columns import Column, plain
+from tfrnnpolicy.logs.columns import Column
 from tfrnnpolicy.logs.inference import MAX_CATEGORIES
 from tfrnnpolicy.logs.log import Log
-from tfrnnpolicy.spaces.names import Choice, Names, choice_numbers
+from tfrnnpolicy.spaces.names import Choice, Names, choice_numbers, plain
 
 # The fields of a log that hold members of a space, and which space.
 _FIELDS = {

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tfrnnpolicy._internal import checks
-from tfrnnpolicy.logs.columns import plain
+from tfrnnpolicy.spaces.names import plain
 
 # A column's name, a list of names whose values go side by side, or a dict of selections.
 Selection = Any

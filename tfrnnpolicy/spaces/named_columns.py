@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.names import choice_numbers
+from tfrnnpolicy.spaces.names import choice_numbers, plain
 from tfrnnpolicy.spaces.spec import Group, Leaf, Spec, leaves
 
 _ENTRY_OF_VECTOR = re.compile(r"(.+)\[(\d+)\]")
@@ -56,8 +56,8 @@ def _from_columns(interface: Interface, leaf: Leaf, columns: Mapping[str, Any], 
     key = leaf.name.rpartition("/")[2]
     if not entries:
         # A log's column is left without a name where it is named like its key, or numbered after that.
-        by_spelling = {_plain(str(name)): name for name in columns}
-        stems = [_plain(key), *(["obs", "observations", "state"] if key == "observation" else [])]
+        by_spelling = {plain(str(name)): name for name in columns}
+        stems = [plain(key), *(["obs", "observations", "state"] if key == "observation" else [])]
         options = [[stem] for stem in stems]
         options += [[f"{stem}{start + i}" for i in range(leaf.size)] for stem in stems for start in (0, 1)]
         spelt = next((option for option in options if all(name in by_spelling for name in option)), None)
@@ -93,7 +93,3 @@ def _lacks(interface: Interface, name: str, columns: Mapping[str, Any]) -> str:
         f"`observation` has the keys {list(columns)!s:.300}, and lacks {name!r}: expected {expected}a "
         f"member of {interface.observation_space!s:.300}."
     )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())

@@ -60,3 +60,8 @@ def _spelling(value: object) -> str:
     if isinstance(value, float) and not value.is_integer():
         return f"{value:.7g}"
     return re.sub(r"^(-?\d+)\.0$", r"\1", unicodedata.normalize("NFC", str(value)).strip())
+
+
+def plain(name: str) -> str:
+    """A name as it is compared: "Episode ID", "episodeId" and "episode_id" are one."""
+    return re.sub(r"[\W_]+", "", name.casefold())

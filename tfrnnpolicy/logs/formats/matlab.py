@@ -13,10 +13,11 @@ import numpy as np
 
 from tfrnnpolicy._internal import checks, trees
 from tfrnnpolicy._internal.wording import counted, errors_in
-from tfrnnpolicy.logs.columns import count_rows, marked, plain
+from tfrnnpolicy.logs.columns import count_rows, marked
 from tfrnnpolicy.logs.formats.reading import decoding
 from tfrnnpolicy.logs.load_options import LoadOptions
 from tfrnnpolicy.logs.log import Declared, EndMarks, Log
+from tfrnnpolicy.spaces.names import plain
 from tfrnnpolicy.spaces.spec import MAX_DEPTH
 
 _FIELDS = {
