@@ -73,8 +73,7 @@ ON_LOGS = {
 IN_SERVICE = {
     "rate-limit": (3, "rate_limit"),
     "cost-limit": (3, "cost_limit"),
-    **{f"retraining-{plant}": (3, "retraining", plant) for plant in PLANTS},
-    **{f"fine-tuning-{plant}": (3, "fine_tuning", plant) for plant in PLANTS},
+    **{f"in-service-{plant}": (3, "in_service", plant) for plant in PLANTS},
 }
 TASKS |= ON_LOGS | IN_SERVICE
 

@@ -29,7 +29,7 @@ from tfrnnpolicy.toolkit import (
 _LEAST_DEVIATION = 0.02
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
 _TRACES_IN_HORIZON = 40
-_LEAST_LAMBDA, _LEAST_BLIND_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.9, 0.96
+_LEAST_LAMBDA, _LEAST_BLIND_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.95, 0.96
 _ROUNDING = 1e-6
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
@@ -93,7 +93,7 @@ class PPO(OnPolicyLearner):
         discount: The discount per step. By default it follows the data: the horizon `1 / (1 - discount)` is
             the length of recent episodes, kept between 50 and 1,000 steps.
         gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
-            fortieth of the horizon, kept between 4 and 25 steps. It is at least 10 for continuous
+            fortieth of the horizon, kept between 4 and 25 steps. It is at least 20 for continuous
             actions, unless the policy has `previous_action`.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 import numpy as np
@@ -33,26 +34,49 @@ _DEFAULT_TEMPERATURE, _DEFAULT_RATE = 0.1, 4e-3
 # In fine-tuning: the temperature at the start, and the updates for which the actor waits and then speeds up.
 _GENTLE_TEMPERATURE, _WAITING_UPDATES, _RISING_UPDATES = 0.002, 1000, 100_000
 
+# `Critic.values` after each step's history in one batch.
+_QFunction = Callable[[Any], Any]
+
 
 def _automatic_discount(learner: SAC) -> float:
     """A long horizon takes more updates to learn than a log can bear without being learned by heart."""
-    return 0.99 if learner._internals.is_on_envs else 0.97  # noqa: SLF001
+    return 0.99 if _is_on_envs(learner) else 0.95
+
+
+def _automatic_target_rate(learner: SAC) -> float:
+    return 0.02 if _is_on_envs(learner) else 0.05
+
+
+def _is_on_envs(learner: SAC) -> bool:
+    return learner._internals.is_on_envs  # noqa: SLF001
+
+
+class _Objective(NamedTuple):
+    """The value of each step, from which the critics bootstrap, and the actor's loss; both `[B, T]`."""
+
+    value: tf.Tensor
+    actor_loss: tf.Tensor
 
 
 class _Critic(Critic):
     """Stored files know SAC's critics by this name."""
+
+    _adds_actions = True
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
 class SAC(OffPolicyLearner):
     """Off-policy learning of a stochastic policy, from envs, logs or both.
 
-    On logs, its actor improves on the logged actions as IQL's does. In an env, a policy that is already
-    trained starts gently: it explores little, waits for its critics, and then learns ever faster.
+    On logs, its critics value the greedy policy, and its actor improves on the logged actions as IQL's does.
+    In an env, a policy that is already trained starts gently: it explores little, waits for its critics, and
+    then learns ever faster.
 
     Args:
         policy: The policy to train. Its value learns the soft value.
-        discount: The discount per step; by default 0.99 in envs, and 0.97 on logs.
+        discount: The discount per step; by default 0.99 in envs, and 0.95 on logs.
+        target_rate: The share of the way that target networks move in each update; by default 0.02 in envs,
+            and 0.05 on logs.
         temperature: The reward that a nat of entropy is worth; where that starts, if it is tuned. By default
             a tenth of a typical reward. Setting it restarts the tuning there.
         tune_temperature: Whether to tune it towards `target_entropy`, where `behavior_weight` is 0.
@@ -65,11 +89,13 @@ class SAC(OffPolicyLearner):
             defaults to 16.
     """
 
+    reads_previous_action = True
     cuts_long_episodes = True
-    default_updates = 2000
+    default_updates = 1000
     _default_sizes: ClassVar[Mapping[str, int]] = {"sequence_length": 32, "batch_size": 16, "burn_in": 8}
 
     discount = Setting.number(0, 1, automatic=_automatic_discount)
+    target_rate = Setting.number(0, 1, automatic=_automatic_target_rate)
     temperature = Setting(Setting.number(1e-12, optional=True).check)
     tune_temperature = Setting.flag()
     target_entropy = Setting.number(optional=True)
@@ -82,7 +108,7 @@ class SAC(OffPolicyLearner):
         replay_capacity: int = 200_000,
         warmup_steps: int = 1000,
         discount: Number | None = None,
-        target_rate: Number = 0.02,
+        target_rate: Number | None = None,
         temperature: float | None = None,
         tune_temperature: bool = True,
         target_entropy: Number | None = None,
@@ -103,7 +129,6 @@ class SAC(OffPolicyLearner):
             updates_per_step=updates_per_step,
             replay_capacity=replay_capacity,
             warmup_steps=warmup_steps,
-            target_rate=target_rate,
             behavior_weight=behavior_weight,
             scale_rewards=scale_rewards,
             priority_exponent=priority_exponent,
@@ -117,6 +142,7 @@ class SAC(OffPolicyLearner):
             name=name,
         )
         self.discount = discount
+        self.target_rate = target_rate
         self._log_temperature = self.add_weight(shape=(), initializer="zeros")
         self.temperature = temperature
         self.tune_temperature = tune_temperature
@@ -165,30 +191,29 @@ class SAC(OffPolicyLearner):
         # Counted in the actions' own units, or the choice of those would pay for staying alive.
         bonus = temperature * (entropy - network.log_action_size())
 
-        # The critics learn the reward, and the targets' soft value of the next step.
-        lagging = [target.values(target.features(batch), proposed) for target in self.target_networks]
-        soft_value = tf.stop_gradient(Critic.expected_minimum(lagging, policy) + bonus)
-        scaled = {**batch, "rewards": batch["rewards"] * self.reward_scale}
-        targets = returns.n_step_returns(scaled, soft_value, self.discount, 1)
-        critics = [(critic, critic.features(batch)) for critic in self.q_networks]
-        estimates = [critic.values(seen, batch["actions"]).q for critic, seen in critics]
-        critic_loss = batch.get("weights", 1.0) * sum(losses.squared_error(q, targets) for q in estimates)
+        critics = [functools.partial(critic.values, critic.features(batch)) for critic in self.q_networks]
+        lagging = [functools.partial(target.values, target.features(batch)) for target in self.target_networks]
 
-        # The actor maximises the soft value. On logs it only improves on their actions, as IQL's does.
-        q = Critic.expected_minimum([critic.values(seen, proposed) for critic, seen in critics], policy)
-        logged_q = tf.stop_gradient(tf.minimum(*estimates))
+        def soft_objective() -> _Objective:
+            value = Critic.expected_minimum([target(proposed) for target in lagging], policy) + bonus
+            q = Critic.expected_minimum([critic(proposed) for critic in critics], policy)
+            return _Objective(value, -(q + bonus))
+
+        def cloning_objective() -> _Objective:
+            return _cloning_objective(policy, batch, lagging, self.cloning_weight)
+
         clones = tf.convert_to_tensor(self.cloning_weight) > 0
-        actor_loss = -(q + bonus)
-        if self._may_clone:
-            cloning, typical = improvement.weighted_cloning(
-                policy, batch, logged_q - q, improvement.BETA, improvement.MAX_WEIGHT
-            )
-            greedy = tf.nest.flatten(policy.mode())
-            lead = tf.minimum(*(critic.values(seen, greedy).q for critic, seen in critics)) - logged_q
-            shortfall = improvement.shortfall(lead, mask, improvement.Q_MARGIN) / typical
-            actor_loss = tf.where(
-                clones, self.cloning_weight * cloning + improvement.Q_WEIGHT * shortfall, actor_loss
-            )
+        if self.behavior_weight is None:  # The data then decide, and a trace needs only one objective.
+            value, actor_loss = soft_objective() if _is_on_envs(self) else cloning_objective()
+        else:
+            value, actor_loss = (tf.where(clones, *pair) for pair in zip(cloning_objective(), soft_objective()))
+
+        # The critics learn the reward, and the value of the next step.
+        value = tf.stop_gradient(value)
+        scaled = {**batch, "rewards": batch["rewards"] * self.reward_scale}
+        targets = returns.n_step_returns(scaled, value, self.discount, 1)
+        estimates = [critic(batch["actions"]).q for critic in critics]
+        critic_loss = batch.get("weights", 1.0) * sum(losses.squared_error(q, targets) for q in estimates)
 
         wanted = (
             default_entropy + network.log_action_size()
@@ -199,7 +224,7 @@ class SAC(OffPolicyLearner):
         tunes = tf.cast(~clones & self.tune_temperature, tf.float32)
 
         critic_variables = [variable for critic in self.q_networks for variable in critic.trainable_variables]
-        value_loss = losses.squared_error(outputs.value, soft_value)
+        value_loss = losses.squared_error(outputs.value, value)
         terms = (
             Losses()
             .add("actor_loss", actor_loss, variables=network.actor_variables)
@@ -232,10 +257,21 @@ class SAC(OffPolicyLearner):
             variable.assign(value + share * (variable - value))
         return logs
 
-    @property
-    def _may_clone(self) -> bool:
-        """False where `cloning_weight` is sure to be 0, so that a trace can leave those terms out."""
-        return self.behavior_weight is not None or not self._internals.is_on_envs
+
+def _cloning_objective(
+    policy: ActionDistribution, batch: Batch, lagging: Sequence[_QFunction], cloning_weight: tf.Tensor
+) -> _Objective:
+    """For logs. The critics value the greedy policy, which is the one that will be served.
+
+    Samples would stray as far as the log's controllers differ, and their noise would drown the advantages.
+    """
+    at_greedy = [target(tf.nest.flatten(policy.mode())) for target in lagging]
+    logged_q = tf.stop_gradient(tf.minimum(*(target(batch["actions"]).q for target in lagging)))
+    lead = tf.minimum(*(opinion.q for opinion in at_greedy)) - logged_q
+    cloning, typical = improvement.weighted_cloning(policy, batch, -lead, improvement.BETA, improvement.MAX_WEIGHT)
+    shortfall = improvement.shortfall(lead, batch["loss_mask"], improvement.Q_MARGIN) / typical
+    actor_loss = cloning_weight * cloning + improvement.Q_WEIGHT * shortfall
+    return _Objective(Critic.expected_minimum(at_greedy, policy), actor_loss)
 
 
 def _propose(policy: ActionDistribution, noise: tf.Tensor) -> tuple[list[tf.Tensor], tf.Tensor, tf.Tensor]:

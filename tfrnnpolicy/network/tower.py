@@ -19,6 +19,7 @@ from tfrnnpolicy.encoders.normalizer import Normalizer
 from tfrnnpolicy.encoders.user import Encoded, UserEncoder
 from tfrnnpolicy.heads import Features, HeadSpec
 from tfrnnpolicy.network import copies
+from tfrnnpolicy.network.added_actions import AddedActions
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.interface import REWARD, Interface
 from tfrnnpolicy.spaces.spec import Graph, Group, Items, Spec, leaves, walk
@@ -88,6 +89,7 @@ class Tower(keras.layers.Layer):
                 pooled[part.name] if part.name in pooled else items_encoder_for(part, style, custom)
                 for part in pointed
             ]
+        self.added_actions: AddedActions | None = None
         self.hidden = [style.dense(units) for units in architecture.encoder_units]
         parts = [] if core is None else tf.nest.flatten(core.initial_state(2))
         if not all(tf.is_tensor(part) and part.shape[:1] == [2] for part in parts):
@@ -167,6 +169,8 @@ class Tower(keras.layers.Layer):
         values = tf.concat([*observed, *self._history_features(batch, normalizer)], -1)
         for layer in self.hidden:
             values = layer(values)
+        if self.added_actions is not None:
+            values += self.added_actions.projected(self.previous_action_features(batch, normalizer))
         columns = []
         if self.core is not None:
             inputs, before = tensors.split_axis(values, leading), _unpacked(self.core, state)
@@ -180,6 +184,12 @@ class Tower(keras.layers.Layer):
             values = tf.concat([outputs, values], -1) if self.architecture.shortcut else outputs
         items, present = lists.get(interface.pointer, (None, None))
         return Features(values, leading, normalizer.action_scale, items, present, lists), columns
+
+    def previous_action_features(self, batch: Mapping[str, Tree], normalizer: Normalizer) -> Tensor:
+        """`[B * T, F]`; zeros at an episode's start."""
+        action = trees.map_tree(tensors.merge_axes, batch["previous_action"])
+        parts = dense.map_leaves(normalizer.action_scale.features, self.architecture.interface.action, action)
+        return _zero_at_starts(batch, tf.concat(trees.flatten(parts), -1))
 
     def _observations(self, batch: Mapping[str, Tree]) -> Tree:
         return trees.map_tree(tensors.merge_axes, _visible(self.spec, batch["observations"]))
@@ -212,18 +222,15 @@ class Tower(keras.layers.Layer):
 
     def _history_features(self, batch: Mapping[str, Tree], normalizer: Normalizer) -> list[Tensor]:
         """The previous action and reward, if they are inputs; zeros at an episode's start."""
-        interface = self.architecture.interface
-        history: list[Tensor] = []
-        if self.sees_actions:
-            action = trees.map_tree(tensors.merge_axes, batch["previous_action"])
-            history += trees.flatten(
-                dense.map_leaves(normalizer.action_scale.features, interface.action, action)
-            )
-        if interface.previous_reward:
-            history.append(normalizer.scale(REWARD, tf.reshape(batch["previous_reward"], [-1, 1])))
-        if not history:
-            return []
-        return [tf.where(tf.reshape(batch["is_first"], [-1, 1]), 0.0, tf.concat(history, -1))]
+        history = [self.previous_action_features(batch, normalizer)] if self.sees_actions else []
+        if self.architecture.interface.previous_reward:
+            reward = normalizer.scale(REWARD, tf.reshape(batch["previous_reward"], [-1, 1]))
+            history.append(_zero_at_starts(batch, reward))
+        return history
+
+
+def _zero_at_starts(batch: Mapping[str, Tree], features: Tensor) -> Tensor:
+    return tf.where(tf.reshape(batch["is_first"], [-1, 1]), 0.0, features)
 
 
 def _allowed(batch: Mapping[str, Tree]) -> Tensor:

@@ -19,6 +19,7 @@ from tfrnnpolicy.distributions import ActionDistribution, Categorical, parts_of
 from tfrnnpolicy.heads import Features, HeadSpec, Independent, Pointer
 from tfrnnpolicy.heads.base import created
 from tfrnnpolicy.heads.value import ValueHead
+from tfrnnpolicy.network.added_actions import AddedActions
 from tfrnnpolicy.network.tower import Tower
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense
@@ -51,6 +52,8 @@ class Critic(keras.layers.Layer):
             learner must then set `reads_previous_action`.
     """
 
+    _adds_actions = False  # whether the memory is told the previous action through `AddedActions`
+
     def __init__(self, policy: Policy, number: int = 0, *, sees_actions: bool = False):
         super().__init__()
         net = policy.network
@@ -70,6 +73,8 @@ class Critic(keras.layers.Layer):
                 self.scores = created(Independent() if pointer is None else Pointer(pointer), spec)
             batch = Batch(net.gate.padding_batch(1, 1))
             batch["previous_action"] = batch["actions"]
+            if self._adds_actions and pointer is None:
+                self._add_actions(batch)
             self.values(self.features(batch), batch["actions"])
         self.built = True
         original = net.critic or net.actor
@@ -134,6 +139,12 @@ class Critic(keras.layers.Layer):
             through_probs += part.sum_event(tf.reduce_sum((probs - fixed) * tf.stop_gradient(lowest), -1))
         # Each entry gives an estimate of the same value, but only its own share of the gradient.
         return value / sum(part.noise_size() for part in parts) + through_probs
+
+    def _add_actions(self, example: Batch) -> None:
+        tower = self.tower
+        if tower.hidden and tower.core is not None and not tower.sees_actions:
+            features = tower.previous_action_features(example, self._network.value.normalizer).shape[-1]
+            tower.added_actions = AddedActions(features, tower.architecture.encoder_units[-1])
 
     def _spec(self) -> HeadSpec:
         """One layer deeper than the policy's heads."""
