@@ -65,7 +65,12 @@ def in_service(plant: str, seed: int) -> dict:
     first = from_logs(policy, plant, logs, seed)
     tuned = {kind.__name__: fine_tuned(kind, policy, plant, logs, seed) for kind in FINE_TUNING_STEPS}
     rounds = [first, *retrained(policy, plant, logs, seed)]
-    return {"return": rounds[-1]["true"], "logged_mean": float(logs.returns.mean()), "rounds": rounds, **tuned}
+    return {
+        "return": rounds[-1]["true"],
+        "logged_mean": float(logs.returns.mean()),
+        "rounds": rounds,
+        **tuned,
+    }
 
 
 def from_logs(policy: trp.Policy, plant: str, logs: trp.Episodes, seed: int) -> dict:
@@ -89,15 +94,22 @@ def retrained(policy: trp.Policy, plant: str, logs: trp.Episodes, seed: int) -> 
 
 
 def fine_tuned(kind: type[trp.Learner], first: trp.Policy, plant: str, logs: trp.Episodes, seed: int) -> dict:
-    """Goes on in the env from a copy of `first`. Gives each epoch's greedy return, and its training return."""
+    """Goes on in the env from a copy of `first`. Gives each epoch's greedy and training return."""
     with tempfile.TemporaryDirectory() as folder:
         first.save(f"{folder}/policy.keras")
         policy = keras.saving.load_model(f"{folder}/policy.keras")
     greedy = []
-    judge = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: greedy.append(true_return(policy, plant, seed)))
+    judge = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: greedy.append(true_return(policy, plant, seed))
+    )
     make, options = plants.PLANTS[plant][0], {"prefill": logs} if kind is trp.SAC else {}
-    history = kind(policy).fit(make, FINE_TUNING_STEPS[kind], epochs=10, callbacks=[judge], seed=seed, verbose=0, **options)
-    return {"greedy": greedy, "training": [one for one in history.history["episode_return"] if not np.isnan(one)]}
+    history = kind(policy).fit(
+        make, FINE_TUNING_STEPS[kind], epochs=10, callbacks=[judge], seed=seed, verbose=0, **options
+    )
+    return {
+        "greedy": greedy,
+        "training": [one for one in history.history["episode_return"] if not np.isnan(one)],
+    }
 
 
 if __name__ == "__main__":

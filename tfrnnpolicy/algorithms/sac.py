@@ -192,7 +192,9 @@ class SAC(OffPolicyLearner):
         bonus = temperature * (entropy - network.log_action_size())
 
         critics = [functools.partial(critic.values, critic.features(batch)) for critic in self.q_networks]
-        lagging = [functools.partial(target.values, target.features(batch)) for target in self.target_networks]
+        lagging = [
+            functools.partial(target.values, target.features(batch)) for target in self.target_networks
+        ]
 
         def soft_objective() -> _Objective:
             value = Critic.expected_minimum([target(proposed) for target in lagging], policy) + bonus
@@ -206,7 +208,9 @@ class SAC(OffPolicyLearner):
         if self.behavior_weight is None:  # The data then decide, and a trace needs only one objective.
             value, actor_loss = soft_objective() if _is_on_envs(self) else cloning_objective()
         else:
-            value, actor_loss = (tf.where(clones, *pair) for pair in zip(cloning_objective(), soft_objective()))
+            value, actor_loss = (
+                tf.where(clones, *pair) for pair in zip(cloning_objective(), soft_objective())
+            )
 
         # The critics learn the reward, and the value of the next step.
         value = tf.stop_gradient(value)
@@ -268,7 +272,9 @@ def _cloning_objective(
     at_greedy = [target(tf.nest.flatten(policy.mode())) for target in lagging]
     logged_q = tf.stop_gradient(tf.minimum(*(target(batch["actions"]).q for target in lagging)))
     lead = tf.minimum(*(opinion.q for opinion in at_greedy)) - logged_q
-    cloning, typical = improvement.weighted_cloning(policy, batch, -lead, improvement.BETA, improvement.MAX_WEIGHT)
+    cloning, typical = improvement.weighted_cloning(
+        policy, batch, -lead, improvement.BETA, improvement.MAX_WEIGHT
+    )
     shortfall = improvement.shortfall(lead, batch["loss_mask"], improvement.Q_MARGIN) / typical
     actor_loss = cloning_weight * cloning + improvement.Q_WEIGHT * shortfall
     return _Objective(Critic.expected_minimum(at_greedy, policy), actor_loss)

@@ -169,7 +169,7 @@ class Tower(keras.layers.Layer):
         values = tf.concat([*observed, *self._history_features(batch, normalizer)], -1)
         for layer in self.hidden:
             values = layer(values)
-        if self.added_actions is not None:
+        if self.added_actions is not None and "previous_action" in batch:
             values += self.added_actions.projected(self.previous_action_features(batch, normalizer))
         columns = []
         if self.core is not None:
