@@ -208,13 +208,15 @@ def keras_cloner():
     return run
 
 
-def until_solved(seed: str) -> dict:
+def until_solved(name: str, seed: str) -> dict:
     """Default settings, stopped by the shared test."""
-    env, epochs = w.hidden_velocity_cartpole, 20
-    test = trp.EvaluateInEnv(env, w.EPISODES, stop_at=w.GOAL, seed=1000)
-    learner = trp.PPO(trp.LSTMPolicy.from_env(env, seed=int(seed)))
-    history = learner.fit(env, epochs * w.EVERY, epochs=epochs, callbacks=[test], verbose=0, seed=int(seed))
-    return {"env_steps": history.history["env_steps"][-1], "solved": test.best_return >= w.GOAL}
+    goal = w.GOALS[name]
+    test = trp.EvaluateInEnv(goal.env, goal.episodes, stop_at=goal.mean_return, seed=1000)
+    learner = trp.PPO(trp.LSTMPolicy.from_env(goal.env, seed=int(seed)))
+    history = learner.fit(
+        goal.env, goal.budget, epochs=goal.budget // goal.every, callbacks=[test], verbose=0, seed=int(seed)
+    )
+    return {"env_steps": history.history["env_steps"][-1], "best_return": test.best_return}
 
 
 if __name__ == "__main__":

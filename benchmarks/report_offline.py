@@ -1,12 +1,19 @@
 """Rewrites the figures of learning from logs and of plants in service, from results/learning/."""
 
+from itertools import pairwise
 from statistics import median
 
 from pages import fill, middle, number, table
 from report_learning import runs
 from scipy.stats import spearmanr
 
-PLANTS = {"room": "Heated room", "pendulum": "Pendulum", "cartpole": "CartPole", "tanks": "Tanks"}
+PLANTS = {
+    "room": "Heated room",
+    "pendulum": "Pendulum",
+    "cartpole": "CartPole",
+    "tanks": "Tanks",
+    "reactor": "Reactor",
+}
 
 
 def by_seed(values: list[float]) -> str:
@@ -79,6 +86,41 @@ def estimates_table() -> str:
     return table(header, rows)
 
 
+def in_service_runs() -> list[tuple[str, int, dict]]:
+    return [
+        (label, seed, run)
+        for plant, label in PLANTS.items()
+        for seed, run in enumerate(runs(f"in-service-{plant}"))
+    ]
+
+
+def worst_fall(run: dict, falls: list[float]) -> str:
+    """The largest of `falls`, as a share of what the first policy gained over the log's mean."""
+    return f"{max(0, *falls) / (run['rounds'][0]['true'] - run['logged_mean']):.0%}"
+
+
+def retraining_table() -> str:
+    rows = []
+    for label, seed, run in in_service_runs():
+        truths = [one["true"] for one in run["rounds"]]
+        held = [one["holds"] for one in run["rounds"] if one["holds"] is not None]
+        fall = worst_fall(run, [before - after for before, after in pairwise(truths)])
+        rows.append([label, seed, *map(number, truths), fall, f"{sum(held)} of {len(held)}"])
+    return table("Log|Seed|First policy|Round 1|Round 2|Round 3|Worst fall|Intervals that hold", rows)
+
+
+def fine_tuning_table() -> str:
+    rows = []
+    for label, seed, run in in_service_runs():
+        start = run["rounds"][0]["true"]
+        row = [label, seed, number(run["logged_mean"]), number(start)]
+        for tuned in (run["PPO"], run["SAC"]):
+            fall = worst_fall(run, [start - greedy for greedy in tuned["greedy"]])
+            row.append(f"{number(tuned['greedy'][-1])}; {fall}; {number(min(tuned['training']))}")
+        rows.append(row)
+    return table("Plant|Seed|The log's mean|Start|PPO|SAC", rows)
+
+
 def limits_table() -> str:
     rate, cost = runs("rate-limit"), runs("cost-limit")
     rows = [
@@ -115,4 +157,5 @@ def obstacle_line() -> str:
 
 if __name__ == "__main__":
     fill("offline.md", obstacle_line)
-    fill("results.md", offline_table, offline_times, estimates_table, limits_table, unfamiliar_table)
+    fill("results.md", offline_table, offline_times, estimates_table)
+    fill("results.md", retraining_table, fine_tuning_table, limits_table, unfamiliar_table)

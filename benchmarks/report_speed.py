@@ -6,6 +6,7 @@ from statistics import median
 import harness
 from matplotlib.figure import Figure
 from pages import DOCS, OURS, PEER, fill, middle, number, table
+from workload import GOALS
 
 TORCH = ("torch1", "torch2")
 JAX = tuple(f"jax{unroll}{place}" for unroll in (1, 4) for place in ("inside", "hoisted"))
@@ -74,20 +75,19 @@ def start_table() -> str:
 
 
 def solved_table() -> str:
-    found = harness.load("speed/until_solved")
-    rows = [
-        [label, f"**{number(middle(found[name], 'seconds'))}**"]
-        + [
-            ", ".join(number(run[key]) + ("" if run["solved"] else " (unsolved)") for run in found[name])
-            for key in ("seconds", "env_steps")
-        ]
-        for name, label in (("ours", "tfrnnpolicy"), ("sb3", "sb3-contrib"))
-    ]
-    ratio = middle(found["sb3"], "seconds") / middle(found["ours"], "seconds")
-    return (
-        table("Trainer|Median seconds|Seconds by seed|Env steps by seed", rows)
-        + f"\n\nThe ratio is **{ratio:.2f}**."
-    )
+    rows = []
+    for goal, task in (("cartpole", "CartPole without velocities"), ("hopper", "Hopper")):
+        found, wanted = harness.load(f"speed/until_{goal}"), GOALS[goal].mean_return
+        for name, trainer in (("ours", "tfrnnpolicy"), ("sb3", "sb3-contrib")):
+            runs = found[name]
+            seconds = [
+                number(run["seconds"])
+                + ("" if run["best_return"] >= wanted else f" (stopped at {number(run['best_return'])})")
+                for run in runs
+            ]
+            steps = [number(run["env_steps"]) for run in runs]
+            rows.append([f"{task}, {number(wanted)}", trainer, "; ".join(seconds), "; ".join(steps)])
+    return table("Task and return|Trainer|Seconds by seed|Env steps by seed", rows)
 
 
 def time_table() -> str:
@@ -129,6 +129,15 @@ def sweep_line() -> str:
         f"In a sweep of 200 one-rollout trials, the first takes {found['first']:.1f} s. The later ones take "
         f"{found['median']:.2f} s as a median,\nand {found['longest']:.2f} s at most. The process holds "
         f"{found['mb'][0]:,.0f} MB after 10 trials and {found['mb'][-1]:,.0f} MB after 200."
+    )
+
+
+def second_start_line() -> str:
+    found = harness.load("speed/second_start")
+    return (
+        f"With `cache_compilations` and every default, a first process takes {found['first']['cpu_seconds']:.1f} "
+        f"CPU seconds from the end of its imports\nto the end of its first updates, and a later one "
+        f"{middle(found['later'], 'cpu_seconds'):.1f}."
     )
 
 
@@ -237,5 +246,5 @@ def speed_chart() -> None:
 if __name__ == "__main__":
     speed_chart()
     tables = (speed_table, start_table, solved_table, time_table, slow_envs_table, scaling_table)
-    lines = (machine_line, pixel_memory_line, sweep_line, overheads_list)
+    lines = (machine_line, pixel_memory_line, sweep_line, second_start_line, overheads_list)
     fill("results.md", *tables, *lines, acting_table, latency_table, workers_table)

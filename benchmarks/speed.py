@@ -102,12 +102,13 @@ def second_start() -> dict:
     return {"first": first, "later": later}
 
 
-def until_solved() -> dict:
+def until_solved(goal: str, peer_seeds: int) -> dict:
     """Whole processes, a seed for each round. sb3-contrib is faster on one thread at this size."""
     results: dict = {"ours": [], "sb3": []}
     for seed in range(ROUNDS):
-        results["ours"].append(in_process("ours.py", "until_solved", seed))
-        results["sb3"].append(in_process("peers/sb3.py", "until_solved", seed, 1, peer="sb3"))
+        results["ours"].append(in_process("ours.py", "until_solved", goal, seed))
+        if seed < peer_seeds:
+            results["sb3"].append(in_process("peers/sb3.py", "until_solved", goal, seed, 1, peer="sb3"))
     return results
 
 
@@ -148,7 +149,8 @@ PARTS = {
     "slow_envs": slow_envs,
     "sweep": lambda: in_process("ours.py", "sweep"),
     "second_start": second_start,
-    "until_solved": until_solved,
+    "until_cartpole": lambda: until_solved("cartpole", ROUNDS),
+    "until_hopper": lambda: until_solved("hopper", 1),
     # oneDNN's allocator keeps what an update frees, so the next one would seem to need nothing.
     **{name: scaling(name, WITHOUT_ONEDNN) for name in ("sequences", "items")},
     **{name: scaling(name) for name in ("masks", "long_run", "logs", "large_logs", "replay")},

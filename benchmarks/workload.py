@@ -63,7 +63,6 @@ WORKLOADS = {
 CLONING = (32, 64, 4, 2)
 # Timed in each turn: rollouts of PPO, and updates of cloning.
 TURN_ROLLOUTS, TURN_UPDATES = 3, 40
-GOAL, EVERY, EPISODES = 475, 10_000, 20
 
 
 def throughput(work: Workload, start: float, marks: list[float]) -> dict:
@@ -91,3 +90,20 @@ def hidden_velocity_cartpole() -> gym.Env:
     env = gym.make("CartPole-v1")
     space = gym.spaces.Box(env.observation_space.low[::2], env.observation_space.high[::2])
     return gym.wrappers.TransformObservation(env, lambda observation: observation[::2], space)
+
+
+class Goal(NamedTuple):
+    """A mean return over some greedy episodes, which are played every so many env steps, up to a budget."""
+
+    env: str | Callable[[], gym.Env]
+    mean_return: float
+    episodes: int
+    every: int
+    budget: int
+
+
+GOALS = {
+    "cartpole": Goal(hidden_velocity_cartpole, 475, 20, 10_000, 200_000),
+    "hopper": Goal("Hopper-v5", 2000, 5, 15_000, 300_000),
+}
+MOST_SECONDS = 300  # for a peer to reach a goal

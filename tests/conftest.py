@@ -26,19 +26,27 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True, scope="session")
 def _plain_graphs():
-    """XLA takes three times as long to compile a step as most tests take to run it as a plain graph."""
-    from tfrnnpolicy._internal.compiled import Compiled
+    """Runs steps as plain graphs, which is cheapest for the few that most tests take.
 
-    default = Compiled.__init__
+    Compiling with XLA takes three times as long, and so does acting eagerly for a rollout.
+    """
+    from tfrnnpolicy._internal.compiled import Compiled
+    from tfrnnpolicy.network.acting import Acting
+
+    compile_step, for_rollouts = Compiled.__init__, Acting.for_rollouts
 
     def without_xla(self, function, mode="auto", *others, **options):
-        default(self, function, "graph" if mode == "auto" else mode, *others, **options)
+        compile_step(self, function, "graph" if mode == "auto" else mode, *others, **options)
 
-    Compiled.__init__ = without_xla
-    return default
+    def never_eagerly(self, choose, mode, rows):
+        return for_rollouts(self, choose, "graph" if mode == "eager" else mode, rows)
+
+    Compiled.__init__, Acting.for_rollouts = without_xla, never_eagerly
+    return {(Compiled, "__init__"): compile_step, (Acting, "for_rollouts"): for_rollouts}
 
 
 @pytest.fixture
 def xla(_plain_graphs, monkeypatch):
-    """The default that users get: for tests of compilation, and for those that make many updates."""
-    monkeypatch.setattr("tfrnnpolicy._internal.compiled.Compiled.__init__", _plain_graphs)
+    """Every mode as users get it: for tests of compilation, and for those that make many updates."""
+    for (owner, name), method in _plain_graphs.items():
+        monkeypatch.setattr(owner, name, method)

@@ -11,7 +11,7 @@ import harness
 import torch
 import workload as w
 from sb3_contrib import RecurrentPPO
-from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.callbacks import ConvertCallback, EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -68,31 +68,48 @@ def cloning(threads: str) -> dict:
     return w.cloning_rate(cloner())
 
 
-def until_solved(seed: str, threads: str) -> dict:
-    """RL Baselines3 Zoo's settings for CartPoleNoVel-v1, stopped by the shared test."""
+# RL Baselines3 Zoo's settings for CartPoleNoVel-v1 and Hopper-v3: the number of envs, and the learner's.
+NETWORK = {"ortho_init": False, "activation_fn": torch.nn.ReLU}
+TUNED_ENVS = {"cartpole": 8, "hopper": 1}
+TUNED = {
+    "cartpole": {
+        "n_steps": 32,
+        "batch_size": 256,
+        "n_epochs": 20,
+        "gamma": 0.98,
+        "gae_lambda": 0.8,
+        "learning_rate": lambda left: 1e-3 * left,
+        "clip_range": lambda left: 0.2 * left,
+        "policy_kwargs": {**NETWORK, "lstm_hidden_size": 64, "net_arch": [64]},
+    },
+    "hopper": {
+        "n_steps": 512,
+        "batch_size": 32,
+        "n_epochs": 5,
+        "gamma": 0.999,
+        "gae_lambda": 0.99,
+        "learning_rate": 9.80828e-05,
+        "ent_coef": 0.00229519,
+        "vf_coef": 0.835671,
+        "max_grad_norm": 0.7,
+        "policy_kwargs": {**NETWORK, "log_std_init": -2, "net_arch": [256, 256]},
+    },
+}
+TUNED_STEPS = {"cartpole": 100_000, "hopper": 1_000_000}
+
+
+def until_solved(name: str, seed: str, threads: str) -> dict:
+    """The tuned settings, stopped by the shared test or when the time is up."""
     torch.set_num_threads(int(threads))
-    env = VecNormalize(make_vec_env(w.hidden_velocity_cartpole, 8, seed=int(seed)), gamma=0.98)
-    trial = VecNormalize(
-        make_vec_env(w.hidden_velocity_cartpole, w.EPISODES, seed=1000), False, norm_reward=False
-    )
-    network = {"ortho_init": False, "activation_fn": torch.nn.ReLU, "lstm_hidden_size": 64, "net_arch": [64]}
-    model = RecurrentPPO(
-        "MlpLstmPolicy",
-        env,
-        n_steps=32,
-        batch_size=256,
-        n_epochs=20,
-        gamma=0.98,
-        gae_lambda=0.8,
-        learning_rate=lambda left: 1e-3 * left,
-        clip_range=lambda left: 0.2 * left,
-        policy_kwargs=network,
-        seed=int(seed),
-    )
-    stop = StopTrainingOnRewardThreshold(w.GOAL)
-    test = EvalCallback(trial, stop, n_eval_episodes=w.EPISODES, eval_freq=w.EVERY // 8, verbose=0)
-    model.learn(100_000, callback=test)
-    return {"env_steps": model.num_timesteps, "solved": bool(test.best_mean_reward >= w.GOAL)}
+    goal, envs, deadline = w.GOALS[name], TUNED_ENVS[name], time.perf_counter() + w.MOST_SECONDS
+    env = VecNormalize(make_vec_env(goal.env, envs, seed=int(seed)), gamma=TUNED[name]["gamma"])
+    trial = VecNormalize(make_vec_env(goal.env, goal.episodes, seed=1000), False, norm_reward=False)
+    model = RecurrentPPO("MlpLstmPolicy", env, seed=int(seed), **TUNED[name])
+    stop = StopTrainingOnRewardThreshold(goal.mean_return)
+    test = EvalCallback(trial, stop, n_eval_episodes=goal.episodes, eval_freq=goal.every // envs, verbose=0)
+    in_time = ConvertCallback(lambda *_: time.perf_counter() < deadline)
+    model.learn(TUNED_STEPS[name], callback=[test, in_time])
+    return {"env_steps": model.num_timesteps, "best_return": float(test.best_mean_reward)}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Every learner learns to remember with every core, and takes every kind of space that it should."""
+"""Every learner and every core learns to remember, and each learner takes every kind of space that it should."""
 
 import functools
+import itertools
 
 import gymnasium as gym
 import keras
@@ -44,9 +45,13 @@ def trained_return(name, core, mode="graph"):
     return trp.evaluate(policy, RECALL, 200, seed=1).mean_return
 
 
+# Every learner with the LSTM and with one other core, and PPO with all. test_padding.py updates every pair.
+PAIRS = {(name, "lstm") for name in LEARNERS} | {("PPO", core) for core in CORES}
+PAIRS |= set(zip(LEARNERS, itertools.cycle(core for core in CORES if core != "lstm")))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("core", CORES)
-@pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.parametrize(("name", "core"), sorted(PAIRS))
 def test_memory_beats_the_memoryless_ceiling(name, core):
     # The env raises on an illegal action. The LSTM takes the default path, through XLA.
     assert trained_return(name, core, "xla" if core == "lstm" else "graph") > 0.9

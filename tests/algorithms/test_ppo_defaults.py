@@ -111,7 +111,7 @@ def test_while_rewards_never_vary_unusual_observations_are_paid():
     assert np.corrcoef(np.abs(seen - seen.mean()).ravel(), advantages.ravel())[0, 1] > 0.999
 
 
-@pytest.mark.parametrize(("sees_it", "expected"), [(False, 0.9), (True, 0.75)])
+@pytest.mark.parametrize(("sees_it", "expected"), [(False, 0.95), (True, 0.75)])
 def test_the_trace_is_longer_where_the_critic_does_not_see_a_continuous_action(sees_it, expected):
     policy = trp.Policy(BOX, BOX, units=4, previous_action=sees_it)
     assert trp.PPO(policy, discount=0.96).gae_lambda == pytest.approx(expected)
