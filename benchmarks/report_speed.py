@@ -134,10 +134,10 @@ def sweep_line() -> str:
 
 def second_start_line() -> str:
     found = harness.load("speed/second_start")
+    first, later = found["first"]["cpu_seconds"], middle(found["later"], "cpu_seconds")
     return (
-        f"With `cache_compilations` and every default, a first process takes {found['first']['cpu_seconds']:.1f} "
-        f"CPU seconds from the end of its imports\nto the end of its first updates, and a later one "
-        f"{middle(found['later'], 'cpu_seconds'):.1f}."
+        f"With `cache_compilations` and every default, a first process takes {first:.1f} CPU seconds from "
+        f"the end of its imports\nto the end of its first updates. A later process takes {later:.1f}."
     )
 
 

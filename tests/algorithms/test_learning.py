@@ -1,4 +1,4 @@
-"""Every learner and every core learns to remember, and each learner takes every kind of space that it should."""
+"""Every learner and every core learns to remember. Each learner takes the spaces that it should."""
 
 import functools
 import itertools
