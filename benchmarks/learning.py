@@ -50,6 +50,7 @@ TASKS = {
     "dispatch-none": (1, "dispatch", "none"),
     "expert-bc-cartpole": (3, "expert", "bc", "expert_cartpole.npz", "CartPole-v1"),
     "expert-bc-pendulum": (3, "expert", "bc", "expert_pendulum.npz", "Pendulum-v1"),
+    "expert-iql-pendulum": (3, "expert", "iql", "expert_pendulum.npz", "Pendulum-v1"),
     "expert-sac-pendulum": (3, "expert", "sac", "expert_pendulum.npz", "Pendulum-v1"),
     "mixed-logs": (3, "mixed_logs"),
     "head-start": (3, "head_start"),

@@ -49,6 +49,7 @@ LEARNING = {
     "dispatch-none": ("Dispatch without memory (control)", "return"),
     "expert-bc-cartpole": ("BC on `expert_cartpole.npz`", "return"),
     "expert-bc-pendulum": ("BC on `expert_pendulum.npz`", "return"),
+    "expert-iql-pendulum": ("IQL on `expert_pendulum.npz`", "return"),
     "expert-sac-pendulum": ("SAC on `expert_pendulum.npz` alone", "return"),
     "mixed-logs:bc": ("BC on mixed RecallCue logs (the best is 1)", "bc"),
     "mixed-logs": ("MARWIL on mixed RecallCue logs", "return"),

@@ -5,7 +5,7 @@ from statistics import mean, median
 
 import harness
 from pages import DOCS, OURS, PEER, draw, fill, number, panels, table
-from suite_tasks import CONTROL, GROUPS, MEMORY, PUBLISHED_GRU
+from suite_tasks import CONTROL, GROUPS, MEMORY, PEER_SEEDS, PUBLISHED_GRU
 
 CORES = {"lstm": ("LSTM", OURS), "transformer": ("Transformer", "#d9730d")}
 
@@ -15,8 +15,9 @@ def result_name(folder: str, group: str, task: str, seed: int) -> str:
 
 
 def runs(group: str, task: str, folder: str = "suite") -> list[dict]:
-    names = (result_name(folder, group, task, seed) for seed in range(GROUPS[group][2][task].seeds))
-    return [run for run in map(harness.load, names) if run]
+    files = (harness.RESULTS / result_name(folder, group, task, 0)).parent.glob("*.json")
+    seeds = sorted(int(file.stem) for file in files)
+    return [harness.load(result_name(folder, group, task, seed)) for seed in seeds]
 
 
 def score(group: str, run: dict) -> float:
@@ -34,7 +35,7 @@ def cell(group: str, task: str, digits: int | None = None) -> str:
 
 
 def cpu_seconds(group: str, task: str) -> str:
-    found = runs(group, task)
+    found = runs(group, task)[:PEER_SEEDS]
     return number(median(run["cpu_seconds"] for run in found)) if found else ""
 
 

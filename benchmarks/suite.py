@@ -2,7 +2,8 @@
 
 Without `--trial`, it measures the runs that results/suite/ lacks, and rewrites docs/results.md.
 With `--trial NAME`, it measures the present code under build/, and fails if a task is clearly worse than in
-results/suite/. Seeds 0 to 9 are for reporting; tune on others.
+results/suite/. Seeds 0 to 9 are for reporting, so a trial's start at 100. Results are kept by name: delete
+those of results/suite/ that a change outdates, and give each trial a new name.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from statistics import median
 import harness
 import report_suite
 from report_suite import result_name, runs, score
-from suite_tasks import GROUPS
+from suite_tasks import GROUPS, PEER, PEER_SEEDS
 
 # A task is clearly worse if every seed is below every recorded one, and its median has lost this share of
 # what training gained.
@@ -34,9 +35,13 @@ def measure(jobs: queue.SimpleQueue[Job], folder: str) -> None:
             group, task, seed = jobs.get_nowait()
             learner, _, tasks = GROUPS[group]
             script, peer = ("peers/sb3_control.py", "sb3") if learner == "sb3" else ("suite_run.py", None)
-            if script not in calls:
-                calls[script] = processes.enter_context(harness.waiting(script, peer, harness.ONE_CORE))
-            result = calls[script](f"run {group} {list(tasks).index(task)} {seed}")
+            words = f"run {group} {list(tasks).index(task)} {seed}"
+            if group == "control-lstm" and task in PEER and seed < PEER_SEEDS:  # Compiling must count.
+                result = harness.in_process(script, *words.split(), env=harness.ONE_CORE)
+            else:
+                if script not in calls:
+                    calls[script] = processes.enter_context(harness.waiting(script, peer, harness.ONE_CORE))
+                result = calls[script](words)
             harness.save(result_name(folder, group, task, seed), result)
             print(f"{group}/{task}, seed {seed}: {score(group, result):.4g}", flush=True)
 
@@ -53,7 +58,11 @@ def compare(chosen: list[tuple[str, str]], folder: str) -> bool:
     passed = True
     for group, task in chosen:
         recorded, trial = runs(group, task), runs(group, task, folder)
-        if not recorded or group == "sb3":
+        if group == "sb3":
+            continue
+        if not recorded:
+            print(f"{group}/{task}: NOT RECORDED. Run it without --trial, on the code before the change.")
+            passed = False
             continue
         is_worse = is_clearly_worse(group, recorded, trial)
         passed &= not is_worse
@@ -67,6 +76,7 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'control-lstm/*' or '*/Hopper'")
     parser.add_argument("--trial", help="a name for the present code, to compare it with the recorded runs")
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds of each task")
+    parser.add_argument("--first-seed", type=int, default=100, help="of a trial")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, at one core each")
     options = parser.parse_args()
     every = {f"{group}/{task}": (group, task) for group, (*_, tasks) in GROUPS.items() for task in tasks}
@@ -76,10 +86,11 @@ def main() -> None:
     chosen = [every[name] for name in names]
     folder = f"../../build/suite/{options.trial}" if options.trial else "suite"
 
+    first_seed = options.first_seed if options.trial else 0
     missing = [
         (group, task, seed)
         for group, task in chosen
-        for seed in range(min(GROUPS[group][2][task].seeds, options.seeds))
+        for seed in range(first_seed, first_seed + min(GROUPS[group][2][task].seeds, options.seeds))
         if not harness.load(result_name(folder, group, task, seed))
     ]
     jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
@@ -92,7 +103,7 @@ def main() -> None:
     if not options.trial:
         report_suite.main()
     elif not compare(chosen, folder):
-        sys.exit("A task is clearly worse, so the defaults must not change in this way.")
+        sys.exit("A task is clearly worse or has no record, so the defaults must not change in this way.")
 
 
 if __name__ == "__main__":

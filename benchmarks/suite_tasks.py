@@ -88,7 +88,10 @@ SAC = {
     "Pendulum": Task("Pendulum-v1", 20_000, -250),
 }
 R2D2 = {"LunarLander": Task("LunarLander-v3", 300_000, 200)}
-PEER = {name: CONTROL[name] for name in ("CartPole", "Pendulum", "Acrobot")}
+PEER_SEEDS = 3
+PEER = {
+    name: dataclasses.replace(CONTROL[name], seeds=PEER_SEEDS) for name in ("CartPole", "Pendulum", "Acrobot")
+}
 
 # group: (learner, core, tasks)
 GROUPS = {

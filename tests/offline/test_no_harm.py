@@ -11,7 +11,7 @@ from kit import BOX, Counter, learner_for, logged, same, tiny
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy.algorithms import improvement, sac
+from tfrnnpolicy.algorithms import improvement
 from tfrnnpolicy.offline import dynamics, estimate
 
 
@@ -81,11 +81,16 @@ def test_the_models_judge_a_function_and_are_fitted_once(dial_log, monkeypatch, 
     assert "estimated_return" in printed and f"Verdict: {history.verdict}" in printed
 
 
+@pytest.mark.filterwarnings("ignore:The policy leaves the data")
+@pytest.mark.parametrize("start_outside", [0, 0.6])
 @pytest.mark.parametrize(("gains", "is_kept"), [([9, 9, 9, -9], True), ([2, 3, 2, 3], False)])
-def test_trained_weights_give_way_only_to_a_gain_that_the_models_agree_on(gains, is_kept, monkeypatch):
+def test_trained_weights_give_way_only_to_a_gain_that_the_models_agree_on(
+    gains, is_kept, start_outside, monkeypatch
+):
     def judge(policy, *_):
-        means = np.full(4, 10.0) + (0 if same(policy.get_weights(), start) else np.array(gains))
-        return estimate._Judged(estimate.Estimate(means.mean(), 9, 11, 5, 0), means)
+        is_start = same(policy.get_weights(), start)
+        means = np.full(4, 10.0) + (0 if is_start else np.array(gains))
+        return estimate._Judged(estimate.Estimate(means.mean(), 9, 11, 5, is_start * start_outside), means)
 
     monkeypatch.setattr(estimate, "_judge", judge)
     monkeypatch.setattr(estimate, "_env_for", lambda *_: None)
@@ -104,6 +109,13 @@ def test_an_env_keeps_the_starting_weights_if_training_only_harms(dial_log):
     )
     assert trp.evaluate(policy, Dial, 1).mean_return > max(history.history["eval_return"])
     assert history.verdict.startswith("Better than the log")
+
+
+def test_demonstrations_without_rewards_are_no_baseline():
+    log = trp.Episodes.from_arrays(np.zeros((4, 1)), np.ones((4, 1)), np.zeros(4), [0, 0, 0, 1])
+    learner = learner_for("BC", tiny(None, Dial()))
+    verdict = learner.fit(log, epochs=1, callbacks=[trp.EvaluateInEnv(Dial, 1)], verbose=0).verdict
+    assert verdict.startswith("Unchecked") and "no rewards" in verdict
 
 
 def test_a_fit_on_logs_that_nothing_judged_says_how_to_check_it():
@@ -131,14 +143,21 @@ def test_fine_tuning_starts_with_the_same_greedy_actions_and_explores_little(nam
     assert float(after.scale[0, 0, 0]) == pytest.approx(0.2) and before.scale[0, 0, 0] > 0.3
 
 
-def test_sacs_actor_learns_once_its_critics_have_had_their_time(monkeypatch):
-    monkeypatch.setattr(sac, "_WAITING_UPDATES", 1)
-    monkeypatch.setattr(sac, "_RISING_UPDATES", 2)
+@pytest.mark.parametrize("warmup_updates", [0, 2])
+def test_sacs_actor_learns_once_its_critics_have_had_their_time(warmup_updates, capsys):
     policy = tiny(None, Dial())
     policy.mark_trained()
-    before, learner = policy.network.actor.get_weights(), learner_for("SAC", policy)
-    learner.fit(Dial, 512, seed=0, verbose=0)
+    before = policy.network.actor.get_weights()
+    learner_for("SAC", policy, warmup_updates=warmup_updates).fit(Dial, 512, seed=0, verbose=2)
     assert not same(before, policy.network.actor.get_weights())
+    assert ("starts gently" in capsys.readouterr().out) == bool(warmup_updates)
+
+
+def test_a_head_whose_noise_cannot_be_narrowed_is_warned_of():
+    policy = tiny(None, Dial(), action_head=trp.heads.Mixture(2))
+    policy.mark_trained()
+    with pytest.warns(UserWarning, match="Mixture, computes its own deviations"):
+        learner_for("PPO", policy).fit(Dial, 16, seed=0, verbose=0)
 
 
 def test_an_input_that_begins_to_vary_stays_unheard_with_a_warning():

@@ -125,10 +125,12 @@ def test_learners_with_an_optimizer_of_their_own_share_one_compilation(xla, monk
     class Own(keras.optimizers.SGD):
         pass
 
-    used, compiled_alike = [], sharing.compiled_alike
-    monkeypatch.setattr(sharing, "compiled_alike", lambda one: used.append(compiled_alike(one)) or used[-1])
-    for seed in (0, 1):
+    names, name_by_content = [], sharing.name_by_content
+    monkeypatch.setattr(
+        sharing, "name_by_content", lambda one: names.append(name_by_content(one)) or names[-1]
+    )
+    for seed, nesterov in ((0, False), (1, False), (0, True)):
         learner = trp.BC(tiny(None, seed=seed))
-        learner.compile(Own(0.1))
+        learner.compile(Own(0.1, momentum=0.5, nesterov=nesterov))
         learner.train_on_batch(batch_of(logged([3, 2])))
-    assert used[0] is used[1]
+    assert names[0] == names[1] != names[2]

@@ -19,6 +19,7 @@ VERSION_1_PPO = {
 _EARLIER_SAC: Mapping[str, float | str] = {
     "updates_per_step": 0.125,
     "discount": 0.97,
+    "target_rate": 0.02,
     "learning_rate": 2e-3,
     "learning_rate_schedule": "constant",
 }
@@ -29,7 +30,7 @@ EARLIER_DEFAULTS: Mapping[tuple[int, str], Mapping[str, float | str]] = {
     (2, "ppo"): {"discount": 0.98, "gae_lambda": 0.85},
     (1, "sac"): _EARLIER_SAC,
     (2, "sac"): _EARLIER_SAC,
-    (2, "iql"): {"learning_rate": 2e-3},
+    (2, "iql"): {"learning_rate": 2e-3, "q_margin": 0.7},
 }
 
 

@@ -6,11 +6,12 @@ the machine nor the file, so here each machine gets a folder and each file a che
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import hashlib
 import os
 import platform
-import shlex
+import shutil
 import zlib
 from pathlib import Path
 
@@ -22,14 +23,16 @@ from tfrnnpolicy._internal.wording import warn
 
 _FLAG = "--tf_xla_persistent_cache_directory"
 _MOST_BYTES = 256 << 20
+_LEAST_FREE_BYTES = 1 << 30  # TensorFlow fails a compilation that it cannot write.
 _folder: Path | None = None
 
 
 def cache_compilations(folder: files.PathLike | None = None) -> None:
     """Keeps what XLA compiles on disk for later runs. Call it straight after the imports.
 
-    The files are machine code, so the folder must be yours alone. It holds up to 256 MB, and may be deleted
-    between runs. If the folder cannot be used, there is a warning and the run compiles as usual.
+    The files are machine code, so the folder must be yours alone. It is cut down to 256 MB, and may be
+    deleted between runs. If the folder cannot be used, or its disk has less than 1 GB free, there is a
+    warning and the run compiles as usual.
 
     Args:
         folder: By default `tfrnnpolicy` in `$XDG_CACHE_HOME`, or else in `~/.cache`.
@@ -47,11 +50,15 @@ def cache_compilations(folder: files.PathLike | None = None) -> None:
         own = files.local_path(folder).resolve() / _name_of_machine()
         _make_private(own)
         _remove_unusable(own)
+        if shutil.disk_usage(own).free < _LEAST_FREE_BYTES:
+            raise OSError(f"the disk of {own} has less than 1 GB free")
     except (OSError, RuntimeError) as error:
         warn(f"Compilations are not kept on disk: {error}. Pass `cache_compilations` another `folder`.")
         return
     _folder = own
-    os.environ["TF_XLA_FLAGS"] = f"{flags} {_FLAG}={shlex.quote(str(own))}".strip()
+    escaped = str(own).replace("\\", "\\\\").replace('"', '\\"')  # as XLA reads a flag, not as a shell does
+    os.environ["TF_XLA_FLAGS"] = f'{flags} {_FLAG}="{escaped}"'.strip()
+    atexit.register(seal)  # for what Keras compiles by itself
 
 
 def seal() -> None:
@@ -65,13 +72,18 @@ def seal() -> None:
 
 
 def _name_of_machine() -> str:
-    """Changes with all that machine code depends on: the processor, TensorFlow's build and XLA's flags."""
+    """Changes with all that machine code depends on: the processors, TensorFlow's build and XLA's flags."""
     features: object = np.show_config("dicts").get("SIMD Extensions")
     with contextlib.suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         features = sorted({line for line in lines if line.startswith(("flags", "Features"))})
     versions = tf.version.VERSION, tf.version.GIT_VERSION
-    facts = platform.machine(), features, os.cpu_count(), versions, os.environ.get("XLA_FLAGS", "")
+    driver = Path("/proc/driver/nvidia")
+    gpus = [
+        file.read_text() for file in sorted([*driver.glob("version"), *driver.glob("gpus/*/information")])
+    ]
+    flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "TF_XLA_FLAGS")]
+    facts = platform.machine(), features, os.cpu_count(), gpus, versions, flags
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 

@@ -101,15 +101,17 @@ class Compiled:
             if trace_key:
                 sharing.keep(trace_key, shapes, traced)
         self.mode = traced.mode
-        return Trace(framework.flat_call(traced.concrete, traced.captured), traced.layout)
+        return Trace(framework.flat_call(traced.concrete, traced.name, traced.captured), traced.layout)
 
     def _traced(self, argument: Argument, *, shares: bool) -> sharing.Traced:
         concrete, layout = self.concrete(argument)
         if self.mode == "auto" and self.is_slow_in_xla(concrete):
             self.mode = "graph"
             concrete, layout = self.concrete(argument)
-        used = sharing.compiled_alike(concrete) if shares and self.mode != "graph" else concrete
-        return sharing.Traced(used, layout, concrete.captured_inputs, self.mode)
+        name = (
+            sharing.name_by_content(concrete) if shares and self.mode != "graph" else concrete.name.decode()
+        )
+        return sharing.Traced(concrete, name, layout, concrete.captured_inputs, self.mode)
 
     def concrete(self, argument: Argument) -> tuple[tf.types.experimental.ConcreteFunction, Tree]:
         """The traced function of the argument's flat arrays, and a tree like its result."""

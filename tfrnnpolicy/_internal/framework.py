@@ -21,13 +21,16 @@ from tfrnnpolicy._internal.tensors import Tensor
 FlatCall = Callable[[list[Tensor]], Sequence[Tensor]]
 
 
-def flat_call(concrete: tf.types.experimental.ConcreteFunction, captured: Sequence[Tensor]) -> FlatCall:
+def flat_call(
+    concrete: tf.types.experimental.ConcreteFunction, name: str, captured: Sequence[Tensor]
+) -> FlatCall:
     """Runs a concrete function on a list of arrays of exactly its dtypes, and gives its list of outputs.
 
-    `captured` are its hidden inputs. They can differ from its own only if `has_direct_calls`.
+    `name` is the runtime's for it, and `captured` are its hidden inputs. Both can differ from its own only if
+    `has_direct_calls`.
     """
     if has_direct_calls():
-        return _direct_call(concrete, list(captured))
+        return _direct_call(concrete, name, list(captured))
 
     def public_call(arrays: list[Tensor]) -> Sequence[Tensor]:
         return concrete(*map(tf.convert_to_tensor, arrays))
@@ -41,7 +44,9 @@ def has_direct_calls() -> bool:
     try:
         with tf.init_scope(), tf.device("CPU"):
             double = tf.function(lambda x: [2 * x], autograph=False)
-            call = _direct_call(double.get_concrete_function(tf.TensorSpec([1])), [])
+            concrete = double.get_concrete_function(tf.TensorSpec([1]))
+            add_function(concrete.function_def)
+            call = _direct_call(concrete, concrete.name.decode(), [])
             array, tensor = shared_memory(np.zeros(1, "float32"))
             array[0] = 3
             return [call([value])[0].numpy()[0] for value in (array, tensor)] == [6, 6]
@@ -49,12 +54,21 @@ def has_direct_calls() -> bool:
         return False
 
 
-def _direct_call(concrete: tf.types.experimental.ConcreteFunction, captured: list[Tensor]) -> FlatCall:
+def add_function(definition: Any) -> None:
+    """Gives the runtime a `FunctionDef` for good, unless it has one of that name."""
+    from tensorflow.python.eager import context
+
+    if not context.context().has_function(definition.signature.name):
+        context.context().add_function_def(definition)
+
+
+def _direct_call(
+    concrete: tf.types.experimental.ConcreteFunction, name: str, captured: list[Tensor]
+) -> FlatCall:
     from tensorflow.python.eager import context, execute
     from tensorflow.python.framework.ops import EagerTensor
 
     runtime = context.context()
-    name = concrete.name.decode()
     count = len(concrete.outputs)
     # Options configure the graph optimiser, which XLA does not use, and cost a fifth of a small call.
     is_xla = concrete.function_def.attr["_XlaMustCompile"].b

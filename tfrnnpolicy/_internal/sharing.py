@@ -1,12 +1,17 @@
 """Compilations that serve every model of the same design, so that a sweep neither recompiles nor grows.
 
 XLA keeps each function that it has compiled until the process ends. A traced function takes its variables as
-hidden inputs, and so can be run on another model's.
+hidden inputs, and so can be run on another model's. There are two levels:
+
+1. A model of stock parts has a `TraceKey`, under which it finds an earlier trace. That saves tracing.
+2. Any other model is traced. Its graph runs under a name that is made from the graph's content, so XLA finds
+   an earlier compilation of it, in this process or on disk.
 """
 
 from __future__ import annotations
 
 import collections
+import copy
 import dataclasses
 import hashlib
 from collections.abc import Hashable, Sequence
@@ -15,6 +20,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tfrnnpolicy._internal import framework
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
 
@@ -50,9 +56,10 @@ class TraceKey:
 
 
 class Traced(NamedTuple):
-    """A function, a tree like its result, the hidden inputs to run it on, and how it was compiled."""
+    """A function, the name to run it by, a tree like its result, its hidden inputs, and its mode."""
 
     concrete: tf.types.experimental.ConcreteFunction
+    name: str
     layout: Tree
     captured: Sequence[Tensor]
     mode: Any
@@ -60,7 +67,6 @@ class Traced(NamedTuple):
 
 # Here `captured` holds the number of each variable in its `TraceKey`.
 _by_key: collections.OrderedDict[Hashable, Traced] = collections.OrderedDict()
-_by_graph: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
 
 def find(trace_key: TraceKey, shapes: Hashable) -> Traced | None:
@@ -76,28 +82,48 @@ def keep(trace_key: TraceKey, shapes: Hashable, traced: Traced) -> None:
     numbers = {id(handle): number for number, handle in enumerate(trace_key.handles())}
     captured = [numbers.get(id(tensor), tensor) for tensor in traced.captured]
     if all(id(tensor) in numbers or tensor.dtype != tf.resource for tensor in traced.captured):
-        _put(_by_key, _key(trace_key, shapes), traced._replace(captured=captured))
+        _by_key[_key(trace_key, shapes)] = traced._replace(captured=captured)
+        if len(_by_key) > _MOST_KEPT:
+            _by_key.popitem(last=False)
 
 
-def compiled_alike(concrete: tf.types.experimental.ConcreteFunction) -> Any:
-    """An earlier function with the very same graph, or else this one. It serves users' own code too."""
+def name_by_content(concrete: tf.types.experimental.ConcreteFunction) -> str:
+    """Gives the runtime a copy of the function, and returns its name, which only the very same graph has.
+
+    TensorFlow's own names hold a counter, so they differ between two traces, and between two processes.
+    """
     library = {one.signature.name: one for one in concrete.graph.as_graph_def().library.function}
+    digests: dict[str, bytes] = {}
     shapes = [tuple(tensor.shape) if tensor.shape.rank is not None else None for tensor in concrete.inputs]
-    key = (_digest(concrete.function_def, library, {}), *shapes)
-    return _put(_by_graph, key, _by_graph.get(key, concrete))
+    content = _digest(concrete.function_def, library, digests) + repr(shapes).encode()
+    name = f"tfrnnpolicy_{hashlib.sha256(content).hexdigest()[:32]}"
+    names = {called: f"{name}_{digest.hex()[:32]}" for called, digest in digests.items()}
+    for called, new_name in names.items():
+        framework.add_function(_renamed(library[called], new_name, names))
+    framework.add_function(_renamed(concrete.function_def, name, names))
+    return name
+
+
+def _renamed(function: Any, name: str, names: dict[str, str]) -> Any:
+    """A copy of a `FunctionDef` under `name`, which calls other functions by their new `names`."""
+    function = copy.deepcopy(function)
+    function.signature.name = name
+    for node in function.node_def:
+        node.op = names.get(node.op, node.op)
+        for value in node.attr.values():
+            for called in _called_in(value):
+                called.name = names.get(called.name, called.name)
+    return function
+
+
+def _called_in(attribute: Any) -> Sequence[Any]:
+    """The functions that an `AttrValue` names, such as a loop's body."""
+    return [attribute.func] if attribute.HasField("func") else attribute.list.func
 
 
 def _key(trace_key: TraceKey, shapes: Hashable) -> Hashable:
     variables = tuple((tuple(one.shape), str(one.dtype), one.trainable) for one in trace_key.variables)
     return trace_key.key, variables, shapes
-
-
-def _put(kept: collections.OrderedDict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    kept[key] = value
-    kept.move_to_end(key)
-    if len(kept) > _MOST_KEPT:
-        kept.popitem(last=False)
-    return value
 
 
 def _digest(function: Any, library: dict[str, Any], known: dict[str, bytes]) -> bytes:
@@ -116,8 +142,7 @@ def _digest(function: Any, library: dict[str, Any], known: dict[str, bytes]) -> 
         return known.get(name, name)
 
     def attribute(value: Any) -> object:
-        functions = [value.func] if value.HasField("func") else value.list.func
-        return [called(one.name) for one in functions] or value.SerializeToString(deterministic=True)
+        return [called(one.name) for one in _called_in(value)] or value.SerializeToString(deterministic=True)
 
     def attributes(holder: Any) -> list[object]:
         return [

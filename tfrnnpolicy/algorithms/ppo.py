@@ -30,7 +30,6 @@ _LEAST_DEVIATION = 0.02
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
 _TRACES_IN_HORIZON = 40
 _LEAST_LAMBDA, _LEAST_BLIND_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.95, 0.96
-_ROUNDING = 1e-6
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
 # For `cost_limit`. The excess is a share of the limit, and these numbers change the price's logarithm.
@@ -64,20 +63,6 @@ def _default_learning_rate(policy: Policy) -> float:
         return 1e-3  # Its weights may already know something.
     rate = 2.5e-3 if isinstance(policy.core, Transformer) else 5e-3
     return rate * math.sqrt(64 / max(getattr(policy.core, "units", 64), 64))
-
-
-def _novelty(rollout: Arrays) -> np.ndarray:
-    """`[N, T]`: how far each step's continuous observations lie from the rollout's mean. Its mean is 0."""
-    real = rollout["mask"]
-    squares = np.zeros(real.sum())
-    for part in tf.nest.flatten(rollout["observations"]):
-        if isinstance(part, np.ndarray) and part.dtype.kind == "f":
-            values = part[real].reshape(len(squares), -1)
-            deviations = values.std(0)
-            squares += np.square((values - values.mean(0)) / np.where(deviations, deviations, 1)).mean(1)
-    novelty = np.zeros(real.shape, np.float32)
-    novelty[real] = np.sqrt(squares) - np.sqrt(squares).mean()
-    return novelty
 
 
 @keras.saving.register_keras_serializable("tfrnnpolicy")
@@ -171,7 +156,6 @@ class PPO(OnPolicyLearner):
         self.warmup_rollouts = warmup_rollouts
         self.cost_limit = cost_limit
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
-        self._steady_steps = 0
         if learning_rate is None:
             self.learning_rate = self._internals.default_rate = _default_learning_rate(policy)
 
@@ -188,14 +172,18 @@ class PPO(OnPolicyLearner):
     def process_rollout(self, rollout: Arrays) -> Arrays:
         self._count_down_warmup()
         if self.cost_limit is not None:
+            if "costs" not in rollout:
+                raise ValueError(
+                    "`cost_limit` was set during a `fit` that reads no costs. Set it before `fit`."
+                )
             rollout = {
                 **rollout,
                 "rewards": rollout["rewards"] - self._cost_price(rollout) * rollout["costs"],
             }
         rewards = self.scaled_rewards(rollout, self.discount) if self.scale_rewards else rollout["rewards"]
-        self._count_steady_steps(rewards, rollout["mask"])
-        if self._is_steady and self._reward_statistics.seeks_novelty.numpy():
-            rewards = math.sqrt(1 - self.discount) * _novelty(rollout)
+        self._watch_for_steady_rewards(rewards, rollout["mask"])
+        if self._steady_rewards.seeks_novelty:
+            rewards = math.sqrt(1 - self.discount) * self._steady_rewards.novelty(rollout)
         ended = rollout["terminated"] | rollout["truncated"]
         advantages = returns.generalized_advantages(
             rewards,
@@ -253,7 +241,7 @@ class PPO(OnPolicyLearner):
         return super().apply_gradients(held_back)
 
     def learning_rate_factor(self, progress: float) -> float:
-        if self._is_steady and not self._reward_statistics.seeks_novelty.numpy():
+        if self._steady_rewards.pauses:
             return 0.0
         left, rising = int(self._warmup_left.numpy()), 2 * self.warmup_rollouts
         return super().learning_rate_factor(progress) * (1 if left > rising else 1 - left / (rising + 1))
@@ -296,24 +284,17 @@ class PPO(OnPolicyLearner):
         state.assign(np.array([first_price, log_change], np.float32))
         return first_price * math.exp(log_change + _PRICE_RESPONSE * excess)
 
-    @property
-    def _is_steady(self) -> bool:
-        """Whether every env has earned the same reward for a whole episode."""
-        return self._steady_steps >= self.recent_episode_length
-
-    def _count_steady_steps(self, centered_rewards: np.ndarray, mask: np.ndarray) -> None:
-        if not (self.scale_rewards and self.centers_rewards):
-            self._steady_steps = 0
-            return
-        mean, deviation = self.mean_and_deviation(centered_rewards, mask)
-        is_constant = deviation <= _ROUNDING * abs(mean)
-        self._steady_steps = self._steady_steps + mask.shape[1] if is_constant else 0
-        if self._is_steady and mean > _ROUNDING:  # The policy has done worse, so there is something to lose.
-            self._reward_statistics.seeks_novelty.assign(0.0)
+    def _watch_for_steady_rewards(self, rewards: np.ndarray, mask: np.ndarray) -> None:
+        """Only centered rewards show whether the policy has done worse."""
+        if self.scale_rewards and self.centers_rewards:
+            mean, deviation = self.mean_and_deviation(rewards, mask)
+            self._steady_rewards.add_rollout(mean, deviation, mask.shape[1], self.recent_episode_length)
+        else:
+            self._steady_rewards.restart()
 
     def _count_down_warmup(self) -> None:
         if not self.env_steps and self.policy.is_trained:
             self._warmup_left.assign(3 * self.warmup_rollouts)
-            self._reward_statistics.seeks_novelty.assign(0.0)
+            self._steady_rewards.protect_policy()
         elif self._warmup_left.numpy():
             self._warmup_left.assign_sub(1)

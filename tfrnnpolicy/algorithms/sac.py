@@ -31,8 +31,8 @@ from tfrnnpolicy.toolkit import (
 _DISCRETE_ENTROPY_SHARE = 0.3
 _CONTINUOUS_ENTROPY = -0.5  # the same for each continuous entry, in nats on a range of 2
 _DEFAULT_TEMPERATURE, _DEFAULT_RATE = 0.1, 4e-3
-# In fine-tuning: the temperature at the start, and the updates for which the actor waits and then speeds up.
-_GENTLE_TEMPERATURE, _WAITING_UPDATES, _RISING_UPDATES = 0.002, 1000, 100_000
+_GENTLE_TEMPERATURE = 0.002  # at the start of fine-tuning
+_WARMUPS_TO_FULL_RATE = 100
 
 # `Critic.values` after each step's history in one batch.
 _QFunction = Callable[[Any], Any]
@@ -68,9 +68,9 @@ class _Critic(Critic):
 class SAC(OffPolicyLearner):
     """Off-policy learning of a stochastic policy, from envs, logs or both.
 
-    On logs, its critics value the greedy policy, and its actor improves on the logged actions as IQL's does.
-    In an env, a policy that is already trained starts gently: it explores little, waits for its critics, and
-    then learns ever faster.
+    On logs, its critics value the greedy continuous actions, and its actor improves on the logged actions as
+    IQL's does. In an env, a policy that is already trained starts gently: it explores little, waits for its
+    critics, and then learns ever faster.
 
     Args:
         policy: The policy to train. Its value learns the soft value.
@@ -84,6 +84,9 @@ class SAC(OffPolicyLearner):
             of the maximum for each discrete one.
         behavior_weight: The weight of cloning the data's better actions, against raising Q a little above
             theirs. At 0, its default in envs, the actor maximises Q without bound, which diverges on logs.
+        warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
+            env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
+            are cheap, and the policy may get worse for a while.
         learning_rate: Of `Muon`; by default 0.004.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments. In an env, `batch_size`
             defaults to 16.
@@ -99,6 +102,7 @@ class SAC(OffPolicyLearner):
     temperature = Setting(Setting.number(1e-12, optional=True).check)
     tune_temperature = Setting.flag()
     target_entropy = Setting.number(optional=True)
+    warmup_updates = Setting.number(0)
 
     def __init__(
         self,
@@ -107,6 +111,7 @@ class SAC(OffPolicyLearner):
         updates_per_step: Number = 1 / 3,
         replay_capacity: int = 200_000,
         warmup_steps: int = 1000,
+        warmup_updates: Number = 1000,
         discount: Number | None = None,
         target_rate: Number | None = None,
         temperature: float | None = None,
@@ -147,6 +152,7 @@ class SAC(OffPolicyLearner):
         self.temperature = temperature
         self.tune_temperature = tune_temperature
         self.target_entropy = target_entropy
+        self.warmup_updates = warmup_updates
         self.q_networks = [_Critic(policy, number) for number in range(2)]
         self.target_networks = [_Critic(policy, number) for number in range(2)]
         for target, critic in zip(self.target_networks, self.q_networks):
@@ -159,6 +165,15 @@ class SAC(OffPolicyLearner):
 
     def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
         return Muon(learning_rate, epsilon=1e-6)
+
+    def chosen_settings(self) -> str:
+        if not (self._is_fine_tuning and self.warmup_updates):
+            return ""
+        return (
+            f"The policy is trained already, so it starts gently. It waits for {self.warmup_updates:,.0f} "
+            f"updates, and reaches the full learning rate {_WARMUPS_TO_FULL_RATE * self.warmup_updates:,.0f} "
+            "updates later. `warmup_updates=0` turns that off."
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -245,15 +260,12 @@ class SAC(OffPolicyLearner):
 
     def apply_gradients(self, gradients: Gradients) -> dict[str, tf.Tensor]:
         """A policy that came trained waits for its critics, and then learns at a share of the full rate."""
-        fine_tuning = self._internals.fine_tuning
-        with tf.init_scope():
-            is_gentle = self.envs is not None and fine_tuning.is_on
-        if not is_gentle:
+        if not self._is_fine_tuning:
             return super().apply_gradients(gradients)
-        updates = tf.cast(self.optimizer.iterations, tf.float32) - tf.cast(
-            fine_tuning.first_update, tf.float32
-        )
-        share = tf.clip_by_value((updates - _WAITING_UPDATES) / _RISING_UPDATES, 0.0, 1.0)
+        updates = self._internals.fine_tuning.updates
+        updates.assign_add(1)
+        warmups = tf.cast(updates, tf.float32) / tf.maximum(tf.cast(self.warmup_updates, tf.float32), 1e-9)
+        share = tf.clip_by_value((warmups - 1) / _WARMUPS_TO_FULL_RATE, 0.0, 1.0)
         held = [*self.policy.network.actor_variables, self._log_temperature]
         before = [tf.identity(variable) for variable in held]
         logs = super().apply_gradients(gradients)
@@ -261,11 +273,16 @@ class SAC(OffPolicyLearner):
             variable.assign(value + share * (variable - value))
         return logs
 
+    @property
+    def _is_fine_tuning(self) -> bool:
+        with tf.init_scope():
+            return self.envs is not None and self._internals.fine_tuning.is_on
+
 
 def _cloning_objective(
     policy: ActionDistribution, batch: Batch, lagging: Sequence[_QFunction], cloning_weight: tf.Tensor
 ) -> _Objective:
-    """For logs. The critics value the greedy policy, which is the one that will be served.
+    """For logs. The critics value the greedy continuous actions, which are those that will be served.
 
     Samples would stray as far as the log's controllers differ, and their noise would drown the advantages.
     """

@@ -79,15 +79,24 @@ class Independent(Head):
         return {**super().get_config(), "state_dependent_deviation": self.state_dependent_deviation}
 
 
-def cap_deviations(head: Head, most: float) -> None:
-    """Lowers the standard deviations that a built-in head holds as weights to `most`, in its own units."""
+def cap_deviations(head: Head, most: float) -> bool:
+    """Lowers the standard deviations that a built-in head holds as weights to `most`, in its own units.
+
+    Returns:
+        Whether it holds any.
+    """
     share = (math.log(most) - _LOG_SCALE_LOW) / _LOG_SCALE_SPAN
     cap = math.log(share / (1 - share)) - _LOG_SCALE_START
-    for layer in framework.sublayers(head):
-        if type(layer).__module__.startswith("tfrnnpolicy."):
-            for weight in [*getattr(layer, "deviations", ()), getattr(layer, "deviation", None)]:
-                if weight is not None:
-                    weight.assign(np.minimum(weight.numpy(), cap))
+    weights = [
+        weight
+        for layer in framework.sublayers(head)
+        if type(layer).__module__.startswith("tfrnnpolicy.")
+        for weight in [*getattr(layer, "deviations", ()), getattr(layer, "deviation", None)]
+        if weight is not None
+    ]
+    for weight in weights:
+        weight.assign(np.minimum(weight.numpy(), cap))
+    return bool(weights)
 
 
 def width(leaf: Leaf) -> int:

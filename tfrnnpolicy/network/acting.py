@@ -66,7 +66,7 @@ class Acting:
 
         def make() -> PackedStep:
             is_ours = getattr(choose, "__module__", "").startswith("tfrnnpolicy.")
-            weights = [weight for weight in self.net.weights if weight.dtype == "float32"]
+            weights = [weight for weight in self.net.weights if weight.trainable or weight.dtype == "float32"]
             function = functools.partial(self.net.step, choose=choose)
             return PackedStep(function, mode, device, self._trace_key(choose if is_ours else None), weights)
 

@@ -135,7 +135,8 @@ class EvaluateOnLogs(KeepsBest):
         self.best_return, self._best_weights = -math.inf, None
         judged = self._judge()
         if self.model.policy.is_trained:  # Untrained weights are not worth defending with caution.
-            self._consider(judged)
+            self._best_by_member = judged.by_member
+            self._keep(judged.estimate.mean_return)
         elif judged.estimate.outside_data <= _UNKNOWN:
             self._keep(judged.estimate.mean_return)
         self._kept_start = self._best_weights is not None
@@ -157,15 +158,17 @@ class EvaluateOnLogs(KeepsBest):
         self._final = self._judge().estimate
         _warn_if_outside(self._final)
 
-    def verdict(self, logged_return: float) -> str:
+    def verdict(self, logged_return: float | None) -> str:
         found = self._final
         if not math.isfinite(found.low):
-            return f"Unchecked: {found}. Play the policy in an env, or log more varied actions."
-        judgement = "Better than the log" if found.low > found.logged_return else "Not better than the log"
-        kept = self._kept_start and self._restore_best
-        return f"{judgement}: {found}." + (
-            " No epoch was clearly better than the starting weights, so those were kept." if kept else ""
-        )
+            verdict = f"Unchecked: {found}. Play the policy in an env, or log more varied actions."
+        else:
+            verdict = (
+                f"{'Better' if found.low > found.logged_return else 'Not better'} than the log: {found}."
+            )
+        if self._kept_start and self._restore_best:
+            verdict += " No epoch was clearly better than the starting weights, so those were kept."
+        return verdict
 
     def get_state(self) -> State:
         return super().get_state() | {"by_member": self._best_by_member, "kept_start": self._kept_start}

@@ -34,8 +34,8 @@ PolicyLike: TypeAlias = Policy | files.PathLike | Controller
 class Collector:
     """Plays a policy in N envs, and carries its memory and their episodes from one call to the next.
 
-    Each call acts with the weights that the policy has when it begins. Use it in a `with` block, or `close`
-    it.
+    Each call acts with the weights that the policy has at its first step. Use it in a `with` block, or
+    `close` it.
 
     Args:
         policy: A policy, the path of an export, or a function from an observation to an action.

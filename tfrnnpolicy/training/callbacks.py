@@ -73,8 +73,8 @@ class KeepsBest(keras.callbacks.Callback):
         if self._filepath is not None:
             self.model.policy.save(self._filepath)
 
-    def verdict(self, logged_return: float) -> str | None:
-        """After a `fit` on logs whose mean return was this: how the policy compares, if that is known."""
+    def verdict(self, logged_return: float | None) -> str:
+        """After a `fit` on logs: how the final policy compares with their mean return, if there is one."""
         raise NotImplementedError
 
     def on_train_end(self, logs: Metrics | None = None) -> None:
@@ -143,7 +143,6 @@ class EvaluateInEnv(KeepsBest):
         super().__init__(restore_best, filepath)
         self.greedy = greedy
         self._env = env
-        self._standard_error = 0.0
         self._workers = workers
         self._episodes = checks.whole("episodes", episodes, "episodes")
         self._seed = checks.seed(seed) if seed is not None else None
@@ -160,31 +159,25 @@ class EvaluateInEnv(KeepsBest):
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
     def _consider_start(self) -> None:
-        self._consider(self._play())
+        self.consider(self._play().mean_return)
 
     def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
         found = self._play()
         if logs is not None:
             logs["eval_return"] = found.mean_return
             logs |= {f"eval_{key}": mean for key, mean in found.mean_info.items()}
-        self._consider(found)
+        self.consider(found.mean_return)
         if self._stop_at is not None and found.mean_return >= self._stop_at:
             self.model.stop_training = True
 
-    def verdict(self, logged_return: float) -> str | None:
-        score = self.best_return if self._restore_best else next(reversed(self.earlier_returns()), -math.inf)
-        if score == -math.inf:
-            return None
-        is_better = score - 2 * self._standard_error > logged_return
-        return (
-            f"{'Better' if is_better else 'Not better'} than the log: the policy returns {score:.4g} in the "
-            f"env, and the log's mean is {logged_return:.4g}."
-        )
-
-    def _consider(self, found: Evaluation) -> None:
-        self.consider(found.mean_return)
-        if found.mean_return == self.best_return or not self._restore_best:
-            self._standard_error = found.std_return / math.sqrt(self._episodes)
+    def verdict(self, logged_return: float | None) -> str:
+        found = self._play()  # once more, since another callback may have restored other weights
+        played = f"the policy returns {found.mean_return:.4g} in the env"
+        if logged_return is None:
+            return f"Unchecked: {played}, and the log has no rewards to compare that with."
+        is_better = found.mean_return - 2 * found.std_return / math.sqrt(self._episodes) > logged_return
+        judgement = "Better than the log" if is_better else "Not better than the log"
+        return f"{judgement}: {played}, and the log's mean is {logged_return:.4g}."
 
     def _play(self) -> Evaluation:
         return evaluate(

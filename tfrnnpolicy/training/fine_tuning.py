@@ -19,22 +19,31 @@ _WIDEST_DEVIATION = 0.2
 
 
 class FineTuning(AddedState):
-    """Whether a learner's policy came to its first env already trained, and after how many updates."""
+    """Whether a learner's policy came to its first env already trained.
+
+    Attributes:
+        updates: -1 if it did not. Otherwise a learner may count its updates here, safe from `compile`.
+    """
 
     since_version = 3
 
     def __init__(self) -> None:
         super().__init__()
-        self.first_update = self.add_state(-1, dtype="int64")
+        self.updates = self.add_state(-1, dtype="int64")
 
     @property
     def is_on(self) -> bool:
-        return bool(tensors.read(self.first_update) >= 0)
+        return bool(tensors.read(self.updates) >= 0)
 
-    def begin(self, net: Network, updates: int) -> None:
-        """Narrows the policy's exploration. `updates` counts those that the learner has made."""
-        self.first_update.assign(updates)
-        cap_deviations(net.action_head, _WIDEST_DEVIATION)
+    def begin(self, net: Network) -> None:
+        """Narrows the policy's exploration."""
+        self.updates.assign(0)
+        if not cap_deviations(net.action_head, _WIDEST_DEVIATION) and net.interface.has_continuous_action:
+            warn(
+                f"The policy's head, {type(net.action_head).__name__}, computes its own deviations, so they "
+                "cannot be narrowed for fine-tuning. It explores as widely as it was trained to. On a real "
+                "plant, check that first with `trp.evaluate(policy, env, greedy=False)` in a `LearnedEnv`."
+            )
 
 
 def warn_of_unheard_entries(net: Network, steps: Mapping[str, Tree], real: np.ndarray) -> None:

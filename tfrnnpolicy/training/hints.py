@@ -103,9 +103,8 @@ def verdict_after_fit(source: Source, callbacks: Sequence[keras.callbacks.Callba
         (one for one in callbacks if isinstance(one, KeepsBest)),
         key=lambda one: not isinstance(one, EvaluateInEnv),
     )
-    for judge in judges:
-        if verdict := judge.verdict(float(returns.mean())):
-            return verdict
+    if judges:
+        return judges[0].verdict(float(returns.mean()) if returns.any() else None)
     on_logs = (
         "`callbacks=[trp.EvaluateOnLogs(episodes)]` to judge it by the log, or " if returns.any() else ""
     )
@@ -140,14 +139,25 @@ def hints(run: Run) -> list[str]:
 def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     """The one best description of a run that made too little progress, if this run did."""
     early, late = play.early_and_late()
-    if not play.should_improve or len(late) < _LEAST_EPISODES:
+    if len(late) < _LEAST_EPISODES:
         return
     first, last = (np.array([episode.total_reward for episode in part]) for part in (early, late))
     start, end, threshold = first.mean(), last.mean(), play.reward_threshold
     if threshold is not None and end >= threshold:
         return
+    if play.lowest_reward == play.highest_reward and not any(play.terminations):
+        yield (
+            f"Every step paid {play.lowest_reward:.4g}, so there was nothing to learn from. To find sparse "
+            f"rewards, {_EXPLORE}."
+        )
+        return
+    if not play.should_improve:
+        return
     if end - start <= _CLEAR_ERRORS * math.sqrt((first.var() + last.var()) / len(last)):
-        yield _flat_return(play, start, end)
+        yield (
+            f"The return did not clearly rise: it went from {start:.4g} to {end:.4g}. Train for longer, and "
+            f"check that the reward tells good play from bad. If rewards are sparse, {_EXPLORE}."
+        )
         return
     if last.max() - end <= _NEAR_BEST * abs(end) and threshold is None:
         return  # Every episode goes as well as the best one.
@@ -178,18 +188,6 @@ def _costs_too_much(run: Run, limit: float) -> Iterator[str]:
             f"The last episodes cost {late:.3g} on average, and `cost_limit` is {limit:g}. Train for "
             "longer, and check that some policy can keep the limit."
         )
-
-
-def _flat_return(play: PlayRecord, start: float, end: float) -> str:
-    if play.lowest_reward == play.highest_reward and not any(play.terminations):
-        return (
-            f"Every step paid {play.lowest_reward:.4g}, so there was nothing to learn from. To find sparse "
-            f"rewards, {_EXPLORE}."
-        )
-    return (
-        f"The return did not clearly rise: it went from {start:.4g} to {end:.4g}. Train for longer, and "
-        f"check that the reward tells good play from bad. If rewards are sparse, {_EXPLORE}."
-    )
 
 
 def _has_plateau(returns: np.ndarray, start: float) -> bool:

@@ -28,6 +28,7 @@ from tfrnnpolicy.training.reward_statistics import RewardStatistics
 from tfrnnpolicy.training.settings import Number, Setting
 from tfrnnpolicy.training.sources.base import Minibatches, Outcome
 from tfrnnpolicy.training.sources.envs import EnvOptions, EnvSource
+from tfrnnpolicy.training.steady_rewards import SteadyRewards
 
 
 class OnPolicyLearner(Learner):
@@ -82,6 +83,7 @@ class OnPolicyLearner(Learner):
         self.overlap = overlap
         self._return_moments = Moments()
         self._reward_statistics = RewardStatistics()
+        self._steady_rewards = SteadyRewards()
         self._running_returns = np.zeros(0)
 
     @property

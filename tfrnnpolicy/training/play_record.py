@@ -11,6 +11,7 @@ import numpy as np
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
+from tfrnnpolicy.training.sources.base import State
 
 _EPISODES_KEPT = 64
 _ROUNDS_KEPT = 8
@@ -59,5 +60,19 @@ class PlayRecord:
 
     def early_and_late(self) -> tuple[list[Finished], list[Finished]]:
         """Equally many episodes from the start and from the end, at most a fifth of all each."""
-        count = min(self.episodes // 5, _EPISODES_KEPT)
+        count = min(self.episodes // 5, len(self.last))
         return self.first[:count], list(self.last)[len(self.last) - count :]
+
+    def get_state(self) -> State:
+        """What a resumed run cannot see again. Its latest episodes will be its own."""
+        return {
+            "should_improve": self.should_improve,
+            "episodes": self.episodes,
+            "first": [[episode.total_reward, episode.length] for episode in self.first],
+            "rewards": [self.lowest_reward, self.highest_reward],
+        }
+
+    def set_state(self, state: State) -> None:
+        self.should_improve, self.episodes = state["should_improve"], state["episodes"]
+        self.first = [Finished(0, total_reward, length, {}) for total_reward, length in state["first"]]
+        self.lowest_reward, self.highest_reward = state["rewards"]

@@ -21,7 +21,6 @@ class RewardStatistics(AddedState):
 
     Attributes:
         centers: 1 if the learner's critic learns centered values.
-        seeks_novelty: 1 while the policy has nothing to lose by exploring.
         cost_price: What a unit of cost is worth in rewards at first, and the logarithm of its change since.
     """
 
@@ -30,7 +29,6 @@ class RewardStatistics(AddedState):
     def __init__(self) -> None:
         super().__init__()
         self.centers = self.add_state(0)
-        self.seeks_novelty = self.add_state(1, in_older_files=0)
         self.cost_price = self.add_state(np.zeros(2))
         self.episode_ends = self.add_state(np.zeros(2), dtype="float64")
         self.rewards = self.add_state(np.zeros(4), dtype="float64")

@@ -248,7 +248,7 @@ class Updater:
                 warn(
                     f"The learner's attribute `{name}` keeps changing, and each change compiles the updates "
                     f"again, which takes seconds. If the losses do not read it, name it `_{name}`. If they "
-                    f"do, declare it in the class as `{name} = trp.toolkit.Setting.number()`."
+                    f"do, declare it in the class as `{name} = trp.Setting.number()`."
                 )
 
     def _compile(self, mode: Mode) -> None:

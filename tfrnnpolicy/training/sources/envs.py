@@ -109,7 +109,7 @@ class EnvSource(Source):
         self.steps = math.ceil(rounds / self.epochs)
         self.steps_taken = 0
         self._episodes_ended = 0.0
-        self.play = PlayRecord(should_improve=False)
+        self.play = PlayRecord(should_improve=False, reward_threshold=envs.reward_threshold)
         self.sums: dict[str, float] = {}  # over the epoch so far
         self._latest = dict.fromkeys(("episode_return", "episode_length", *self.info_keys), math.nan)
 
@@ -161,12 +161,12 @@ class EnvSource(Source):
     def start(self, epoch: int, resumed: bool) -> int:
         policy, fine_tuning = self.learner.policy, internals_of(self.learner).fine_tuning
         if policy.is_trained and not self.learner.env_steps:
-            fine_tuning.begin(policy.network, int(self.learner.optimizer.iterations.numpy()))
+            fine_tuning.begin(policy.network)
         self._holds_statistics = fine_tuning.is_on
         self.open_collector(generator_for(self.learner, self.cluster.rank))
         # In a game, returns may stay level while every player improves.
-        should_improve = not (policy.is_trained or self.envs.agents)
-        self.play = PlayRecord(should_improve, self.envs.reward_threshold)
+        if not self.steps_taken:  # A resumed run has its own record back.
+            self.play.should_improve = not (policy.is_trained or self.envs.agents)
         self._has_finished = np.zeros(self.envs.num_envs, bool)
         self._env_steps = self.learner.env_steps
         if epoch and not self.steps_taken:
@@ -211,11 +211,13 @@ class EnvSource(Source):
 
     def get_state(self) -> State:
         own = {"done": self.steps_taken, "sums": dict(self.sums), "latest": dict(self._latest)}
-        return own | {"envs": self.envs.get_state()}
+        return own | {"envs": self.envs.get_state(), "play": self.play.get_state()}
 
     def set_state(self, state: State) -> None:
         if state.get("envs"):
             self.envs.set_state(state["envs"])
+        if "play" in state:
+            self.play.set_state(state["play"])
         self.steps_taken = state["done"]
         self.sums = state.get("sums", {})
         if self.sums:  # in the middle of an epoch, whose episodes so far still count
