@@ -29,7 +29,7 @@ def plot_history(
     title: str | None = None,
     keys: Sequence[str] | None = None,
 ) -> Any:
-    """Draws logs against env steps or epochs, and returns the Matplotlib figure.
+    """Draws metrics against env steps or epochs, and returns the Matplotlib figure.
 
     Args:
         history: What `fit` returned, or its `history` dict. For a list of them, as of several seeds, the line
@@ -102,7 +102,7 @@ def plot_action_panels(panels: Sequence[ActionPanel], path: files.PathLike | Non
 
 
 def epochs_of(run: Logs, key: str) -> np.ndarray:
-    """The epoch, from 1, of each of a log's values. With `validation_freq`, some logs skip epochs."""
+    """The epoch, from 1, of each of a metric's values. With `validation_freq`, some skip epochs."""
     count = len(run[key])
     epochs = max(map(len, run.values()))
     stride = epochs // count if key.startswith("val_") and count else 1
@@ -117,7 +117,7 @@ def check_path(path: files.PathLike) -> None:
 
 
 def _groups(history: Any) -> dict[str | None, list[Logs]]:
-    """The logs of each run, by their group's label. Runs that were given no label are under None."""
+    """The metrics of each run, by their group's label. Runs that were given no label are under None."""
 
     def listed(runs: Any) -> list[Any]:
         return list(runs) if isinstance(runs, Sequence) else [runs]

@@ -93,7 +93,7 @@ class EvaluateOnLogs(KeepsBest):
 
     It chooses cautiously. The starting weights are the first candidate. Later ones replace the best so far
     only if their gain exceeds the models' disagreement about it, and if they stay within the data. List it
-    before callbacks that monitor its logs.
+    before callbacks that monitor its metrics.
 
     Args:
         episodes: As in `estimate_return`, like `horizon`, `greedy` and `seed`. They may be those trained on.

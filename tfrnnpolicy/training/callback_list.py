@@ -149,7 +149,7 @@ def _check(callback: Callback, learner: LearnerBase) -> None:
 
 
 def _set_direction(callback: Callback) -> None:
-    """Tells `EarlyStopping` and its kin which way a log should go. Keras knows only its own metrics."""
+    """Tells `EarlyStopping` and its kin which way a metric should go. Keras knows only its own."""
     monitor = getattr(callback, "monitor", None)
     if isinstance(monitor, str) and getattr(callback, "mode", None) == "auto":
         if monitor.endswith(("_return", "reward_per_step", "explained_variance")):

@@ -19,7 +19,7 @@ from tfrnnpolicy.training.sources.base import State
 
 
 class KeepsBest(keras.callbacks.Callback):
-    """What callbacks share that score the policy under the log `monitor`, and keep its best weights."""
+    """What callbacks share that score the policy as the metric `monitor`, and keep its best weights."""
 
     monitor: str
 

@@ -125,8 +125,8 @@ class Learner(LearnerBase):
             seed: Seeds envs, sampling and shuffling. The policy's own `seed` seeds its initial weights.
 
         Returns:
-            The logs of each epoch. Its `hints` name any known trouble that they show. On `Episodes`, its
-            `verdict` says whether the policy is better than the log.
+            The metrics of each epoch. Its `hints` name any known trouble that they show. On `Episodes`,
+            its `verdict` says whether the policy is better than the log.
         """
         sizes = BatchSizes(sequence_length, batch_size, burn_in)
         on_envs = EnvOptions(env_steps, num_envs, prefill, info_keys, workers)
@@ -194,7 +194,7 @@ class Learner(LearnerBase):
         verbose: int | str = 0,
         return_dict: bool = True,
     ) -> Metrics:
-        """The logs that `fit` would give, without updates: nothing in the learner changes.
+        """The metrics that `fit` would give, without updates: nothing in the learner changes.
 
         Args:
             source: `Episodes`, a dataset of batches, or an env.

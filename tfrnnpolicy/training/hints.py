@@ -50,7 +50,7 @@ class Run:
     """A finished call to `fit`.
 
     Attributes:
-        history: The logs of each epoch.
+        history: The metrics of each epoch.
         policy: The policy that was trained.
         sequence_length: How many time steps gradients reached back, if known.
         episode_length: The mean time steps of late episodes, or NaN.
@@ -68,7 +68,7 @@ class Run:
     cost_limit: float | None = None
 
     def log(self, name: str) -> np.ndarray:
-        """A log's value in each epoch that has one."""
+        """A metric's value in each epoch that has one."""
         values = np.asarray(self.history.get(name, ()), float)
         return values[~np.isnan(values)]
 

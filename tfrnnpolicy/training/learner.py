@@ -163,7 +163,7 @@ class LearnerBase(Storable):
         return {}
 
     def after_update(self, logs: TensorMetrics) -> None:
-        """Runs in the graph after each update that was applied, with its logs over all replicas."""
+        """Runs in the graph after each update that was applied, with its metrics over all replicas."""
 
     def should_stop(self, logs: TensorMetrics) -> Tensor:
         """Whether to skip the remaining updates on these data, as PPO does once its KL is too large."""
@@ -191,16 +191,16 @@ class LearnerBase(Storable):
     # Keras' steps.
 
     def train_step(self, batch: Batch) -> TensorMetrics:
-        """Makes one update, and returns its logs as scalars. It is traced, like `compute_losses`."""
+        """Makes one update, and returns its metrics as scalars. It is traced, like `compute_losses`."""
         gradients, logs = self.compute_gradients(batch)
         return logs | self.apply_gradients(gradients)
 
     def test_step(self, batch: Batch) -> TensorMetrics:
-        """The logs of a batch, without an update."""
+        """The metrics of a batch, without an update."""
         return self._objectives(batch)[1]
 
     def compute_gradients(self, batch: Batch) -> tuple[Gradients, TensorMetrics]:
-        """A list of `(gradient, variable)` pairs for each objective, and the logs."""
+        """A list of `(gradient, variable)` pairs for each objective, and the metrics."""
         with tf.GradientTape(persistent=True) as tape:
             objectives, logs = self._objectives(batch)
             scaled = [self.optimizer.scale_loss(objective.value) for objective in objectives]

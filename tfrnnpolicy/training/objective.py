@@ -77,7 +77,7 @@ class Losses:
         return self._terms[name].values
 
     def reduce(self, mask: Tensor, extra: Sequence[Tensor] = ()) -> tuple[list[Objective], dict[str, Tensor]]:
-        """The objectives and the logs, over the steps where `mask` is true. `extra` are scalar losses."""
+        """The objectives and the metrics, over the steps of `mask`. `extra` are scalar losses."""
         logs = {}
         shared = [tf.cast(loss, tf.float32) for loss in extra]
         total = sum(shared, tf.zeros(()))

@@ -1,4 +1,4 @@
-"""How a run on envs played at its start and at its end, in more detail than its logs hold."""
+"""How a run on envs played at its start and at its end, in more detail than its metrics hold."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the sources that play envs share: the budget of env steps, and the logs of episodes."""
+"""What the sources that play envs share: the budget of env steps, and the metrics of episodes."""
 
 from __future__ import annotations
 
