@@ -85,8 +85,8 @@ def eager(learner):
 
 
 def new_learner(name, seed):
-    # Weights do not hold settings, and this default has moved since version 1.
-    settings = {"gae_lambda": 1} if name == "MARWIL" else {}
+    # Weights do not hold settings, and these defaults have moved since version 1.
+    settings = {"MARWIL": {"gae_lambda": 1}, "SAC": {"discount": 0.97}}.get(name, {})
     return eager(getattr(trp, name)(new_policy(LEARNERS[name], seed), learning_rate=0.05, **settings))
 
 
