@@ -18,12 +18,14 @@ SPEEDS = [
     ("Python envs", "factory_python", "ours", "Sample Factory", FACTORY),
     ("Python envs", "python", "ours", "the envs alone", ("envs",)),
     ("Python envs, `overlap`", "python", "overlap", "sb3-contrib", TORCH),
+    ("Python envs, `overlap`, one thread", "python", "overlap_one_thread", "sb3-contrib", TORCH),
     ("Python envs, LSTM of 256", "lstm_256", "ours", "sb3-contrib", TORCH),
     ("Python envs, continuous actions", "continuous", "ours", "sb3-contrib", TORCH),
     ("Python envs, Transformer", "python", "transformer", "sb3-contrib's LSTM", TORCH),
     ("Array envs", "arrays", "ours", "whole-loop JAX", JAX),
     ("Array envs", "factory_arrays", "ours", "Sample Factory", FACTORY),
     ("Array envs, `overlap`", "arrays", "overlap", "whole-loop JAX", JAX),
+    ("Array envs, `overlap`, one thread", "arrays", "overlap_one_thread", "whole-loop JAX", JAX),
     ("Frames", "frames", "ours", "sb3-contrib", TORCH),
     ("Breakout", "breakout", "ours", "sb3-contrib", TORCH),
     ("BC", "cloning", "ours", "`keras.layers.LSTM`", ("keras",)),
@@ -47,9 +49,14 @@ CHARTS = {
 }
 
 
+def comparisons() -> dict:
+    parts = (harness.load(f"speed/{part}") for part in ("throughput", "other_workloads", "other_peers"))
+    return {name: turns for part in parts for name, turns in part.items()}
+
+
 def rates(comparison: str, *contenders: str) -> list[float]:
     """Steps a second in each turn, of the contender whose median is best."""
-    found = harness.load("speed/throughput")[comparison]
+    found = comparisons()[comparison]
     return max(([turn["steps_per_second"] for turn in found[name]] for name in contenders), key=median)
 
 
@@ -64,7 +71,7 @@ def speed_table() -> str:
 
 
 def start_table() -> str:
-    found = harness.load("speed/throughput")
+    found = comparisons()
 
     def first(comparison: str, contender: str) -> str:
         return f"{found[comparison][contender][0]['first_rollout_seconds']:.1f}"

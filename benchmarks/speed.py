@@ -9,6 +9,7 @@ import platform
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import harness
@@ -16,6 +17,7 @@ from harness import in_process, waiting
 
 ROUNDS, TURNS, FEW_TURNS = 3, 5, 3
 RELEASE = {"PYTHONPATH": str(harness.HERE.parent / ".peers" / "release")}
+ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
 WITHOUT_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 SHOWN_PEERS = ("sb3_contrib", "torch", "jax", "ray[rllib]", "popgym")
 JAX_PROJECTIONS = ("inside", "hoisted")
@@ -27,38 +29,51 @@ def in_turns(*calls: tuple, turns: int = TURNS) -> dict:
     return {name: [found[name] for found in rounds] for name in rounds[0]}
 
 
+def torch_calls(sb3: Callable[[str], dict], work: str) -> list[tuple]:
+    """PyTorch takes turns on one thread and on two."""
+    return [(f"torch{threads}", sb3, f"{work} {threads}") for threads in (1, 2)]
+
+
 def throughput() -> dict:
-    """For each comparison, every contender's turns. PyTorch takes turns on one thread and on two."""
-    results = {}
-    with waiting("ours.py") as ours, waiting("ours.py", env=RELEASE) as release:
+    """For Python envs and for array envs, every contender's turns."""
+    with (
+        waiting("ours.py") as ours,
+        waiting("ours.py", env=ONE_THREAD) as one_thread,
+        waiting("ours.py", env=RELEASE) as release,
+    ):
 
         def own(name: str) -> list[tuple]:
-            work = f"ppo {name}"
-            return [("ours", ours, work), ("overlap", ours, f"{work} overlap"), ("release", release, work)]
+            return [
+                ("ours", ours, f"ppo {name}"),
+                ("overlap", ours, f"ppo {name} overlap"),
+                ("overlap_one_thread", one_thread, f"ppo {name} overlap"),
+                ("release", release, f"ppo {name}"),
+            ]
 
         with waiting("peers/sb3.py", "sb3") as sb3:
-
-            def torch(work: str) -> list[tuple]:
-                return [(f"torch{threads}", sb3, f"{work} {threads}") for threads in (1, 2)]
-
-            others = [
-                ("transformer", ours, "ppo python transformer"),
-                ("envs", ours, "envs_alone"),
-            ]
-            results["python"] = in_turns(*own("python"), *torch("ppo python"), *others)
-            for name in ("lstm_256", "continuous", "frames", "breakout"):
-                results[name] = in_turns(
-                    ("ours", ours, f"ppo {name}"), *torch(f"ppo {name}"), turns=FEW_TURNS
-                )
-            results["cloning"] = in_turns(
-                ("ours", ours, "cloning"), ("keras", ours, "keras_cloning"), *torch("cloning")
-            )
+            others = [("transformer", ours, "ppo python transformer"), ("envs", ours, "envs_alone")]
+            python = in_turns(*own("python"), *torch_calls(sb3, "ppo python"), *others)
         with waiting("peers/jax_ppo.py", "jax") as jax:
             tunings = [
                 (f"jax{n}{place}", jax, f"ppo {n} {place}") for n in (1, 4) for place in JAX_PROJECTIONS
             ]
-            results["arrays"] = in_turns(*own("arrays"), *tunings)
-        # These two apart from the rest, since their own processes are never quite idle.
+            return {"python": python, "arrays": in_turns(*own("arrays"), *tunings)}
+
+
+def other_workloads() -> dict:
+    with waiting("ours.py") as ours, waiting("peers/sb3.py", "sb3") as sb3:
+        results = {
+            name: in_turns(("ours", ours, f"ppo {name}"), *torch_calls(sb3, f"ppo {name}"), turns=FEW_TURNS)
+            for name in ("lstm_256", "continuous", "frames", "breakout")
+        }
+        cloning = [("ours", ours, "cloning"), ("keras", ours, "keras_cloning"), *torch_calls(sb3, "cloning")]
+        return results | {"cloning": in_turns(*cloning)}
+
+
+def other_peers() -> dict:
+    """RLlib and Sample Factory, apart from the rest since their processes are never quite idle."""
+    results = {}
+    with waiting("ours.py") as ours:
         with waiting("peers/rllib_ppo.py", "rllib") as rllib:
             results["rllib"] = in_turns(
                 ("ours", ours, "ppo python"), ("rllib", rllib, "ppo"), turns=FEW_TURNS
@@ -144,6 +159,8 @@ def acting_memory() -> dict:
 PARTS = {
     "machine": machine,
     "throughput": throughput,
+    "other_workloads": other_workloads,
+    "other_peers": other_peers,
     "where_time_goes": where_time_goes,
     "pixel_memory": pixel_memory,
     "slow_envs": slow_envs,

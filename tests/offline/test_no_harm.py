@@ -112,7 +112,9 @@ def test_an_env_keeps_the_starting_weights_if_training_only_harms(dial_log):
 
 
 def test_demonstrations_without_rewards_are_no_baseline():
-    log = trp.Episodes.from_arrays(np.zeros((4, 1)), np.ones((4, 1)), np.zeros(4), [0, 0, 0, 1])
+    log = trp.Episodes.from_arrays(
+        np.zeros((4, 1)), np.ones((4, 1)), np.zeros(4), [0, 0, 0, 1], action_space=Dial.action_space
+    )
     learner = learner_for("BC", tiny(None, Dial()))
     verdict = learner.fit(log, epochs=1, callbacks=[trp.EvaluateInEnv(Dial, 1)], verbose=0).verdict
     assert verdict.startswith("Unchecked") and "no rewards" in verdict

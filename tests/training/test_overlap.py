@@ -66,3 +66,16 @@ def test_an_env_that_raises_leaves_no_update_running():
     with pytest.raises(KeyError, match="broken"):
         learner.fit(Breaks, 320, num_envs=4, epochs=1, callbacks=[count], verbose=0)
     assert (len(seen), int(learner.optimizer.iterations)) == (2, 3)
+
+
+@pytest.mark.slow
+def test_a_snapshot_of_large_weights_outlasts_updates_under_xla(xla):
+    policy = tiny(None, units=128)
+    assert max(weight.numpy().size for weight in policy.weights) > 4096  # too large to be packed
+    learner, batch = learner_for("PPO", policy, "xla", learning_rate=0.05), batch_of(logged([3, 2]))
+    with trp.Collector(policy, Counter, seed=0) as collector:
+        before = collector.collect(4)["value"]
+        collector.take_snapshot()
+        learner.train_on_batch(batch)
+        assert np.array_equal(collector.collect(4)["value"], before)
+        assert not np.allclose(collector.collect(4)["value"], before)

@@ -90,7 +90,7 @@ def with_frozen_encoder():
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC", "BC"])
-def test_a_frozen_encoder_runs_about_once_a_frame_and_changes_no_result(name, monkeypatch):
+def test_a_frozen_encoder_runs_about_once_a_frame_and_changes_no_result(name, monkeypatch, xla):
     episodes = trp.record(tiny(None, env=Frames()), Frames, 16, greedy=False, seed=0)
 
     def run():
@@ -108,6 +108,15 @@ def test_a_frozen_encoder_runs_about_once_a_frame_and_changes_no_result(name, mo
     plain_count, plain_weights = run()
     assert 128 <= count <= 160 and plain_count >= 4 * 128
     assert_close(weights, plain_weights, 1e-4)
+
+
+def test_a_frozen_encoder_serves_a_compiled_rollout_as_it_does_an_eager_one(xla):
+    def values(mode):
+        with trp.Collector(policy, Frames, num_envs=2, seed=0, mode=mode) as collector:
+            return collector.collect(3)["value"]
+
+    policy = with_frozen_encoder()
+    assert_close(values("auto"), values("eager"))
 
 
 def test_pixels_stay_bytes_through_the_gate_and_have_exact_statistics():

@@ -66,7 +66,8 @@ class UserEncoder(Encoder):
 
     def fingerprint(self) -> str:
         """Equal for copies that are given the same inputs and hold the same weights."""
-        with tf.init_scope():
+        # A step may be traced on a snapshot of the weights. A new stateless scope gets past that.
+        with tf.init_scope(), keras.StatelessScope(initialize_variables=False):
             shapes = trees.map_tree(lambda tensor: tensor.shape[1:].as_list(), self.example())
             digest = fingerprints.weights_digest(self.layer.weights)
         return f"{self.key} {hashlib.sha256(repr((shapes, digest)).encode()).hexdigest()[:16]}"
