@@ -1,7 +1,6 @@
 """What follows a first policy on a plant: limits, retraining on records, and going on in the env."""
 
 import functools
-import sys
 import tempfile
 import warnings
 
@@ -9,12 +8,12 @@ import harness
 import keras
 import numpy as np
 import plants
-from offline import EPISODES, FRESH, true_return
+from offline import EPISODES, FRESH, chosen, first_policy_file, true_return
 
 import tfrnnpolicy as trp
 
 STEPS, MOST_CHANGE, ROUNDS = 299_008, 2, 3
-FINE_TUNING_STEPS = {trp.PPO: 40_960, trp.SAC: 10_240}
+FINE_TUNING_STEPS = {"ppo": 40_960, "sac": 10_240}
 # Faults of the observation: a dead thermocouple, Fahrenheit for Celsius, and two columns swapped.
 FAULTS = {
     "none": lambda seen: seen,
@@ -58,60 +57,48 @@ def cost_limit(seed: int) -> dict:
     return {"return": mean_return, "cost": cost, "training_costs": history["episode_cost"]}
 
 
-def in_service(plant: str, seed: int) -> dict:
-    """Learns from the log. Goes on from that policy in the env, and also by retraining on its records."""
-    logs = plants.PLANTS[plant][1](seed)
-    policy = trp.LSTMPolicy.from_episodes(logs, seed=seed)
-    first = from_logs(policy, plant, logs, seed)
-    tuned = {kind.__name__: fine_tuned(kind, policy, plant, logs, seed) for kind in FINE_TUNING_STEPS}
-    rounds = [first, *retrained(policy, plant, logs, seed)]
-    return {
-        "return": rounds[-1]["true"],
-        "logged_mean": float(logs.returns.mean()),
-        "rounds": rounds,
-        **tuned,
-    }
+def first_policy(plant: str, seed: int) -> trp.Policy:
+    if not first_policy_file(plant, seed).exists():
+        chosen(plant, seed)
+    return keras.saving.load_model(first_policy_file(plant, seed))
 
 
-def from_logs(policy: trp.Policy, plant: str, logs: trp.Episodes, seed: int) -> dict:
-    """Trains the policy, and gives its true and its estimated return."""
-    with warnings.catch_warnings(action="ignore"):
-        trp.IQL(policy).fit(logs, callbacks=[trp.EvaluateOnLogs(logs, seed=seed)], seed=seed, verbose=0)
-        found = trp.estimate_return(policy, logs, seed=seed)
-    true = true_return(policy, plant, seed)
-    holds = bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
-    print(f"{plant}, seed {seed}: true return {true:.4g}; {found}", file=sys.stderr, flush=True)
-    return {"true": true, "estimate": found.mean_return, "holds": holds}
-
-
-def retrained(policy: trp.Policy, plant: str, logs: trp.Episodes, seed: int) -> list[dict]:
+def retraining(plant: str, seed: int) -> dict:
     """Three times: serves for half as many episodes as the first log has, records them, and trains on."""
-    make, served, rounds = plants.PLANTS[plant][0], len(logs) // 2, []
+    (make, make_log), policy = plants.PLANTS[plant], first_policy(plant, seed)
+    logs, start, rounds = make_log(seed), true_return(policy, plant, seed), []
+    served, logged_mean = len(logs) // 2, float(logs.returns.mean())
     for number in range(1, 1 + ROUNDS):
         logs = logs + trp.record(policy, make, served, greedy=True, seed=1000 * number + 100_000 * (seed + 1))
-        rounds.append(from_logs(policy, plant, logs, seed))
-    return rounds
+        with warnings.catch_warnings(action="ignore"):
+            trp.IQL(policy).fit(logs, callbacks=[trp.EvaluateOnLogs(logs, seed=seed)], seed=seed, verbose=0)
+            found = trp.estimate_return(policy, logs, seed=seed)
+        true = true_return(policy, plant, seed)
+        holds = bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
+        rounds.append({"true": true, "estimate": found.mean_return, "high": found.high, "holds": holds})
+    return {"return": rounds[-1]["true"], "start": start, "logged_mean": logged_mean, "rounds": rounds}
 
 
-def fine_tuned(kind: type[trp.Learner], first: trp.Policy, plant: str, logs: trp.Episodes, seed: int) -> dict:
-    """Goes on in the env from a copy of `first`. Gives each epoch's greedy and training return."""
-    with tempfile.TemporaryDirectory() as folder:
-        first.save(f"{folder}/policy.keras")
-        policy = keras.saving.load_model(f"{folder}/policy.keras")
-    greedy = []
+def fine_tuning(learner: str, plant: str, seed: int) -> dict:
+    """Goes on in the env. Gives each epoch's greedy return, and that of its training episodes."""
+    (make, make_log), policy = plants.PLANTS[plant], first_policy(plant, seed)
+    logs, start, greedy = make_log(seed), true_return(policy, plant, seed), []
     judge = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: greedy.append(true_return(policy, plant, seed))
     )
-    make, options = plants.PLANTS[plant][0], {"prefill": logs} if kind is trp.SAC else {}
-    history = kind(policy).fit(
-        make, FINE_TUNING_STEPS[kind], epochs=10, callbacks=[judge], seed=seed, verbose=0, **options
+    options = {"prefill": logs} if learner == "sac" else {}
+    history = trp.presets.LEARNERS[learner](policy).fit(
+        make, FINE_TUNING_STEPS[learner], epochs=10, callbacks=[judge], seed=seed, verbose=0, **options
     )
     return {
+        "return": greedy[-1],
+        "start": start,
+        "logged_mean": float(logs.returns.mean()),
         "greedy": greedy,
         "training": [one for one in history.history["episode_return"] if not np.isnan(one)],
     }
 
 
 if __name__ == "__main__":
-    runs = (rate_limit, cost_limit, in_service)
+    runs = (rate_limit, cost_limit, retraining, fine_tuning)
     harness.serve({run.__name__: lambda *words, run=run: run(*words[:-1], int(words[-1])) for run in runs})

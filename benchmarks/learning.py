@@ -1,6 +1,7 @@
 """Trains every task and seed that results/learning/ lacks, so it can be stopped and run again.
 
-Delete a result to have it measured anew. Seeds 0 to 2 are for reporting; tune on others.
+Delete a result to have it measured anew, and with those of `logs-*` the policies in build/first-policies/.
+Seeds 0 to 2 are for reporting; tune on others.
 """
 
 import argparse
@@ -74,7 +75,9 @@ ON_LOGS = {
 IN_SERVICE = {
     "rate-limit": (3, "rate_limit"),
     "cost-limit": (3, "cost_limit"),
-    **{f"in-service-{plant}": (3, "in_service", plant) for plant in PLANTS},
+    **{f"retraining-{plant}": (3, "retraining", plant) for plant in PLANTS},
+    **{f"fine-tuning-{plant}-ppo": (3, "fine_tuning", "ppo", plant) for plant in PLANTS},
+    **{f"fine-tuning-{plant}-sac": (3, "fine_tuning", "sac", plant) for plant in PLANTS},
 }
 TASKS |= ON_LOGS | IN_SERVICE
 

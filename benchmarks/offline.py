@@ -4,6 +4,7 @@ import json
 import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import harness
@@ -19,6 +20,11 @@ EPISODES, FRESH, FRAMES = 100, 10_000, 8
 def true_return(policy: trp.Policy, plant: str, seed: int) -> float:
     env, first = plants.PLANTS[plant][0], FRESH + EPISODES * seed
     return trp.evaluate(policy, env, EPISODES, num_envs=EPISODES, seed=first, verbose=0).mean_return
+
+
+def first_policy_file(plant: str, seed: int) -> Path:
+    """Where `chosen` leaves its policy, from which the runs of in_service.py go on."""
+    return harness.HERE.parent / "build" / "first-policies" / f"{plant}-{seed}.keras"
 
 
 def trained(kind: type[trp.Learner], logs: trp.Episodes, seed: int, **options: object) -> trp.Policy:
@@ -76,6 +82,8 @@ def chosen(plant: str, seed: int) -> dict:
     trp.IQL(policy).fit(logs, callbacks=callbacks, seed=seed, verbose=0)
     results = {"training_seconds": time.process_time() - start, "model_seconds": model_seconds}
     results["return"] = judge(policy)
+    first_policy_file(plant, seed).parent.mkdir(parents=True, exist_ok=True)
+    policy.save(first_policy_file(plant, seed))
     for weights in snapshots:
         policy.set_weights(weights)
         judge(policy)

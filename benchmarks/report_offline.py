@@ -86,38 +86,31 @@ def estimates_table() -> str:
     return table(header, rows)
 
 
-def in_service_runs() -> list[tuple[str, int, dict]]:
-    return [
-        (label, seed, run)
-        for plant, label in PLANTS.items()
-        for seed, run in enumerate(runs(f"in-service-{plant}"))
-    ]
-
-
 def worst_fall(run: dict, falls: list[float]) -> str:
     """The largest of `falls`, as a share of what the first policy gained over the log's mean."""
-    return f"{max(0, *falls) / (run['rounds'][0]['true'] - run['logged_mean']):.0%}"
+    return f"{max(0, *falls) / (run['start'] - run['logged_mean']):.0%}"
 
 
 def retraining_table() -> str:
     rows = []
-    for label, seed, run in in_service_runs():
-        truths = [one["true"] for one in run["rounds"]]
-        held = [one["holds"] for one in run["rounds"] if one["holds"] is not None]
-        fall = worst_fall(run, [before - after for before, after in pairwise(truths)])
-        rows.append([label, seed, *map(number, truths), fall, f"{sum(held)} of {len(held)}"])
-    return table("Log|Seed|First policy|Round 1|Round 2|Round 3|Worst fall|Intervals that hold", rows)
+    for plant, label in PLANTS.items():
+        for seed, run in enumerate(runs(f"retraining-{plant}")):
+            truths = [run["start"], *(one["true"] for one in run["rounds"])]
+            held = [one["holds"] for one in run["rounds"] if one["holds"] is not None]
+            fall = worst_fall(run, [before - after for before, after in pairwise(truths)])
+            rows.append([label, seed, *map(number, truths), fall, f"{sum(held)} of {len(held)}"])
+    return table("Log|Seed|Start|Round 1|Round 2|Round 3|Worst fall|Finite intervals that hold", rows)
 
 
 def fine_tuning_table() -> str:
     rows = []
-    for label, seed, run in in_service_runs():
-        start = run["rounds"][0]["true"]
-        row = [label, seed, number(run["logged_mean"]), number(start)]
-        for tuned in (run["PPO"], run["SAC"]):
-            fall = worst_fall(run, [start - greedy for greedy in tuned["greedy"]])
-            row.append(f"{number(tuned['greedy'][-1])}; {fall}; {number(min(tuned['training']))}")
-        rows.append(row)
+    for plant, label in PLANTS.items():
+        for seed, both in enumerate(zip(runs(f"fine-tuning-{plant}-ppo"), runs(f"fine-tuning-{plant}-sac"))):
+            row = [label, seed, number(both[0]["logged_mean"]), number(both[0]["start"])]
+            for run in both:
+                fall = worst_fall(run, [run["start"] - greedy for greedy in run["greedy"]])
+                row.append(f"{number(run['return'])}; {fall}; {number(min(run['training']))}")
+            rows.append(row)
     return table("Plant|Seed|The log's mean|Start|PPO|SAC", rows)
 
 
