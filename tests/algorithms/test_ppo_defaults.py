@@ -22,6 +22,15 @@ def test_the_horizon_is_the_episode_length_within_its_limits(length, horizon):
     assert learner.gae_lambda == pytest.approx(1 - 1 / np.clip(horizon / 40, 4, 25))
 
 
+def test_the_horizon_stays_when_episodes_get_shorter():
+    env, learner = Counter(300), learner_for("PPO", tiny(None), rollout_length=128)
+    watch(learner, update=False)
+    learner.fit(env, 384, verbose=0, seed=0)  # The episode spans three rollouts.
+    env.length = 10
+    learner.fit(env, 384, verbose=0, seed=0)
+    assert learner.recent_episode_length < 50 and learner.discount == pytest.approx(1 - 1 / 300)
+
+
 def test_a_given_discount_is_kept_and_none_hands_it_back(tmp_path):
     learner = trp.PPO(tiny(None), discount=0.96)
     assert (learner.discount, learner.gae_lambda) == pytest.approx((0.96, 0.75))

@@ -38,8 +38,12 @@ _WEIGHT_OUTSIDE_FIT = 0.003  # In `train_on_batch`, there is no run over which a
 
 
 def _automatic_discount(learner: PPO) -> float:
-    """Looks one episode ahead. A shorter horizon misses late rewards, and a longer one only adds noise."""
-    return 1 - 1 / min(max(learner.recent_episode_length, _SHORTEST_HORIZON), _LONGEST_HORIZON)
+    """Looks one episode ahead. A shorter horizon misses late rewards, and a longer one only adds noise.
+
+    The longest episode counts. With the mean, a policy that began to fail would look less far ahead, and no
+    longer see its failure coming.
+    """
+    return 1 - 1 / min(max(learner.longest_episode_length, _SHORTEST_HORIZON), _LONGEST_HORIZON)
 
 
 def _automatic_lambda(learner: PPO) -> float:
@@ -58,8 +62,15 @@ def _automatic_lambda(learner: PPO) -> float:
     return min(max(1 - _TRACES_IN_HORIZON * (1 - learner.discount), least), _GREATEST_LAMBDA)
 
 
+def _automatic_value_weight(learner: PPO) -> float:
+    """In fine-tuning, the critic must not reshape the layers that it shares with a trained actor."""
+    return 0.1 if learner._internals.fine_tuning.is_on else 1.0  # noqa: SLF001
+
+
 def _default_learning_rate(policy: Policy) -> float:
-    if policy.is_trained or not policy.network.is_built_in:
+    if policy.is_trained:
+        return 5e-4
+    if not policy.network.is_built_in:
         return 1e-3  # Its weights may already know something.
     rate = 2.5e-3 if isinstance(policy.core, Transformer) else 5e-3
     return rate * math.sqrt(64 / max(getattr(policy.core, "units", 64), 64))
@@ -76,7 +87,7 @@ class PPO(OnPolicyLearner):
     Args:
         policy: The policy to train.
         discount: The discount per step. By default it follows the data: the horizon `1 / (1 - discount)` is
-            the length of recent episodes, kept between 50 and 1,000 steps.
+            the length of the longest episode, kept between 50 and 1,000 steps.
         gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
             fortieth of the horizon, kept between 4 and 25 steps. It is at least 20 for continuous
             actions, unless the policy has `previous_action`.
@@ -85,7 +96,7 @@ class PPO(OnPolicyLearner):
             entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.
         barrier_weight: The weight of `-mean(log p)` over the allowed discrete choices. Unlike the entropy
             bonus, it brings back a choice that has become very unlikely.
-        value_weight: The weight of the value loss.
+        value_weight: The weight of the value loss; by default 1, and 0.1 for a policy that came trained.
         target_kl: A rollout's updates stop once a batch's KL passes 1.5 times this. None never stops.
         scale_rewards: Whether to shift and scale the rewards so that values have mean 0 and deviation 1.
         warmup_rollouts: If the policy was trained before, by `BC` say, only its value learns for this many
@@ -93,7 +104,7 @@ class PPO(OnPolicyLearner):
         cost_limit: Keeps the mean sum of `info["cost"]` over an episode under this. Costs are subtracted from
             the rewards, at a price that rises while the limit is broken and falls while it is kept.
         learning_rate: Of `Muon`. By default 0.005; half that for a Transformer, less for a core of over 64
-            units, and 0.001 for a policy that is trained already, or has images or layers of your own.
+            units, 0.001 with images or layers of your own, and 0.0005 for a policy that is trained already.
         rollout_length: As in `OnPolicyLearner`, like the remaining arguments.
     """
 
@@ -104,7 +115,7 @@ class PPO(OnPolicyLearner):
     clip = Setting.number(0)
     entropy_weight = Setting.number(0, optional=True)
     barrier_weight = Setting.number(0)
-    value_weight = Setting.number(0)
+    value_weight = Setting.number(0, automatic=_automatic_value_weight)
     target_kl = Setting.number(0, optional=True)
     scale_rewards = Setting.flag()
     warmup_rollouts = Setting.whole("rollouts", 0)
@@ -123,7 +134,7 @@ class PPO(OnPolicyLearner):
         clip: Number = 0.2,
         entropy_weight: Number | None = None,
         barrier_weight: Number = 0.001,
-        value_weight: Number = 1.0,
+        value_weight: Number | None = None,
         target_kl: Number | None = 0.05,
         scale_rewards: bool = True,
         warmup_rollouts: int = 4,

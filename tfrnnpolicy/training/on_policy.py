@@ -85,11 +85,19 @@ class OnPolicyLearner(Learner):
         self._reward_statistics = RewardStatistics()
         self._steady_rewards = SteadyRewards()
         self._running_returns = np.zeros(0)
+        self._running_lengths = np.zeros(0, np.int64)
 
     @property
     def recent_episode_length(self) -> float:
         """The mean time steps of an episode over about ten rollouts; infinite until one has ended."""
         return self._reward_statistics.episode_length
+
+    @property
+    def longest_episode_length(self) -> float:
+        """The time steps of the longest episode so far, finished or not; infinite until one has ended."""
+        if math.isinf(self.recent_episode_length):
+            return math.inf
+        return float(tensors.read(self._reward_statistics.longest))
 
     @property
     def centers_rewards(self) -> bool:
@@ -107,6 +115,8 @@ class OnPolicyLearner(Learner):
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
         ended = steps["terminated"] | steps["truncated"]
         self._reward_statistics.count_episodes(ended[real], self._internals.cluster.total)
+        longest = self._lengths_so_far(steps["is_first"], real).max(keepdims=True)
+        self._reward_statistics.count_length(int(self._internals.cluster.greatest(longest).item()))
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
         """More fields for the batches, NumPy `[N, T, ...]`, from `Collector.collect(packed=True)`.
@@ -145,6 +155,15 @@ class OnPolicyLearner(Learner):
         seen = Summary.empty(()).including(values[mask], self._internals.cluster.total)
         return float(seen.mean), float(np.sqrt(seen.variance))
 
+    def _lengths_so_far(self, is_first: np.ndarray, real: np.ndarray) -> np.ndarray:
+        """`[N, T]`: the real steps of each step's episode up to it, with those of earlier rollouts."""
+        if len(self._running_lengths) != len(real):
+            self._running_lengths = np.zeros(len(real), np.int64)
+        counts = self._running_lengths[:, None] + real.cumsum(1)
+        lengths = counts - np.maximum.accumulate(np.where(is_first & real, counts - 1, 0), 1)
+        self._running_lengths = lengths[:, -1]
+        return lengths
+
     def _discounted_sums(self, rewards: np.ndarray, rollout: Arrays, discount: float) -> np.ndarray:
         """For each real step, `[steps]`, the discounted sum of its episode's rewards so far."""
         if len(self._running_returns) != len(rewards):
@@ -169,7 +188,7 @@ class OnPolicyLearner(Learner):
     def _test_on_env(self, env: EnvLike, played: Episodes, sizes: BatchSizes, seed: int) -> Metrics:
         """The losses need a rollout, whose processing may change statistics that are then put back."""
         before = [(weight, weight.numpy()) for weight in self.non_trainable_weights]
-        running_returns = self._running_returns
+        running = self._running_returns, self._running_lengths
         try:
             with opened(env, None, self.default_num_envs) as envs:
                 source = RolloutSource(self, envs, None, sizes, EnvOptions(env_steps=1))
@@ -177,7 +196,7 @@ class OnPolicyLearner(Learner):
                 _, minibatches = source.minibatches(source.collect())
                 return self._updater.test([minibatches])
         finally:
-            self._running_returns = running_returns
+            self._running_returns, self._running_lengths = running
             for weight, value in before:
                 weight.assign(value)
 

@@ -21,6 +21,7 @@ class RewardStatistics(AddedState):
 
     Attributes:
         centers: 1 if the learner's critic learns centered values.
+        longest: The time steps of the longest episode so far, finished or not.
         cost_price: What a unit of cost is worth in rewards at first, and the logarithm of its change since.
     """
 
@@ -31,6 +32,7 @@ class RewardStatistics(AddedState):
         self.centers = self.add_state(0)
         self.cost_price = self.add_state(np.zeros(2))
         self.episode_ends = self.add_state(np.zeros(2), dtype="float64")
+        self.longest = self.add_state(0, dtype="int64")
         self.rewards = self.add_state(np.zeros(4), dtype="float64")
         self.returns = self.add_state(np.zeros(3), dtype="float64")
 
@@ -43,6 +45,10 @@ class RewardStatistics(AddedState):
     def count_episodes(self, ended: np.ndarray, total: Total) -> None:
         """Takes in a flag for each real step, `[steps]`, that is true where an episode ended."""
         _update_means(self.episode_ends, [ended], total)
+
+    def count_length(self, length: int) -> None:
+        if length > tensors.read(self.longest):
+            self.longest.assign(length)
 
     def centered(self, rollout: Arrays, discount: float, total: Total) -> tuple[np.ndarray, float]:
         """The rewards `[N, T]` with a mean of 0, and the root mean square of the original rewards.
