@@ -75,7 +75,7 @@ def retraining(plant: str, seed: int) -> dict:
             found = trp.estimate_return(policy, logs, seed=seed)
         true = true_return(policy, plant, seed)
         holds = bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
-        rounds.append({"true": true, "estimate": found.mean_return, "high": found.high, "holds": holds})
+        rounds.append({"true": true, "estimate": found.mean_return, "holds": holds})
     return {"return": rounds[-1]["true"], "start": start, "logged_mean": logged_mean, "rounds": rounds}
 
 

@@ -29,6 +29,9 @@ from tfrnnpolicy.training.sources.base import State
 _DOUBTFUL, _UNKNOWN = 0.2, 0.5
 # The interval reaches this many deviations to each side, about Student's t for 95% with four members.
 _DEVIATIONS = 3.0
+# The models' disagreement misses the errors that they share. Those are smallest for a policy like the logged
+# ones, so the interval also reaches this share of the estimate's distance from the log's mean.
+_SHARED_ERROR = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +40,9 @@ class Estimate:
 
     Attributes:
         mean_return: The undiscounted return of an episode, averaged over the models.
-        low: With `high`, how far the models disagree. They are infinite if most steps are outside the data.
-        high: See `low`. An error that all the models share is not in it.
+        low: With `high`, an interval that widens with the models' disagreement, and with the distance from
+            `logged_return`.
+        high: See `low`. Both are infinite if most steps are outside the data.
         logged_return: The mean return in the log.
         outside_data: The share of the policy's steps that no logged step is like.
     """
@@ -228,7 +232,8 @@ def _judge(policy: PolicyLike, env: LearnedEnv, greedy: bool, seed: int) -> _Jud
     mean = float(returns.mean())
     # The members' means vary by the models and by chance; the starts, which they share, add their own error.
     deviation = math.sqrt(returns.mean(1).var(ddof=1) + returns.mean(0).var() / returns.shape[1])
-    reach = _DEVIATIONS * deviation if outside <= _UNKNOWN else math.inf
+    shared_error = _SHARED_ERROR * (mean - env.logged_return)
+    reach = math.hypot(_DEVIATIONS * deviation, shared_error) if outside <= _UNKNOWN else math.inf
     return _Judged(Estimate(mean, mean - reach, mean + reach, env.logged_return, outside), returns.mean(1))
 
 
