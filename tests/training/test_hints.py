@@ -3,6 +3,7 @@
 import math
 
 import gymnasium as gym
+import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -111,3 +112,21 @@ def test_fit_prints_and_keeps_them(capsys):
     (hint,) = history.hints
     assert "Every step paid -1" in hint and "`noise_horizon=30`" in hint
     assert f"Hint: {hint}" in capsys.readouterr().out
+
+
+def test_a_resumed_run_is_judged_from_its_first_episodes(tmp_path):
+    def fit(*callbacks):
+        learner = learner_for("PPO", tiny(None), learning_rate=0)
+        options = {"num_envs": 8, "epochs": 8, "checkpoint_dir": tmp_path, "verbose": 0, "seed": 0}
+        return learner.fit(Counter, 512, callbacks=callbacks, **options)
+
+    class CrashError(Exception):
+        pass
+
+    def crash(epoch, _):
+        if epoch == 3:
+            raise CrashError
+
+    with pytest.raises(CrashError):
+        fit(keras.callbacks.LambdaCallback(on_epoch_begin=crash))
+    assert "did not clearly rise" in fit().hints[0]
