@@ -22,18 +22,18 @@ def test_the_horizon_is_the_episode_length_within_its_limits(length, horizon):
     assert learner.gae_lambda == pytest.approx(1 - 1 / np.clip(horizon / 40, 4, 25))
 
 
-def test_the_horizon_stays_when_episodes_get_shorter():
+def test_the_trace_stays_when_episodes_get_shorter():
     env, learner = Counter(300), learner_for("PPO", tiny(None), rollout_length=128)
     watch(learner, update=False)
     learner.fit(env, 384, verbose=0, seed=0)  # The episode spans three rollouts.
     env.length = 10
     learner.fit(env, 384, verbose=0, seed=0)
-    assert learner.recent_episode_length < 50 and learner.discount == pytest.approx(1 - 1 / 300)
+    assert (learner.discount, learner.gae_lambda) == pytest.approx((1 - 1 / 50, 1 - 40 / 300))
 
 
 def test_a_given_discount_is_kept_and_none_hands_it_back(tmp_path):
     learner = trp.PPO(tiny(None), discount=0.96)
-    assert (learner.discount, learner.gae_lambda) == pytest.approx((0.96, 0.75))
+    assert learner.discount == pytest.approx(0.96)
     learner.discount = None
     learner.save(tmp_path / "learner.keras")
     config = keras.saving.load_model(tmp_path / "learner.keras").get_config()
@@ -122,5 +122,9 @@ def test_while_rewards_never_vary_unusual_observations_are_paid():
 
 @pytest.mark.parametrize(("sees_it", "expected"), [(False, 0.95), (True, 0.75)])
 def test_the_trace_is_longer_where_the_critic_does_not_see_a_continuous_action(sees_it, expected):
-    policy = trp.Policy(BOX, BOX, units=4, previous_action=sees_it)
-    assert trp.PPO(policy, discount=0.96).gae_lambda == pytest.approx(expected)
+    env = Counter()
+    env.action_space = BOX
+    learner = learner_for("PPO", trp.Policy(BOX, BOX, units=4, previous_action=sees_it))
+    watch(learner, update=False)
+    learner.fit(env, 16, verbose=0, seed=0)
+    assert learner.gae_lambda == pytest.approx(expected)

@@ -28,7 +28,7 @@ from tfrnnpolicy.toolkit import (
 # would walk a solved policy away from its solution. This is in units where returns deviate by about 1.
 _LEAST_DEVIATION = 0.02
 _SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
-_TRACES_IN_HORIZON = 40
+_TRACES_IN_EPISODE = 40
 _LEAST_LAMBDA, _LEAST_BLIND_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.95, 0.96
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
@@ -38,19 +38,16 @@ _WEIGHT_OUTSIDE_FIT = 0.003  # In `train_on_batch`, there is no run over which a
 
 
 def _automatic_discount(learner: PPO) -> float:
-    """Looks one episode ahead. A shorter horizon misses late rewards, and a longer one only adds noise.
-
-    The longest episode counts. With the mean, a policy that began to fail would look less far ahead, and no
-    longer see its failure coming.
-    """
-    return 1 - 1 / min(max(learner.longest_episode_length, _SHORTEST_HORIZON), _LONGEST_HORIZON)
+    """Looks one episode ahead. A shorter horizon misses late rewards, and a longer one rewards idling."""
+    return 1 - 1 / min(max(learner.recent_episode_length, _SHORTEST_HORIZON), _LONGEST_HORIZON)
 
 
 def _automatic_lambda(learner: PPO) -> float:
-    """Sums the rewards of a fortieth of the horizon.
+    """Sums the rewards of a fortieth of the longest episode.
 
     The noise of the rewards grows with the steps summed, and the critic's errors pile up with the number of
-    such sums in a horizon. So that number is kept constant.
+    such sums in an episode. So that number is kept constant. With the mean length, a policy that began to
+    fail would lean ever more on a critic that has yet to see the failure coming.
 
     A valve acts late, and a critic that does not see the action knows nothing of it until then. So for such
     a policy the trace is long enough to reach the effect itself.
@@ -59,7 +56,7 @@ def _automatic_lambda(learner: PPO) -> float:
     is_continuous = interface.has_continuous_action
     is_blind = is_continuous and not interface.previous_action
     least = _LEAST_BLIND_LAMBDA if is_blind else _LEAST_LAMBDA
-    return min(max(1 - _TRACES_IN_HORIZON * (1 - learner.discount), least), _GREATEST_LAMBDA)
+    return min(max(1 - _TRACES_IN_EPISODE / learner.longest_episode_length, least), _GREATEST_LAMBDA)
 
 
 def _automatic_value_weight(learner: PPO) -> float:
@@ -87,9 +84,9 @@ class PPO(OnPolicyLearner):
     Args:
         policy: The policy to train.
         discount: The discount per step. By default it follows the data: the horizon `1 / (1 - discount)` is
-            the length of the longest episode, kept between 50 and 1,000 steps.
+            the length of recent episodes, kept between 50 and 1,000 steps.
         gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
-            fortieth of the horizon, kept between 4 and 25 steps. It is at least 20 for continuous
+            fortieth of the longest episode, kept between 4 and 25 steps. It is at least 20 for continuous
             actions, unless the policy has `previous_action`.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
