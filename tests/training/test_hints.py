@@ -78,7 +78,7 @@ def test_a_run_that_is_still_rising_has_no_plateau(policy):
     assert hints_for(policy, [20, 50, 80, 110, 140, 170, 200, 230], terminates=True, threshold=475) == []
 
 
-@pytest.mark.parametrize(("spread", "is_hinted"), [(20, True), (2000, False)])
+@pytest.mark.parametrize(("spread", "is_hinted"), [(20, True), ([20, 2000], True), (2000, False)])
 def test_actions_that_fill_little_of_wide_bounds(spread, is_hinted):
     wide = trp.Policy(BOX, spaces.Box(0, 3000, (2,)), None, units=8, seed=0)
     actions = np.random.default_rng(0).uniform(0, spread, (EPISODES_IN_AN_EPOCH, 2))

@@ -208,13 +208,16 @@ def _bounds_are_too_wide(run: Run, play: PlayRecord, start: float) -> Iterator[s
             continue
         taken = np.concatenate([actions[real] for _, actions, real in parts])
         low, high = np.quantile(taken, [0.1, 0.9], axis=0)
-        if np.median((high - low) / (leaf.high - leaf.low)) < _NARROW_ACTIONS:
-            low, high = np.quantile(taken, [0.1, 0.9])
+        # One entry is enough: others may stay wide because the env caps them.
+        is_narrow = (high - low) / (leaf.high - leaf.low) < _NARROW_ACTIONS
+        if is_narrow.any():
+            low, high = low[is_narrow].min(), high[is_narrow].max()
             yield (
                 f"The bounds of `{leaf.name}` look far wider than its useful values: the first episodes "
-                f"returned {start:.4g}, and late actions lie mostly between {low:.3g} and {high:.3g}, within "
-                f"bounds of {leaf.low.min():.4g} and {leaf.high.max():.4g}. Build the policy with "
-                "`action_range=(low, high)` around the values that you expect, to explore there first."
+                f"returned {start:.4g}, and {is_narrow.sum()} of its {leaf.size} entries end up mostly between "
+                f"{low:.3g} and {high:.3g}, within bounds of {leaf.low.min():.4g} and {leaf.high.max():.4g}. "
+                "Build the policy with `action_range=(low, high)` around the values that you expect, to "
+                "explore there first."
             )
 
 
