@@ -213,11 +213,11 @@ def _bounds_are_too_wide(run: Run, play: PlayRecord, start: float) -> Iterator[s
         if is_narrow.any():
             low, high = low[is_narrow].min(), high[is_narrow].max()
             yield (
-                f"The bounds of `{leaf.name}` look far wider than its useful values: the first episodes "
-                f"returned {start:.4g}, and {is_narrow.sum()} of its {leaf.size} entries end up mostly between "
-                f"{low:.3g} and {high:.3g}, within bounds of {leaf.low.min():.4g} and {leaf.high.max():.4g}. "
-                "Build the policy with `action_range=(low, high)` around the values that you expect, to "
-                "explore there first."
+                f"The bounds of `{leaf.name}` look far wider than its useful values. The first episodes "
+                f"returned {start:.4g}, and {is_narrow.sum()} of its {leaf.size} entries end up mostly "
+                f"between {low:.3g} and {high:.3g}, within bounds of {leaf.low.min():.4g} and "
+                f"{leaf.high.max():.4g}. Build the policy with `action_range=(low, high)` around the values "
+                "that you expect, to explore there first."
             )
 
 
