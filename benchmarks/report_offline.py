@@ -50,9 +50,12 @@ def offline_times() -> str:
         ("IQL, with its estimates", "", "training_seconds"),
         ("d3rlpy's IQL", "-d3rlpy", "training_seconds"),
     ]
+
+    def seconds(task: str, key: str) -> str:
+        return f"{middle(runs(task), key):.0f}" if runs(task) else "not run"
+
     rows = [
-        [label, *(f"{middle(runs(f'logs-{plant}{suffix}'), key):.0f}" for plant in PLANTS)]
-        for label, suffix, key in parts
+        [label, *(seconds(f"logs-{plant}{suffix}", key) for plant in PLANTS)] for label, suffix, key in parts
     ]
     return table("|".join(["Seconds", *PLANTS.values()]), rows)
 
