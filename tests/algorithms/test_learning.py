@@ -58,6 +58,7 @@ def test_memory_beats_the_memoryless_ceiling(name, core):
 
 
 @pytest.mark.parametrize("name", ["PPO", "BC"])
+@pytest.mark.slow
 def test_without_memory_the_ceiling_holds(name):
     assert 0.38 < trained_return(name, None) < 0.62
 

@@ -47,6 +47,7 @@ def test_no_action_moves_further_live_sampled_or_reloaded(head, tmp_path):
 @pytest.mark.parametrize(
     ("format", "size"), [("tf_saved_model", None), ("onnx", None), ("litert", None), ("litert", 1)]
 )
+@pytest.mark.slow
 def test_nor_does_one_of_an_export(format, size, tmp_path):
     path = limited().export(tmp_path, format, batch_size=size)
     assert (largest_changes(trp.record(path, functools.partial(Valves, 50), 2, seed=0)) <= LIMITS).all()

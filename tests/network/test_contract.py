@@ -73,7 +73,9 @@ def reference(core):
     return differentiate(build(core), as_tensors(make_batch(build(core))))
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph with free axes", "xla"])
+@pytest.mark.parametrize(
+    "mode", ["eager", "graph with free axes", pytest.param("xla", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("core", CORES)
 def test_padding_changes_no_output_or_gradient(core, mode):
     policy = build(core)

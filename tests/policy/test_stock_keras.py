@@ -36,6 +36,7 @@ FORMS = {
 
 @pytest.mark.filterwarnings("ignore:.*shuffle")
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_stock_fit_is_behaviour_cloning(form):
     policy, twin = (perturbed(tiny("linear", previous_action=True)) for _ in range(2))
     learner = trp.BC(twin, max_gradient_norm=None, learning_rate_schedule="constant")

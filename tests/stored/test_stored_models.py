@@ -130,6 +130,7 @@ def assert_as_stored(found, version, key):
 
 @pytest.mark.parametrize("name", POLICIES)
 @pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.slow
 def test_a_policy_keeps_its_rules(version, name, tmp_path):
     folder = HERE / version / "models"
     loaded, rebuilt = keras.saving.load_model(folder / f"{name}.keras"), new_policy(name, seed=1)

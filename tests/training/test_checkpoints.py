@@ -26,6 +26,7 @@ def interrupt(epoch):
 
 
 @pytest.mark.parametrize("name", LEARNERS)
+@pytest.mark.slow
 def test_two_updates_a_reload_and_two_more_equal_four(name, tmp_path):
     def two_updates(learner):
         return [learner.train_on_batch(batch) for batch in batches], snapshot(learner)
