@@ -241,7 +241,9 @@ def speed_chart() -> None:
     figure = Figure(figsize=(10, 2.4), dpi=100, layout="constrained")
     for axes, (title, (work, peers)) in zip(figure.subplots(1, len(CHARTS)), CHARTS.items()):
         names = ["tfrnnpolicy", *(name for name, _, _ in peers)]
-        values = [median(rates(work, "ours")), *(median(rates(theirs, *them)) for _, theirs, them in peers)]
+        # Peers are measured at different times, so only their ratios to our turns compare.
+        shares = [median(rates(theirs, *them)) / median(rates(theirs, "ours")) for _, theirs, them in peers]
+        values = [median(rates(work, "ours")) * share for share in (1, *shares)]
         bars = axes.barh(names, values, color=[OURS, *[PEER] * len(peers)])
         axes.bar_label(bars, [f"{value:,.0f}" for value in values], padding=3, fontsize=9)
         axes.set(title=title, xticks=[], xlim=(0, 1.35 * max(values)), ylim=(3.5, -0.5))
