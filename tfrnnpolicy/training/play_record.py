@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 from tfrnnpolicy._internal.trees import Tree
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
-from tfrnnpolicy.training.sources.base import State
 
 _EPISODES_KEPT = 64
 _ROUNDS_KEPT = 8
@@ -63,7 +63,7 @@ class PlayRecord:
         count = min(self.episodes // 5, len(self.last))
         return self.first[:count], list(self.last)[len(self.last) - count :]
 
-    def get_state(self) -> State:
+    def get_state(self) -> dict[str, Any]:
         """What a resumed run cannot see again. Its latest episodes will be its own."""
         return {
             "should_improve": self.should_improve,
@@ -72,7 +72,7 @@ class PlayRecord:
             "rewards": [self.lowest_reward, self.highest_reward],
         }
 
-    def set_state(self, state: State) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         self.should_improve, self.episodes = state["should_improve"], state["episodes"]
         self.first = [Finished(0, total_reward, length, {}) for total_reward, length in state["first"]]
         self.lowest_reward, self.highest_reward = state["rewards"]
