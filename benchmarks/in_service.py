@@ -8,7 +8,7 @@ import harness
 import keras
 import numpy as np
 import plants
-from offline import EPISODES, FRESH, chosen, first_policy_file, true_return
+from offline import EPISODES, FRESH, chosen, first_policy_file, holds, true_return
 
 import tfrnnpolicy as trp
 
@@ -74,8 +74,7 @@ def retraining(plant: str, seed: int) -> dict:
             trp.IQL(policy).fit(logs, callbacks=[trp.EvaluateOnLogs(logs, seed=seed)], seed=seed, verbose=0)
             found = trp.estimate_return(policy, logs, seed=seed)
         true = true_return(policy, plant, seed)
-        holds = bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
-        rounds.append({"true": true, "estimate": found.mean_return, "holds": holds})
+        rounds.append({"true": true, "estimate": found.mean_return, "holds": holds(found, true)})
     return {"return": rounds[-1]["true"], "start": start, "logged_mean": logged_mean, "rounds": rounds}
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import plants
 
 import tfrnnpolicy as trp
+from tfrnnpolicy.offline.estimate import Estimate
 
 EPISODES, FRESH, FRAMES = 100, 10_000, 8
 
@@ -20,6 +21,11 @@ EPISODES, FRESH, FRAMES = 100, 10_000, 8
 def true_return(policy: trp.Policy, plant: str, seed: int) -> float:
     env, first = plants.PLANTS[plant][0], FRESH + EPISODES * seed
     return trp.evaluate(policy, env, EPISODES, num_envs=EPISODES, seed=first, verbose=0).mean_return
+
+
+def holds(found: Estimate, true: float) -> bool | None:
+    """Whether the estimate's interval holds the true return; None if it is infinite."""
+    return bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
 
 
 def first_policy_file(plant: str, seed: int) -> Path:
@@ -66,7 +72,7 @@ def chosen(plant: str, seed: int) -> dict:
             found = trp.estimate_return(policy, env)
         true = true_return(policy, plant, seed)
         judged.append({"true": true, "estimate": found.mean_return, "outside": found.outside_data})
-        judged[-1]["holds"] = bool(found.low <= true <= found.high) if np.isfinite(found.low) else None
+        judged[-1]["holds"] = holds(found, true)
         if (plant, seed) == ("room", 0):
             judged[-1]["fitted_q"] = FittedQ(policy).fit(logs, seed=seed, verbose=0).history["q"][-1]
         return true

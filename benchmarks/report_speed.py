@@ -1,5 +1,6 @@
 """Rewrites the tables and the chart of docs/results.md from results/speed/."""
 
+import functools
 import textwrap
 from statistics import median
 
@@ -49,6 +50,7 @@ CHARTS = {
 }
 
 
+@functools.cache
 def comparisons() -> dict:
     parts = (harness.load(f"speed/{part}") for part in ("throughput", "other_workloads", "other_peers"))
     return {name: turns for part in parts for name, turns in part.items()}

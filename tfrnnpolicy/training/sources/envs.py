@@ -164,8 +164,8 @@ class EnvSource(Source):
             fine_tuning.begin(policy.network)
         self._holds_statistics = fine_tuning.is_on
         self.open_collector(generator_for(self.learner, self.cluster.rank))
-        # In a game, returns may stay level while every player improves.
         if not self.steps_taken:  # A resumed run has its own record back.
+            # In a game, returns may stay level while every player improves.
             self.play.should_improve = not (policy.is_trained or self.envs.agents)
         self._has_finished = np.zeros(self.envs.num_envs, bool)
         self._env_steps = self.learner.env_steps
