@@ -88,7 +88,7 @@ SAC = {
     "Pendulum": Task("Pendulum-v1", 20_000, -250),
 }
 R2D2 = {"LunarLander": Task("LunarLander-v3", 300_000, 200)}
-PEER_SEEDS = 3
+PEER_SEEDS = 1  # A run of sb3-contrib takes ten minutes.
 PEER = {
     name: dataclasses.replace(CONTROL[name], seeds=PEER_SEEDS) for name in ("CartPole", "Pendulum", "Acrobot")
 }

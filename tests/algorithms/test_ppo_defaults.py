@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete, Tuple
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import BOX, Counter, batch_of, fix_outputs, learner_for, logged, tiny, watch
@@ -19,16 +20,33 @@ def test_the_horizon_is_the_episode_length_within_its_limits(length, horizon):
     watch(learner, update=False)
     learner.fit(Counter(length), 512, verbose=0, seed=0)
     assert learner.discount == pytest.approx(1 - 1 / horizon)
-    assert learner.gae_lambda == pytest.approx(1 - 1 / np.clip(horizon / 40, 4, 25))
+    assert learner.gae_lambda == pytest.approx(1 - 1 / np.clip(horizon / 20, 4, 10))
 
 
-def test_the_trace_stays_when_episodes_get_shorter():
-    env, learner = Counter(300), learner_for("PPO", tiny(None), rollout_length=128)
+@pytest.mark.parametrize(("first", "then", "horizon"), [(300, 10, 200), (150, 10, 150), (250, 300, 250)])
+def test_the_horizon_is_200_moved_into_the_range_of_lengths(first, then, horizon):
+    env, learner = Counter(first), learner_for("PPO", tiny(None), rollout_length=128)
     watch(learner, update=False)
-    learner.fit(env, 384, verbose=0, seed=0)  # The episode spans three rollouts.
-    env.length = 10
+    learner.fit(env, 384, verbose=0, seed=0)  # An episode spans several rollouts.
+    env.length = then
     learner.fit(env, 384, verbose=0, seed=0)
-    assert (learner.discount, learner.gae_lambda) == pytest.approx((1 - 1 / 50, 1 - 40 / 300))
+    assert learner.episode_length_range == (min(first, then), max(first, then))
+    assert learner.discount == pytest.approx(1 - 1 / horizon)
+
+
+@pytest.mark.parametrize(("gae_lambda", "actor", "critic"), [(None, 0.8, 0.98), (0.5, 0.5, 0.5)])
+def test_the_critics_trace_is_longer_unless_one_is_given(gae_lambda, actor, critic):
+    learner = learner_for("PPO", tiny(None), rollout_length=100, gae_lambda=gae_lambda, scale_rewards=False)
+    calls = watch(learner, update=False)
+    fix_outputs(learner.policy.network, [0, 0], 0)
+    learner.fit(Counter(100), 100, verbose=0, seed=0)
+    batch = calls[0][0]
+
+    def sums(trace):
+        return np.array([batch["rewards"][0, t:] @ (0.99 * trace) ** np.arange(100 - t) for t in range(100)])
+
+    assert_close(batch["value_targets"][0], sums(critic))
+    assert_close(batch["advantages"][0], (sums(actor) - sums(actor).mean()) / sums(actor).std())
 
 
 def test_a_given_discount_is_kept_and_none_hands_it_back(tmp_path):
@@ -120,11 +138,16 @@ def test_while_rewards_never_vary_unusual_observations_are_paid():
     assert np.corrcoef(np.abs(seen - seen.mean()).ravel(), advantages.ravel())[0, 1] > 0.999
 
 
-@pytest.mark.parametrize(("sees_it", "expected"), [(False, 0.95), (True, 0.75)])
-def test_the_trace_is_longer_where_the_critic_does_not_see_a_continuous_action(sees_it, expected):
-    env = Counter()
-    env.action_space = BOX
-    learner = learner_for("PPO", trp.Policy(BOX, BOX, units=4, previous_action=sees_it))
+@pytest.mark.parametrize(
+    ("action", "is_trained", "horizon"),
+    [(BOX, False, 8), (BOX, True, 1), (Discrete(2), False, 1), (Tuple([BOX, Discrete(2)]), False, 1)],
+)
+def test_noise_is_steady_for_a_new_policy_of_continuous_actions(action, is_trained, horizon):
+    env, policy = Counter(), trp.Policy(BOX, action, units=4)
+    env.action_space = action
+    if is_trained:
+        policy.mark_trained()
+    learner = learner_for("PPO", policy)
     watch(learner, update=False)
     learner.fit(env, 16, verbose=0, seed=0)
-    assert learner.gae_lambda == pytest.approx(expected)
+    assert learner.noise_horizon == horizon

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -11,6 +12,7 @@ import tensorflow as tf
 from tfrnnpolicy import losses, returns
 from tfrnnpolicy.cores import Transformer
 from tfrnnpolicy.distributions import ActionDistribution
+from tfrnnpolicy.spaces.spec import leaves
 from tfrnnpolicy.toolkit import (
     Arrays,
     Batch,
@@ -27,9 +29,11 @@ from tfrnnpolicy.toolkit import (
 # Once every episode goes equally well, advantages are only the critic's noise. Blown up to unit size, they
 # would walk a solved policy away from its solution. This is in units where returns deviate by about 1.
 _LEAST_DEVIATION = 0.02
-_SHORTEST_HORIZON, _LONGEST_HORIZON = 50, 1000  # time steps
-_TRACES_IN_EPISODE = 40
-_LEAST_LAMBDA, _LEAST_BLIND_LAMBDA, _GREATEST_LAMBDA = 0.75, 0.95, 0.96
+_SHORTEST_HORIZON, _USUAL_HORIZON, _LONGEST_HORIZON = 50, 200, 1000  # time steps
+_SHORTEST_TRACE, _LONGEST_TRACE = 4, 10  # the actor's, in time steps
+_TRACES_IN_HORIZON = 20  # the actor's
+_CRITIC_TRACES_IN_HORIZON = 2
+_STEADY_NOISE = 8  # time steps
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
 # For `cost_limit`. The excess is a share of the limit, and these numbers change the price's logarithm.
@@ -37,26 +41,35 @@ _PRICE_RATE, _PRICE_RESPONSE, _PRICE_RANGE, _MOST_EXCESS = 0.05, 0.3, 5.0, 2.0
 _WEIGHT_OUTSIDE_FIT = 0.003  # In `train_on_batch`, there is no run over which a floor could fall.
 
 
+def _horizon(learner: PPO) -> float:
+    """The time steps to look ahead: the usual number, moved into the range of the episodes' lengths.
+
+    Looking past an episode's end only adds noise. If every episode is longer, rewards may come that late.
+    If episodes can end early, a longer horizon teaches a walker to stand still for fear of falling.
+    """
+    shortest, longest = learner.episode_length_range
+    fitted = min(max(_USUAL_HORIZON, shortest), longest)
+    return min(max(fitted, _SHORTEST_HORIZON), _LONGEST_HORIZON)
+
+
 def _automatic_discount(learner: PPO) -> float:
-    """Looks one episode ahead. A shorter horizon misses late rewards, and a longer one rewards idling."""
-    return 1 - 1 / min(max(learner.recent_episode_length, _SHORTEST_HORIZON), _LONGEST_HORIZON)
+    return 1 - 1 / _horizon(learner)
 
 
 def _automatic_lambda(learner: PPO) -> float:
-    """Sums the rewards of a fortieth of the longest episode.
+    """The actor's trace is short, since every reward that it sums adds noise to the gradient."""
+    return 1 - 1 / min(max(_horizon(learner) / _TRACES_IN_HORIZON, _SHORTEST_TRACE), _LONGEST_TRACE)
 
-    The noise of the rewards grows with the steps summed, and the critic's errors pile up with the number of
-    such sums in an episode. So that number is kept constant. With the mean length, a policy that began to
-    fail would lean ever more on a critic that has yet to see the failure coming.
 
-    A valve acts late, and a critic that does not see the action knows nothing of it until then. So for such
-    a policy the trace is long enough to reach the effect itself.
-    """
-    interface = learner.policy.network.interface
-    is_continuous = interface.has_continuous_action
-    is_blind = is_continuous and not interface.previous_action
-    least = _LEAST_BLIND_LAMBDA if is_blind else _LEAST_LAMBDA
-    return min(max(1 - _TRACES_IN_EPISODE / learner.longest_episode_length, least), _GREATEST_LAMBDA)
+def _critic_lambda(learner: PPO) -> float:
+    """The critic's trace is long, or news of a late reward would take many rollouts to travel back."""
+    return 1 - _CRITIC_TRACES_IN_HORIZON / min(_horizon(learner), _USUAL_HORIZON)
+
+
+def _automatic_noise_horizon(learner: PPO) -> float:
+    """A machine smooths out noise that changes with every step, so such noise explores little."""
+    is_continuous = not any(leaf.discrete for leaf in leaves(learner.policy.network.interface.action))
+    return _STEADY_NOISE if is_continuous and not learner._internals.fine_tuning.is_on else 1  # noqa: SLF001
 
 
 def _automatic_value_weight(learner: PPO) -> float:
@@ -83,11 +96,14 @@ class PPO(OnPolicyLearner):
 
     Args:
         policy: The policy to train.
-        discount: The discount per step. By default it follows the data: the horizon `1 / (1 - discount)` is
-            the length of recent episodes, kept between 50 and 1,000 steps.
-        gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
-            fortieth of the longest episode, kept between 4 and 25 steps. It is at least 20 for continuous
-            actions, unless the policy has `previous_action`.
+        noise_horizon: The time steps for which exploration noise stays correlated, in the env where it lasts
+            longest. By default 8 if the whole action is continuous and the policy is new, and otherwise 1.
+            Try 30 if rewards are too sparse for a random policy to find.
+        discount: The discount per step. By default the horizon `1 / (1 - discount)` is 200 steps, moved into
+            the range of the episodes' lengths so far, and kept between 50 and 1,000.
+        gae_lambda: The trace of generalised advantage estimation. By default the advantages' trace,
+            `1 / (1 - gae_lambda)`, is a twentieth of that horizon, kept between 4 and 10 steps, and the value
+            targets' is half of it, up to 100. A value that you give sets both.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
             entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.
@@ -107,6 +123,7 @@ class PPO(OnPolicyLearner):
 
     batch_fields = ("log_prob", "advantages", "value_targets")
 
+    noise_horizon = Setting.number(1, automatic=_automatic_noise_horizon)
     discount = Setting.number(0, 1, automatic=_automatic_discount)
     gae_lambda = Setting.number(0, 1, automatic=_automatic_lambda)
     clip = Setting.number(0)
@@ -124,7 +141,7 @@ class PPO(OnPolicyLearner):
         *,
         rollout_length: int = 128,
         update_epochs: int = 3,
-        noise_horizon: int = 1,
+        noise_horizon: int | None = None,
         overlap: bool = False,
         discount: Number | None = None,
         gae_lambda: Number | None = None,
@@ -145,13 +162,13 @@ class PPO(OnPolicyLearner):
             policy,
             rollout_length=rollout_length,
             update_epochs=update_epochs,
-            noise_horizon=noise_horizon,
             overlap=overlap,
             learning_rate=0.0 if learning_rate is None else learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
             name=name,
         )
+        self.noise_horizon = noise_horizon
         self.discount = discount
         self.gae_lambda = gae_lambda
         self.clip = clip
@@ -166,6 +183,11 @@ class PPO(OnPolicyLearner):
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
         if learning_rate is None:
             self.learning_rate = self._internals.default_rate = _default_learning_rate(policy)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        """Files of earlier releases lack `noise_horizon`, and their noise was independent."""
+        return super().from_config({"noise_horizon": 1, **config}, custom_objects)
 
     @property
     def reads_costs(self) -> bool:  # type: ignore[override]
@@ -192,23 +214,16 @@ class PPO(OnPolicyLearner):
         self._watch_for_steady_rewards(rewards, rollout["mask"])
         if self._steady_rewards.seeks_novelty:
             rewards = math.sqrt(1 - self.discount) * self._steady_rewards.novelty(rollout)
-        ended = rollout["terminated"] | rollout["truncated"]
-        advantages = returns.generalized_advantages(
-            rewards,
-            rollout["value"],
-            rollout["next_value"],
-            ended,
-            self.discount,
-            self.gae_lambda,
-            rollout["mask"],
-        )
+        advantages = value_errors = self._advantages(rewards, rollout, self.gae_lambda)
+        if self._internals.settings.is_automatic("gae_lambda"):
+            value_errors = self._advantages(rewards, rollout, _critic_lambda(self))
         least_deviation = _LEAST_DEVIATION if self.scale_rewards else 0.0
         mean, deviation = self.mean_and_deviation(advantages, rollout["mask"])
         deviation = max(deviation, least_deviation) or 1.0
         return {
             "advantages": (advantages - mean) / deviation,
             "advantage_deviation": np.full(advantages.shape, deviation),
-            "value_targets": advantages + rollout["value"],
+            "value_targets": value_errors + rollout["value"],
             "remaining": np.full(advantages.shape, 1 - self.progress),
         }
 
@@ -253,6 +268,12 @@ class PPO(OnPolicyLearner):
             return 0.0
         left, rising = int(self._warmup_left.numpy()), 2 * self.warmup_rollouts
         return super().learning_rate_factor(progress) * (1 if left > rising else 1 - left / (rising + 1))
+
+    def _advantages(self, rewards: np.ndarray, rollout: Arrays, trace: float) -> np.ndarray:
+        ended = rollout["terminated"] | rollout["truncated"]
+        return returns.generalized_advantages(
+            rewards, rollout["value"], rollout["next_value"], ended, self.discount, trace, rollout["mask"]
+        )
 
     def _entropy_weight(
         self, batch: Batch, distribution: ActionDistribution, entropy: tf.Tensor

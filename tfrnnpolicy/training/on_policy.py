@@ -93,11 +93,9 @@ class OnPolicyLearner(Learner):
         return self._reward_statistics.episode_length
 
     @property
-    def longest_episode_length(self) -> float:
-        """The time steps of the longest episode so far, finished or not; infinite until one has ended."""
-        if math.isinf(self.recent_episode_length):
-            return math.inf
-        return float(tensors.read(self._reward_statistics.longest))
+    def episode_length_range(self) -> tuple[float, float]:
+        """The time steps of the shortest and the longest episode so far; infinite until one has ended."""
+        return self._reward_statistics.length_range
 
     @property
     def centers_rewards(self) -> bool:
@@ -113,10 +111,10 @@ class OnPolicyLearner(Learner):
         self._reward_statistics.centers.assign(float(checks.one_of("centers_rewards", value, [True, False])))
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
-        ended = steps["terminated"] | steps["truncated"]
-        self._reward_statistics.count_episodes(ended[real], self._internals.cluster.total)
-        longest = self._lengths_so_far(steps["is_first"], real).max(keepdims=True)
-        self._reward_statistics.count_length(int(self._internals.cluster.greatest(longest).item()))
+        statistics, cluster = self._reward_statistics, self._internals.cluster
+        ended = (steps["terminated"] | steps["truncated"])[real]
+        statistics.count_episodes(ended, cluster.total)
+        statistics.count_lengths(self._lengths_so_far(steps["is_first"], real)[real], ended, cluster.greatest)
 
     def process_rollout(self, rollout: Arrays) -> Arrays:
         """More fields for the batches, NumPy `[N, T, ...]`, from `Collector.collect(packed=True)`.

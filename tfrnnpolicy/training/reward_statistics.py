@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ from tfrnnpolicy.encoders.statistics import Total
 
 # The means follow about this many rollouts. An earlier policy's rewards may be of quite another size.
 _ROLLOUTS_REMEMBERED = 10
+_NO_LENGTH = 2.0**40  # Weights must be finite.
 
 
 class RewardStatistics(AddedState):
@@ -21,7 +23,7 @@ class RewardStatistics(AddedState):
 
     Attributes:
         centers: 1 if the learner's critic learns centered values.
-        longest: The time steps of the longest episode so far, finished or not.
+        lengths: The time steps of the shortest finished episode, and of the longest one, finished or not.
         cost_price: What a unit of cost is worth in rewards at first, and the logarithm of its change since.
     """
 
@@ -32,7 +34,7 @@ class RewardStatistics(AddedState):
         self.centers = self.add_state(0)
         self.cost_price = self.add_state(np.zeros(2))
         self.episode_ends = self.add_state(np.zeros(2), dtype="float64")
-        self.longest = self.add_state(0, dtype="int64")
+        self.lengths = self.add_state([_NO_LENGTH, 0])
         self.rewards = self.add_state(np.zeros(4), dtype="float64")
         self.returns = self.add_state(np.zeros(3), dtype="float64")
 
@@ -42,13 +44,23 @@ class RewardStatistics(AddedState):
         end_rate = float(tensors.read(self.episode_ends)[1])
         return 1 / end_rate if end_rate else math.inf
 
+    @property
+    def length_range(self) -> tuple[float, float]:
+        """Time steps of the shortest and the longest episode; infinite if none has ended."""
+        shortest, longest = tensors.read(self.lengths).tolist()
+        return (shortest, longest) if shortest < _NO_LENGTH else (math.inf, math.inf)
+
     def count_episodes(self, ended: np.ndarray, total: Total) -> None:
         """Takes in a flag for each real step, `[steps]`, that is true where an episode ended."""
         _update_means(self.episode_ends, [ended], total)
 
-    def count_length(self, length: int) -> None:
-        if length > tensors.read(self.longest):
-            self.longest.assign(length)
+    def count_lengths(self, lengths: np.ndarray, ended: np.ndarray, greatest: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Takes in how long each real step's episode has lasted, `[steps]`, and where episodes ended."""
+        shortest, longest = tensors.read(self.lengths).tolist()
+        extremes = [-lengths[ended].astype(float).min(initial=shortest), lengths.max(initial=int(longest))]
+        found = np.abs(greatest(np.array(extremes)))
+        if found.tolist() != [shortest, longest]:
+            self.lengths.assign(found.astype(np.float32))
 
     def centered(self, rollout: Arrays, discount: float, total: Total) -> tuple[np.ndarray, float]:
         """The rewards `[N, T]` with a mean of 0, and the root mean square of the original rewards.

@@ -174,6 +174,10 @@ class SettingValues:
     def is_scheduled(self, name: str) -> bool:
         return self._declared[name].is_number and callable(self.given[name])
 
+    def is_automatic(self, name: str) -> bool:
+        """Whether the setting is left to the learner."""
+        return isinstance(self.given[name], _AutomaticSchedule)
+
     def numbers(self) -> dict[str, float]:
         """The present values that a compiled function takes as inputs."""
         return {name: self.read(name) for name in self.given if self._is_input(name)}
@@ -199,7 +203,7 @@ class SettingValues:
         value = self.given[name]
         if not self.is_scheduled(name):
             return value
-        if isinstance(value, _AutomaticSchedule):
+        if self.is_automatic(name):
             return None
         if isinstance(value, KerasSchedule) or value in keras.saving.get_custom_objects().values():
             return keras.saving.serialize_keras_object(value)
