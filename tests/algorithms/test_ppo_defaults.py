@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete, Tuple
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import BOX, Counter, batch_of, fix_outputs, learner_for, logged, tiny, watch
@@ -34,16 +33,16 @@ def test_the_horizon_is_200_moved_into_the_range_of_lengths(first, then, horizon
     assert learner.discount == pytest.approx(1 - 1 / horizon)
 
 
-@pytest.mark.parametrize(("gae_lambda", "actor", "critic"), [(None, 0.8, 0.98), (0.5, 0.5, 0.5)])
+@pytest.mark.parametrize(("gae_lambda", "actor", "critic"), [(None, 0.9, 0.95), (0.5, 0.5, 0.5)])
 def test_the_critics_trace_is_longer_unless_one_is_given(gae_lambda, actor, critic):
-    learner = learner_for("PPO", tiny(None), rollout_length=100, gae_lambda=gae_lambda, scale_rewards=False)
+    learner = learner_for("PPO", tiny(None), rollout_length=400, gae_lambda=gae_lambda, scale_rewards=False)
     calls = watch(learner, update=False)
     fix_outputs(learner.policy.network, [0, 0], 0)
-    learner.fit(Counter(100), 100, verbose=0, seed=0)
+    learner.fit(Counter(400), 400, verbose=0, seed=0)
     batch = calls[0][0]
 
     def sums(trace):
-        return np.array([batch["rewards"][0, t:] @ (0.99 * trace) ** np.arange(100 - t) for t in range(100)])
+        return np.array([batch["rewards"][0, t:] @ ((1 - 1 / 400) * trace) ** np.arange(400 - t) for t in range(400)])
 
     assert_close(batch["value_targets"][0], sums(critic))
     assert_close(batch["advantages"][0], (sums(actor) - sums(actor).mean()) / sums(actor).std())
@@ -138,16 +137,3 @@ def test_while_rewards_never_vary_unusual_observations_are_paid():
     assert np.corrcoef(np.abs(seen - seen.mean()).ravel(), advantages.ravel())[0, 1] > 0.999
 
 
-@pytest.mark.parametrize(
-    ("action", "is_trained", "horizon"),
-    [(BOX, False, 8), (BOX, True, 1), (Discrete(2), False, 1), (Tuple([BOX, Discrete(2)]), False, 1)],
-)
-def test_noise_is_steady_for_a_new_policy_of_continuous_actions(action, is_trained, horizon):
-    env, policy = Counter(), trp.Policy(BOX, action, units=4)
-    env.action_space = action
-    if is_trained:
-        policy.mark_trained()
-    learner = learner_for("PPO", policy)
-    watch(learner, update=False)
-    learner.fit(env, 16, verbose=0, seed=0)
-    assert learner.noise_horizon == horizon

@@ -95,7 +95,7 @@ def test_settings_and_attributes_take_effect_when_set():
 def test_every_argument_is_a_checked_attribute(name):
     learner = getattr(trp, name)(tiny(None))
     chosen = {
-        "PPO": {"learning_rate": 0.005, "discount": 0.999, "gae_lambda": 0.9, "value_weight": 1, "noise_horizon": 1},
+        "PPO": {"learning_rate": 0.005, "discount": 0.999, "gae_lambda": 0.9, "value_weight": 1},
         "SAC": {"learning_rate": 0.004, "discount": 0.95, "target_rate": 0.05},
         "IQL": {"learning_rate": 0.004},
     }.get(name, {})

@@ -11,7 +11,6 @@ _VERSION_1_RATE = 1e-3  # PPO's default, which checkpoints of that version do no
 VERSION_1_PPO = {
     "rollout_length": 64,
     "update_epochs": 4,
-    "noise_horizon": 1,
     "discount": 0.99,
     "gae_lambda": 0.9,
     "entropy_weight": 0.003,
@@ -28,7 +27,7 @@ _EARLIER_SAC: Mapping[str, float | str] = {
 EARLIER_DEFAULTS: Mapping[tuple[int, str], Mapping[str, float | str]] = {
     (1, "ppo"): VERSION_1_PPO,
     (1, "marwil"): {"gae_lambda": 1},
-    (2, "ppo"): {"noise_horizon": 1, "discount": 0.98, "gae_lambda": 0.85},
+    (2, "ppo"): {"discount": 0.98, "gae_lambda": 0.85},
     (1, "sac"): _EARLIER_SAC,
     (2, "sac"): _EARLIER_SAC,
     (2, "iql"): {"learning_rate": 2e-3, "q_margin": 0.7},

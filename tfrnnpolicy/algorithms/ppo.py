@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Self
 
 import keras
 import numpy as np
@@ -12,7 +11,6 @@ import tensorflow as tf
 from tfrnnpolicy import losses, returns
 from tfrnnpolicy.cores import Transformer
 from tfrnnpolicy.distributions import ActionDistribution
-from tfrnnpolicy.spaces.spec import leaves
 from tfrnnpolicy.toolkit import (
     Arrays,
     Batch,
@@ -30,10 +28,8 @@ from tfrnnpolicy.toolkit import (
 # would walk a solved policy away from its solution. This is in units where returns deviate by about 1.
 _LEAST_DEVIATION = 0.02
 _SHORTEST_HORIZON, _USUAL_HORIZON, _LONGEST_HORIZON = 50, 200, 1000  # time steps
-_SHORTEST_TRACE, _LONGEST_TRACE = 4, 10  # the actor's, in time steps
-_TRACES_IN_HORIZON = 20  # the actor's
-_CRITIC_TRACES_IN_HORIZON = 2
-_STEADY_NOISE = 8  # time steps
+_TRACES_IN_HORIZON = 20
+_SHORTEST_TRACE, _LONGEST_ACTOR_TRACE = 4, 10  # time steps
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
 # For `cost_limit`. The excess is a share of the limit, and these numbers change the price's logarithm.
@@ -56,20 +52,14 @@ def _automatic_discount(learner: PPO) -> float:
     return 1 - 1 / _horizon(learner)
 
 
+def _trace(learner: PPO) -> float:
+    """The time steps of real rewards in a value target, so that a late reward travels back in a few rollouts."""
+    return max(_horizon(learner) / _TRACES_IN_HORIZON, _SHORTEST_TRACE)
+
+
 def _automatic_lambda(learner: PPO) -> float:
-    """The actor's trace is short, since every reward that it sums adds noise to the gradient."""
-    return 1 - 1 / min(max(_horizon(learner) / _TRACES_IN_HORIZON, _SHORTEST_TRACE), _LONGEST_TRACE)
-
-
-def _critic_lambda(learner: PPO) -> float:
-    """The critic's trace is long, or news of a late reward would take many rollouts to travel back."""
-    return 1 - _CRITIC_TRACES_IN_HORIZON / min(_horizon(learner), _USUAL_HORIZON)
-
-
-def _automatic_noise_horizon(learner: PPO) -> float:
-    """A machine smooths out noise that changes with every step, so such noise explores little."""
-    is_continuous = not any(leaf.discrete for leaf in leaves(learner.policy.network.interface.action))
-    return _STEADY_NOISE if is_continuous and not learner._internals.fine_tuning.is_on else 1  # noqa: SLF001
+    """The advantages' trace stays short, since every reward that it sums adds noise to the actor's gradient."""
+    return 1 - 1 / min(_trace(learner), _LONGEST_ACTOR_TRACE)
 
 
 def _automatic_value_weight(learner: PPO) -> float:
@@ -96,14 +86,11 @@ class PPO(OnPolicyLearner):
 
     Args:
         policy: The policy to train.
-        noise_horizon: The time steps for which exploration noise stays correlated, in the env where it lasts
-            longest. By default 8 if the whole action is continuous and the policy is new, and otherwise 1.
-            Try 30 if rewards are too sparse for a random policy to find.
         discount: The discount per step. By default the horizon `1 / (1 - discount)` is 200 steps, moved into
             the range of the episodes' lengths so far, and kept between 50 and 1,000.
-        gae_lambda: The trace of generalised advantage estimation. By default the advantages' trace,
-            `1 / (1 - gae_lambda)`, is a twentieth of that horizon, kept between 4 and 10 steps, and the value
-            targets' is half of it, up to 100. A value that you give sets both.
+        gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
+            twentieth of that horizon, and at least 4 steps. The advantages' trace then stops at 10 steps,
+            and the value targets' does not. A value that you give sets both.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
             entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.
@@ -123,7 +110,6 @@ class PPO(OnPolicyLearner):
 
     batch_fields = ("log_prob", "advantages", "value_targets")
 
-    noise_horizon = Setting.number(1, automatic=_automatic_noise_horizon)
     discount = Setting.number(0, 1, automatic=_automatic_discount)
     gae_lambda = Setting.number(0, 1, automatic=_automatic_lambda)
     clip = Setting.number(0)
@@ -141,7 +127,7 @@ class PPO(OnPolicyLearner):
         *,
         rollout_length: int = 128,
         update_epochs: int = 3,
-        noise_horizon: int | None = None,
+        noise_horizon: int = 1,
         overlap: bool = False,
         discount: Number | None = None,
         gae_lambda: Number | None = None,
@@ -162,13 +148,13 @@ class PPO(OnPolicyLearner):
             policy,
             rollout_length=rollout_length,
             update_epochs=update_epochs,
+            noise_horizon=noise_horizon,
             overlap=overlap,
             learning_rate=0.0 if learning_rate is None else learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
             name=name,
         )
-        self.noise_horizon = noise_horizon
         self.discount = discount
         self.gae_lambda = gae_lambda
         self.clip = clip
@@ -183,11 +169,6 @@ class PPO(OnPolicyLearner):
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
         if learning_rate is None:
             self.learning_rate = self._internals.default_rate = _default_learning_rate(policy)
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        """Files of earlier releases lack `noise_horizon`, and their noise was independent."""
-        return super().from_config({"noise_horizon": 1, **config}, custom_objects)
 
     @property
     def reads_costs(self) -> bool:  # type: ignore[override]
@@ -216,7 +197,7 @@ class PPO(OnPolicyLearner):
             rewards = math.sqrt(1 - self.discount) * self._steady_rewards.novelty(rollout)
         advantages = value_errors = self._advantages(rewards, rollout, self.gae_lambda)
         if self._internals.settings.is_automatic("gae_lambda"):
-            value_errors = self._advantages(rewards, rollout, _critic_lambda(self))
+            value_errors = self._advantages(rewards, rollout, 1 - 1 / _trace(self))
         least_deviation = _LEAST_DEVIATION if self.scale_rewards else 0.0
         mean, deviation = self.mean_and_deviation(advantages, rollout["mask"])
         deviation = max(deviation, least_deviation) or 1.0

@@ -22,10 +22,10 @@ class ActionNoise:
 
     def __init__(self, rng: np.random.Generator):
         self.rng = rng
-        self.horizon: float = 1
+        self.horizon = 1
         self._normal: np.ndarray | None = None  # the latest draw, before it was made uniform
         self._ready: list[np.ndarray] = []  # the next draws, last first
-        self._ready_horizon: float = 1
+        self._ready_horizon = 1
 
     def draw(self, shape: tuple[int, ...]) -> np.ndarray:
         """Float32 `[N, noise_size]`, from 0 to just below 1."""
