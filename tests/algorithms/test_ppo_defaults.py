@@ -42,7 +42,9 @@ def test_the_critics_trace_is_longer_unless_one_is_given(gae_lambda, actor, crit
     batch = calls[0][0]
 
     def sums(trace):
-        return np.array([batch["rewards"][0, t:] @ ((1 - 1 / 400) * trace) ** np.arange(400 - t) for t in range(400)])
+        return np.array(
+            [batch["rewards"][0, t:] @ ((1 - 1 / 400) * trace) ** np.arange(400 - t) for t in range(400)]
+        )
 
     assert_close(batch["value_targets"][0], sums(critic))
     assert_close(batch["advantages"][0], (sums(actor) - sums(actor).mean()) / sums(actor).std())
@@ -137,3 +139,10 @@ def test_while_rewards_never_vary_unusual_observations_are_paid():
     assert np.corrcoef(np.abs(seen - seen.mean()).ravel(), advantages.ravel())[0, 1] > 0.999
 
 
+def test_the_trace_of_a_continuous_action_is_at_least_ten_steps():
+    env = Counter()
+    env.action_space = BOX
+    learner = learner_for("PPO", trp.Policy(BOX, BOX, units=4))
+    watch(learner, update=False)
+    learner.fit(env, 24, verbose=0, seed=0)
+    assert learner.gae_lambda == pytest.approx(0.9)

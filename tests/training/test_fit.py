@@ -116,6 +116,23 @@ def test_a_second_call_goes_on_with_the_same_replay():
         learner.fit(Counter, 128, sequence_length=5)
 
 
+@pytest.mark.parametrize(
+    ("env_steps", "is_trained", "warmup"),
+    [(5_000, False, 1_000), (30_000, False, 3_000), (500_000, False, 10_000), (30_000, True, 1_000)],
+)
+def test_sac_warms_up_for_a_tenth_of_a_new_policys_run(env_steps, is_trained, warmup):
+    policy = tiny(None)
+    if is_trained:
+        policy.mark_trained()
+    learner = trp.SAC(policy)
+    calls = watch(learner, update=False)
+    stop = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, **__: setattr(learner, "stop_training", bool(calls))
+    )
+    learner.fit(Counter, env_steps, callbacks=[stop], verbose=0, seed=0)
+    assert warmup < learner.env_steps <= warmup + 3 * 128
+
+
 def test_prefill_counts_towards_the_warm_up():
     learner = learner_for("R2D2", tiny(None), "graph", warmup_steps=200)
     calls = watch(learner, update=False)

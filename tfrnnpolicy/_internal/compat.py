@@ -18,6 +18,7 @@ VERSION_1_PPO = {
 }
 _EARLIER_SAC: Mapping[str, float | str] = {
     "updates_per_step": 0.125,
+    "warmup_steps": 1000,
     "discount": 0.97,
     "target_rate": 0.02,
     "learning_rate": 2e-3,

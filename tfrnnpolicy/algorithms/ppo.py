@@ -29,7 +29,7 @@ from tfrnnpolicy.toolkit import (
 _LEAST_DEVIATION = 0.02
 _SHORTEST_HORIZON, _USUAL_HORIZON, _LONGEST_HORIZON = 50, 200, 1000  # time steps
 _TRACES_IN_HORIZON = 20
-_SHORTEST_TRACE, _LONGEST_ACTOR_TRACE = 4, 10  # time steps
+_SHORTEST_TRACE, _USUAL_TRACE = 4, 10  # time steps
 _ENTROPY_FLOOR = 0.5  # of the greatest entropy, at the start of a run
 _FLOOR_WEIGHT = 0.1
 # For `cost_limit`. The excess is a share of the limit, and these numbers change the price's logarithm.
@@ -53,13 +53,17 @@ def _automatic_discount(learner: PPO) -> float:
 
 
 def _trace(learner: PPO) -> float:
-    """The time steps of real rewards in a value target, so that a late reward travels back in a few rollouts."""
-    return max(_horizon(learner) / _TRACES_IN_HORIZON, _SHORTEST_TRACE)
+    """The time steps of real rewards in a value target.
+
+    A late reward should travel back in a few rollouts. A valve acts late, however short the episode is.
+    """
+    is_continuous = learner.policy.network.interface.has_continuous_action
+    return max(_horizon(learner) / _TRACES_IN_HORIZON, _USUAL_TRACE if is_continuous else _SHORTEST_TRACE)
 
 
 def _automatic_lambda(learner: PPO) -> float:
-    """The advantages' trace stays short, since every reward that it sums adds noise to the actor's gradient."""
-    return 1 - 1 / min(_trace(learner), _LONGEST_ACTOR_TRACE)
+    """The advantages' trace stays short, since each reward in it adds noise to the actor's gradient."""
+    return 1 - 1 / min(_trace(learner), _USUAL_TRACE)
 
 
 def _automatic_value_weight(learner: PPO) -> float:
@@ -89,8 +93,8 @@ class PPO(OnPolicyLearner):
         discount: The discount per step. By default the horizon `1 / (1 - discount)` is 200 steps, moved into
             the range of the episodes' lengths so far, and kept between 50 and 1,000.
         gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
-            twentieth of that horizon, and at least 4 steps. The advantages' trace then stops at 10 steps,
-            and the value targets' does not. A value that you give sets both.
+            twentieth of that horizon, and at least 4 steps, or 10 for continuous actions. The advantages'
+            trace stops at 10 steps, and the value targets' does not. A value that you give sets both.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
             entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.

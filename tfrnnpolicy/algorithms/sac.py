@@ -30,7 +30,7 @@ from tfrnnpolicy.toolkit import (
 # The default target for a discrete part, as a share of the entropy of choosing evenly among legal actions.
 _DISCRETE_ENTROPY_SHARE = 0.3
 _CONTINUOUS_ENTROPY = -0.5  # the same for each continuous entry, in nats on a range of 2
-_DEFAULT_TEMPERATURE, _DEFAULT_RATE = 0.1, 4e-3
+_DEFAULT_TEMPERATURE, _DEFAULT_RATE = 0.1, 1.5e-3
 _GENTLE_TEMPERATURE = 0.002  # at the start of fine-tuning
 _WARMUPS_TO_FULL_RATE = 100
 
@@ -87,14 +87,14 @@ class SAC(OffPolicyLearner):
         warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
             env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
             are cheap, and the policy may get worse for a while.
-        learning_rate: Of `Muon`; by default 0.004.
+        learning_rate: Of `Muon`; by default 0.0015.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments. In an env, `batch_size`
             defaults to 16.
     """
 
     reads_previous_action = True
     cuts_long_episodes = True
-    default_updates = 1000
+    default_updates = 2000
     _default_sizes: ClassVar[Mapping[str, int]] = {"sequence_length": 32, "batch_size": 16, "burn_in": 8}
 
     discount = Setting.number(0, 1, automatic=_automatic_discount)
@@ -110,7 +110,7 @@ class SAC(OffPolicyLearner):
         *,
         updates_per_step: Number = 1 / 3,
         replay_capacity: int = 200_000,
-        warmup_steps: int = 1000,
+        warmup_steps: int | None = None,
         warmup_updates: Number = 1000,
         discount: Number | None = None,
         target_rate: Number | None = None,

@@ -32,6 +32,8 @@ from tfrnnpolicy.training.sources.envs import EnvOptions, EnvSource
 from tfrnnpolicy.training.targets import Targets
 
 _STEPS_PER_ROUND = 128
+_SHORTEST_WARMUP, _LONGEST_WARMUP = 1000, 10_000  # env steps
+_WARMUPS_IN_RUN = 10
 # Keeps a sequence without error from never being drawn again. Errors are in the units of scaled rewards.
 _LEAST_PRIORITY = 1e-4
 # A step of every env, and the final inputs of any episodes that it truncated.
@@ -50,6 +52,7 @@ class OffPolicyLearner(Learner):
         updates_per_step: Updates for each env step.
         replay_capacity: In env steps.
         warmup_steps: Env steps that the replay must have taken in, `prefill` included, before updates begin.
+            None, SAC's default, gives a new policy a tenth of `env_steps`, kept between 1,000 and 10,000.
         discount: The discount per step.
         target_rate: The share of the way that target networks move in each update.
         behavior_weight: The weight of staying near the data's actions. By default 1 on logs and 0 on an env.
@@ -74,7 +77,7 @@ class OffPolicyLearner(Learner):
 
     updates_per_step = Setting.number(1e-9)
     replay_capacity = Setting.whole("env steps", fixed=True)
-    warmup_steps = Setting.whole("env steps", 0)
+    warmup_steps = Setting.whole("env steps", 0, optional=True)
     discount = Setting.number(0, 1)
     target_rate = Setting.number(0, 1)
     behavior_weight = Setting.number(0, optional=True)
@@ -91,7 +94,7 @@ class OffPolicyLearner(Learner):
         *,
         updates_per_step: Number = 0.03125,
         replay_capacity: int = 200_000,
-        warmup_steps: int = 1000,
+        warmup_steps: int | None = 1000,
         discount: Number = 0.99,
         target_rate: Number = 0.02,
         behavior_weight: Number | None = None,
@@ -249,7 +252,7 @@ class ReplaySource(EnvSource):
 
     def describe(self) -> str:
         return (
-            f"{super().describe()}\nAfter {self.learner.warmup_steps:,} env steps, one update every "
+            f"{super().describe()}\nAfter {self._warmup_steps():,} env steps, one update every "
             f"{1 / self.learner.updates_per_step:.4g}, on {self.batch_size} sequences of "
             f"{self.replay.sequence_length} steps with {self.replay.burn_in} of burn-in, from a replay of "
             f"{self.replay.capacity:,} steps."
@@ -286,7 +289,7 @@ class ReplaySource(EnvSource):
         learner = self.learner
         if restarted:
             self.replay.begin(self.envs.num_envs)
-        warming_up = self.replay.written < learner.warmup_steps
+        warming_up = self.replay.written < self._warmup_steps()
         at_random = warming_up and not self.learner.policy.is_trained
         self.collector.extras = learner.exploration_inputs(self.envs.num_envs, at_random)
         self.collector.noise.horizon = learner.noise_horizon
@@ -304,6 +307,14 @@ class ReplaySource(EnvSource):
         if not learner.overlap or self._is_last_round(steps):
             yield from self._earned_updates(None)
         self._count_round(taken, self._take_episodes(), {})
+
+    def _warmup_steps(self) -> int:
+        """A new policy that learns from too little random play settles on the first gait that it finds."""
+        if self.learner.warmup_steps is not None:
+            return self.learner.warmup_steps
+        if self.learner.policy.is_trained:
+            return _SHORTEST_WARMUP
+        return min(max(self.budget // _WARMUPS_IN_RUN, _SHORTEST_WARMUP), _LONGEST_WARMUP)
 
     def _updates_at_once(self) -> int:
         return int(np.clip(self.steps_per_round * self.learner.updates_per_step, 1, UPDATES_PER_CALL))

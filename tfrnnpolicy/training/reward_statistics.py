@@ -54,7 +54,9 @@ class RewardStatistics(AddedState):
         """Takes in a flag for each real step, `[steps]`, that is true where an episode ended."""
         _update_means(self.episode_ends, [ended], total)
 
-    def count_lengths(self, lengths: np.ndarray, ended: np.ndarray, greatest: Callable[[np.ndarray], np.ndarray]) -> None:
+    def count_lengths(
+        self, lengths: np.ndarray, ended: np.ndarray, greatest: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
         """Takes in how long each real step's episode has lasted, `[steps]`, and where episodes ended."""
         shortest, longest = tensors.read(self.lengths).tolist()
         extremes = [-lengths[ended].astype(float).min(initial=shortest), lengths.max(initial=int(longest))]

@@ -73,9 +73,13 @@ class Setting:
         return cls(check, is_number=True, automatic=automatic)
 
     @classmethod
-    def whole(cls, unit: str, minimum: int = 1, *, fixed: bool = False) -> Self:
-        """A count of `unit`."""
-        return cls(functools.partial(checks.whole, unit=unit, minimum=minimum), fixed=fixed)
+    def whole(cls, unit: str, minimum: int = 1, *, fixed: bool = False, optional: bool = False) -> Self:
+        """A count of `unit`, or None if `optional`."""
+
+        def check(name: str, value: Any) -> int | None:
+            return None if optional and value is None else checks.whole(name, value, unit, minimum)
+
+        return cls(check, fixed=fixed)
 
     @classmethod
     def flag(cls, *, fixed: bool = False) -> Self:
