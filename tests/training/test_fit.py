@@ -133,6 +133,14 @@ def test_sac_warms_up_for_a_tenth_of_a_new_policys_run(env_steps, is_trained, wa
     assert warmup < learner.env_steps <= warmup + 3 * 128
 
 
+@pytest.mark.parametrize(("given", "expected"), [(None, [0.004, 0.0015]), (0.004, [0.004, 0.004])])
+def test_sacs_default_rate_follows_the_source(given, expected):
+    learner = learner_for("SAC", tiny(None), learning_rate=given, learning_rate_schedule="constant")
+    on_logs = learner.fit(logged([4, 3]), epochs=1, verbose=0, seed=0).history["learning_rate"]
+    in_envs = learner.fit(Counter, 128, sequence_length=4, verbose=0, seed=0).history["learning_rate"]
+    assert [*on_logs, *in_envs] == pytest.approx(expected)
+
+
 def test_prefill_counts_towards_the_warm_up():
     learner = learner_for("R2D2", tiny(None), "graph", warmup_steps=200)
     calls = watch(learner, update=False)

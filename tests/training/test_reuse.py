@@ -1,5 +1,6 @@
 """What is costly is done once: compiling equal models, and running frozen encoders."""
 
+import collections
 import itertools
 
 import gymnasium as gym
@@ -43,6 +44,38 @@ def test_models_that_differ_in_more_than_their_weights_share_nothing():
         assert_close(rollout["value"], policy.unroll(rollout["observations"]).value)
         values.append(rollout["value"])
     assert not np.allclose(*values)
+
+
+class Traced(Exception):  # noqa: N818
+    """Ends a call before it compiles."""
+
+
+VARIANTS = {
+    "PPO": [{"clip": 0.1}, {"entropy_weight": 0.1}, {"entropy_weight": 0.2}, {"target_kl": None}],
+    "SAC": [{"temperature": 0.3}, {"warmup_updates": 5}, {"behavior_weight": 2}, {"tune_temperature": False}],
+    "IQL": [{"q_margin": 0.1}, {"discount": 0.5}, {"max_gradient_norm": None}],
+    "R2D2": [{"discount": 0.5}, {"n_step": 3}, {"rescale_values": False}],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VARIANTS)
+def test_learners_with_equal_trace_keys_have_the_very_same_graph(name, xla, monkeypatch):
+    graphs = collections.defaultdict(list)
+
+    def note(trace_key, shapes, traced):
+        graphs[sharing._key(trace_key, shapes)].append(traced.name)
+        raise Traced
+
+    monkeypatch.setattr(sharing, "find", lambda *_: None)
+    monkeypatch.setattr(sharing, "keep", note)
+    options = [{"seed": 1}, {"activation": "tanh"}, {"shortcut": False}, {"normalize_observations": False}]
+    for option, settings in [*((one, {}) for one in [{}, *options]), *(({}, one) for one in VARIANTS[name])]:
+        learner = learner_for(name, tiny(None, **option), "xla", **settings)
+        with pytest.raises(Traced):
+            learner.train_on_batch(batch_of(logged([3, 2])))
+    assert all(len(set(names)) == 1 for names in graphs.values())
+    assert max(map(len, graphs.values())) >= 3  # Seeds and numbers change no key.
 
 
 def test_shapes_do_not_multiply_with_the_number_of_lists():
