@@ -89,7 +89,7 @@ class SAC(OffPolicyLearner):
         warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
             env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
             are cheap, and the policy may get worse for a while.
-        learning_rate: Of `Muon`; by default 0.0015 in envs, and 0.004 on logs.
+        learning_rate: Of `Muon`; by default 0.004 on `Episodes`, and otherwise 0.0015.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments. In an env, `batch_size`
             defaults to 16.
     """
