@@ -125,6 +125,7 @@ def test_sac_warms_up_for_a_tenth_of_a_new_policys_run(env_steps, is_trained, wa
     if is_trained:
         policy.mark_trained()
     learner = trp.SAC(policy)
+    assert learner.warmup_steps == 1_000
     calls = watch(learner, update=False)
     stop = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda *_, **__: setattr(learner, "stop_training", bool(calls))
@@ -134,9 +135,13 @@ def test_sac_warms_up_for_a_tenth_of_a_new_policys_run(env_steps, is_trained, wa
 
 
 @pytest.mark.parametrize(("given", "expected"), [(None, [0.004, 0.0015]), (0.004, [0.004, 0.004])])
-def test_sacs_default_rate_follows_the_source(given, expected):
+def test_sacs_default_rate_follows_the_source(given, expected, tmp_path):
     learner = learner_for("SAC", tiny(None), learning_rate=given, learning_rate_schedule="constant")
     on_logs = learner.fit(logged([4, 3]), epochs=1, verbose=0, seed=0).history["learning_rate"]
+    learner.save(tmp_path / "sac.keras")
+    learner = keras.saving.load_model(tmp_path / "sac.keras")
+    again = learner.fit(logged([4, 3]), epochs=1, verbose=0, seed=0).history["learning_rate"]
+    assert again == on_logs
     in_envs = learner.fit(Counter, 128, sequence_length=4, verbose=0, seed=0).history["learning_rate"]
     assert [*on_logs, *in_envs] == pytest.approx(expected)
 

@@ -96,7 +96,7 @@ def test_every_argument_is_a_checked_attribute(name):
     learner = getattr(trp, name)(tiny(None))
     chosen = {
         "PPO": {"learning_rate": 0.005, "discount": 0.999, "gae_lambda": 0.9, "value_weight": 1},
-        "SAC": {"learning_rate": 0.004, "discount": 0.95, "target_rate": 0.05},
+        "SAC": {"learning_rate": 0.0015, "warmup_steps": 1000, "discount": 0.95, "target_rate": 0.05},
         "IQL": {"learning_rate": 0.004},
     }.get(name, {})
     for argument in list(inspect.signature(type(learner)).parameters.values())[1:-1]:

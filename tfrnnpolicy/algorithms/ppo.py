@@ -55,7 +55,7 @@ def _automatic_discount(learner: PPO) -> float:
 def _trace(learner: PPO) -> float:
     """The time steps of real rewards in a value target.
 
-    A late reward should travel back in a few rollouts. A valve acts late, however short the episode is.
+    A late reward should travel back in a few rollouts. Continuous actions, such as a valve's, often act late.
     """
     is_continuous = learner.policy.network.interface.has_continuous_action
     return max(_horizon(learner) / _TRACES_IN_HORIZON, _USUAL_TRACE if is_continuous else _SHORTEST_TRACE)
@@ -90,11 +90,11 @@ class PPO(OnPolicyLearner):
 
     Args:
         policy: The policy to train.
-        discount: The discount per step. By default the horizon `1 / (1 - discount)` is 200 steps, moved into
-            the range of the episodes' lengths so far, and kept between 50 and 1,000.
-        gae_lambda: The trace of generalised advantage estimation. By default `1 / (1 - gae_lambda)` is a
-            twentieth of that horizon, and at least 4 steps, or 10 for continuous actions. The advantages'
-            trace stops at 10 steps, and the value targets' does not. A value that you give sets both.
+        discount: The discount per step. By default the horizon `1 / (1 - discount)` is 200 steps, but no less
+            than the shortest episode so far and no more than the longest. It stays between 50 and 1,000.
+        gae_lambda: The trace `1 / (1 - gae_lambda)` of advantages and value targets. By default it is a
+            twentieth of the default horizon, and at least 4 steps, or 10 for continuous actions. Only the
+            value targets then use more than 10.
         clip: How far the probability ratio may move from 1.
         entropy_weight: The weight of a constant entropy bonus. By default there is a floor instead: the
             entropy of discrete choices is kept above half its maximum, falling to 0 over each call to `fit`.

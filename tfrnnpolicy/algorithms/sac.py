@@ -32,7 +32,7 @@ _DISCRETE_ENTROPY_SHARE = 0.3
 _CONTINUOUS_ENTROPY = -0.5  # the same for each continuous entry, in nats on a range of 2
 _DEFAULT_TEMPERATURE = 0.1
 # A run in an env makes far more updates. At the rate for logs, its weights would grow until learning stalls.
-_RATE_IN_ENVS, _RATE_ON_LOGS = 1.5e-3, 4e-3
+_DEFAULT_RATE, _RATE_ON_LOGS = 1.5e-3, 4e-3
 _GENTLE_TEMPERATURE = 0.002  # at the start of fine-tuning
 _WARMUPS_TO_FULL_RATE = 100
 
@@ -89,7 +89,7 @@ class SAC(OffPolicyLearner):
         warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
             env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
             are cheap, and the policy may get worse for a while.
-        learning_rate: Of `Muon`; by default 0.004 on `Episodes`, and otherwise 0.0015.
+        learning_rate: Of `Muon`; by default 0.0015, which `fit` raises to 0.004 on logs.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments. In an env, `batch_size`
             defaults to 16.
     """
@@ -143,7 +143,7 @@ class SAC(OffPolicyLearner):
             checkpoint_replay=checkpoint_replay,
             noise_horizon=noise_horizon,
             overlap=overlap,
-            learning_rate=_RATE_IN_ENVS if learning_rate is None else learning_rate,
+            learning_rate=_DEFAULT_RATE if learning_rate is None else learning_rate,
             learning_rate_schedule=learning_rate_schedule,
             max_gradient_norm=max_gradient_norm,
             name=name,
@@ -162,11 +162,18 @@ class SAC(OffPolicyLearner):
         # Refuses now, and not after the warm-up, a distribution without differentiable samples.
         example = policy.network.unroll(policy.network.gate.padding_batch(1, 1))
         _propose(example.distribution, tf.fill([1, 1, policy.network.noise_size], 0.5))
-        self._internals.default_rate = _RATE_IN_ENVS if learning_rate is None else None
+        self._internals.default_rate = _DEFAULT_RATE if learning_rate is None else None
         self.compile()
 
     def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
         return Muon(learning_rate, epsilon=1e-6)
+
+    def learning_rate_factor(self, progress: float) -> float:
+        is_raised = self._has_default_rate and not _is_on_envs(self)
+        return super().learning_rate_factor(progress) * (_RATE_ON_LOGS / _DEFAULT_RATE if is_raised else 1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({"learning_rate": None} if self._has_default_rate else {})
 
     def chosen_settings(self) -> str:
         if not (self._is_fine_tuning and self.warmup_updates):
@@ -179,13 +186,13 @@ class SAC(OffPolicyLearner):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
-        if name == "temperature":
+        if name == "learning_rate":
+            self._internals.default_rate = None
+        elif name == "temperature":
             self._log_temperature.assign(np.log(self.temperature or _DEFAULT_TEMPERATURE))
 
     def observe(self, steps: Arrays, real: np.ndarray) -> None:  # type: ignore[override]
         super().observe(steps, real)
-        if self._has_default_rate:
-            self.learning_rate = _RATE_IN_ENVS if _is_on_envs(self) else _RATE_ON_LOGS
         if (
             self.temperature is None
             and not self.env_steps
@@ -279,9 +286,8 @@ class SAC(OffPolicyLearner):
 
     @property
     def _has_default_rate(self) -> bool:
-        """Whether neither the user nor a callback has chosen a learning rate."""
-        was_left_out = self._internals.default_rate is not None and self._internals.has_default_optimizer
-        return was_left_out and np.float32(self.learning_rate) in np.float32([_RATE_IN_ENVS, _RATE_ON_LOGS])
+        """Whether no argument, optimiser or callback has chosen another learning rate."""
+        return self.learning_rate == self._internals.default_rate and isinstance(self.optimizer, Muon)
 
     @property
     def _is_fine_tuning(self) -> bool:

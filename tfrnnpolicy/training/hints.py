@@ -42,6 +42,7 @@ _LEAST_EXPLAINED = 0.1
 _FAR_LONGER = 10
 _OVER_LIMIT = 1.25  # times `cost_limit`
 
+_LONG_HORIZON = 500  # time steps, well above PPO's usual one
 _EXPLORE = "pass `noise_horizon=30` to the learner, so that exploration keeps going one way"
 
 
@@ -166,10 +167,11 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     mostly_terminates = np.mean(play.terminations) > 0.5
     early_length, late_length = (np.mean([episode.length for episode in part]) for part in (early, late))
     if has_plateau and mostly_terminates and end > 0 and late_length > 2 * early_length:
+        longer_horizon = max(4 * late_length, _LONG_HORIZON)
         yield (
             f"The return levelled off at {end:.4g}, and episodes still end by termination, after about "
             f"{late_length:,.0f} steps. If that is a failure, the policy may not see it coming: train for "
-            f"longer, or pass `discount={1 - 0.25 / late_length:.5f}`. If it is a time limit, have the env "
+            f"longer, or pass `discount={1 - 1 / longer_horizon:.5f}`. If it is a time limit, have the env "
             "return `truncated` instead."
         )
     elif has_plateau and threshold is not None and end < (start + threshold) / 2:

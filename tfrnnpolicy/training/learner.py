@@ -53,6 +53,7 @@ class Internals:
         is_on_envs: Whether the present batches come from envs, in `fit` or in `evaluate`.
         mode: How the steps are compiled.
         metrics: Those that `compile` was given.
+        env_budget: The `env_steps` of an off-policy learner's latest call to `fit` on envs.
         default_rate: The learning rate that the algorithm chose for itself, if it did.
         has_default_optimizer: Whether the learner made its optimiser itself.
         optimized_variables: Those that the optimiser was built for.
@@ -67,6 +68,7 @@ class Internals:
     is_on_envs: bool = False
     mode: Mode = "auto"
     metrics: Sequence[keras.metrics.Metric | str] | None = None
+    env_budget: int = 0
     default_rate: float | None = None
     has_default_optimizer: bool = True
     optimized_variables: Sequence[keras.Variable] = ()

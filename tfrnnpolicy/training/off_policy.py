@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -38,6 +38,20 @@ _WARMUPS_IN_RUN = 10
 _LEAST_PRIORITY = 1e-4
 # A step of every env, and the final inputs of any episodes that it truncated.
 _Step = tuple[Steps, Steps | None]
+
+
+class _WarmupSteps(Setting):
+    """While it is None, it reads as a share of the latest run in envs.
+
+    A new policy that learns from too little random play settles on the first gait that it finds.
+    """
+
+    def __get__(self, learner: OffPolicyLearner | None, owner: type | None = None) -> Any:
+        given = super().__get__(learner, owner)
+        if learner is None or given is not None:
+            return given
+        budget = 0 if learner.policy.is_trained else internals_of(learner).env_budget
+        return min(max(budget // _WARMUPS_IN_RUN, _SHORTEST_WARMUP), _LONGEST_WARMUP)
 
 
 class OffPolicyLearner(Learner):
@@ -77,7 +91,7 @@ class OffPolicyLearner(Learner):
 
     updates_per_step = Setting.number(1e-9)
     replay_capacity = Setting.whole("env steps", fixed=True)
-    warmup_steps = Setting.whole("env steps", 0, optional=True)
+    warmup_steps = _WarmupSteps.whole("env steps", 0, optional=True)
     discount = Setting.number(0, 1)
     target_rate = Setting.number(0, 1)
     behavior_weight = Setting.number(0, optional=True)
@@ -198,7 +212,7 @@ class OffPolicyLearner(Learner):
         burn_in = checks.whole("burn_in", chosen["burn_in"], "time steps", 0)
         replay = self._replay_for(envs.num_envs, sequence_length, burn_in)
         source = ReplaySource(self, replay, envs, epochs, batch_size, options)
-        self._replay = replay
+        self._replay, self._internals.env_budget = replay, source.budget
         return source
 
     def _replay_for(self, num_envs: int, sequence_length: int, burn_in: int) -> Replay:
@@ -252,7 +266,7 @@ class ReplaySource(EnvSource):
 
     def describe(self) -> str:
         return (
-            f"{super().describe()}\nAfter {self._warmup_steps():,} env steps, one update every "
+            f"{super().describe()}\nAfter {self.learner.warmup_steps:,} env steps, one update every "
             f"{1 / self.learner.updates_per_step:.4g}, on {self.batch_size} sequences of "
             f"{self.replay.sequence_length} steps with {self.replay.burn_in} of burn-in, from a replay of "
             f"{self.replay.capacity:,} steps."
@@ -289,7 +303,7 @@ class ReplaySource(EnvSource):
         learner = self.learner
         if restarted:
             self.replay.begin(self.envs.num_envs)
-        warming_up = self.replay.written < self._warmup_steps()
+        warming_up = self.replay.written < learner.warmup_steps
         at_random = warming_up and not self.learner.policy.is_trained
         self.collector.extras = learner.exploration_inputs(self.envs.num_envs, at_random)
         self.collector.noise.horizon = learner.noise_horizon
@@ -307,14 +321,6 @@ class ReplaySource(EnvSource):
         if not learner.overlap or self._is_last_round(steps):
             yield from self._earned_updates(None)
         self._count_round(taken, self._take_episodes(), {})
-
-    def _warmup_steps(self) -> int:
-        """A new policy that learns from too little random play settles on the first gait that it finds."""
-        if self.learner.warmup_steps is not None:
-            return self.learner.warmup_steps
-        if self.learner.policy.is_trained:
-            return _SHORTEST_WARMUP
-        return min(max(self.budget // _WARMUPS_IN_RUN, _SHORTEST_WARMUP), _LONGEST_WARMUP)
 
     def _updates_at_once(self) -> int:
         return int(np.clip(self.steps_per_round * self.learner.updates_per_step, 1, UPDATES_PER_CALL))
