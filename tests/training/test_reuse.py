@@ -46,7 +46,7 @@ def test_models_that_differ_in_more_than_their_weights_share_nothing():
     assert not np.allclose(*values)
 
 
-class Traced(Exception):  # noqa: N818
+class Traced(Exception):
     """Ends a call before it compiles."""
 
 
