@@ -200,7 +200,7 @@ class PPO(OnPolicyLearner):
         if self._steady_rewards.seeks_novelty:
             rewards = math.sqrt(1 - self.discount) * self._steady_rewards.novelty(rollout)
         advantages = value_errors = self._advantages(rewards, rollout, self.gae_lambda)
-        if self._internals.settings.is_automatic("gae_lambda"):
+        if self._internals.settings.is_automatic("gae_lambda") and _trace(self) > _USUAL_TRACE:
             value_errors = self._advantages(rewards, rollout, 1 - 1 / _trace(self))
         least_deviation = _LEAST_DEVIATION if self.scale_rewards else 0.0
         mean, deviation = self.mean_and_deviation(advantages, rollout["mask"])
