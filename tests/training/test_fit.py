@@ -146,6 +146,20 @@ def test_sacs_default_rate_follows_the_source(given, expected, tmp_path):
     assert [*on_logs, *in_envs] == pytest.approx(expected)
 
 
+@keras.saving.register_keras_serializable("tests")
+class SACWithBonus(trp.SAC):
+    def __init__(self, policy, bonus):
+        super().__init__(policy)
+        self.bonus = bonus
+
+
+def test_a_subclass_of_sac_keeps_its_arguments_and_the_default_rate(tmp_path):
+    SACWithBonus(tiny(None), 0.1).save(tmp_path / "sac.keras")
+    loaded = keras.saving.load_model(tmp_path / "sac.keras")
+    assert loaded.bonus == 0.1
+    assert loaded.learning_rate * loaded.learning_rate_factor(0) == pytest.approx(0.004)
+
+
 def test_prefill_counts_towards_the_warm_up():
     learner = learner_for("R2D2", tiny(None), "graph", warmup_steps=200)
     calls = watch(learner, update=False)

@@ -89,7 +89,8 @@ class SAC(OffPolicyLearner):
         warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
             env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
             are cheap, and the policy may get worse for a while.
-        learning_rate: Of `Muon`; by default 0.0015, which `fit` raises to 0.004 on logs.
+        learning_rate: Of `Muon`; by default 0.0015, which `fit` raises to 0.004 on logs. Any other rate,
+            as from a callback, is used as it is.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments. In an env, `batch_size`
             defaults to 16.
     """
@@ -171,9 +172,6 @@ class SAC(OffPolicyLearner):
     def learning_rate_factor(self, progress: float) -> float:
         is_raised = self._has_default_rate and not _is_on_envs(self)
         return super().learning_rate_factor(progress) * (_RATE_ON_LOGS / _DEFAULT_RATE if is_raised else 1)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({"learning_rate": None} if self._has_default_rate else {})
 
     def chosen_settings(self) -> str:
         if not (self._is_fine_tuning and self.warmup_updates):
@@ -286,7 +284,7 @@ class SAC(OffPolicyLearner):
 
     @property
     def _has_default_rate(self) -> bool:
-        """Whether no argument, optimiser or callback has chosen another learning rate."""
+        """Whether the learning rate was left out, and has not changed since."""
         return self.learning_rate == self._internals.default_rate and isinstance(self.optimizer, Muon)
 
     @property

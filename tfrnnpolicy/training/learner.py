@@ -306,9 +306,16 @@ class LearnerBase(Storable):
         self._ensure_built()
         super().load_weights(filepath, skip_mismatch, **options)
 
+    @property
+    def _has_default_rate(self) -> bool:
+        """True in a learner whose default rate depends on the source. It is then stored as None."""
+        return False
+
     def get_config(self) -> dict[str, Any]:
         config = {**super().get_config(), "policy": keras.saving.serialize_keras_object(self.policy)}
         config |= self._internals.settings.config()
+        if self._has_default_rate:
+            config["learning_rate"] = None
         overridden = type(self).get_config is not LearnerBase.get_config
         for name in [] if overridden else _constructor_names(type(self)) - config.keys():
             if not hasattr(self, name):
@@ -333,7 +340,8 @@ class LearnerBase(Storable):
             del options["name"]
         learner = cls(options.pop("policy"), **options)
         for name, value in later.items():
-            setattr(learner, name, value)
+            if (name, value) != ("learning_rate", None):
+                setattr(learner, name, value)
         learner._ensure_built()
         return learner
 
