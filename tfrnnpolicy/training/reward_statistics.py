@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from tfrnnpolicy._internal import tensors
 from tfrnnpolicy._internal.versions import AddedState
 from tfrnnpolicy.data.batch import Arrays
+from tfrnnpolicy.encoders.seen_ranges import Greatest
 from tfrnnpolicy.encoders.statistics import Total
 
 # The means follow about this many rollouts. An earlier policy's rewards may be of quite another size.
@@ -54,9 +54,7 @@ class RewardStatistics(AddedState):
         """Takes in a flag for each real step, `[steps]`, that is true where an episode ended."""
         _update_means(self.episode_ends, [ended], total)
 
-    def count_lengths(
-        self, lengths: np.ndarray, ended: np.ndarray, greatest: Callable[[np.ndarray], np.ndarray]
-    ) -> None:
+    def count_lengths(self, lengths: np.ndarray, ended: np.ndarray, greatest: Greatest) -> None:
         """Takes in how long each real step's episode has lasted, `[steps]`, and where episodes ended."""
         shortest, longest = tensors.read(self.lengths).tolist()
         extremes = [-lengths[ended].astype(float).min(initial=shortest), lengths.max(initial=int(longest))]
