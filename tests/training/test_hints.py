@@ -50,6 +50,16 @@ def test_a_solved_run_gets_none(policy, logs, threshold):
     assert hints_for(policy, SOLVED, threshold=threshold, **logs) == []
 
 
+def test_a_pole_that_no_longer_falls_had_something_to_learn(policy):
+    play, real = PlayRecord(True), np.ones(100, bool)
+    for length, falls in ((20, True), (200, False)):
+        steps = {"mask": real, "terminated": real & falls, "truncated": real & (not falls)}
+        steps |= {"rewards": np.ones(100), "actions": np.zeros(100, int)}
+        play.add(steps, [Finished(0, length, length, {})] * 100)
+    history = {"loss": [1.0] * 4, "episode_return": [20, 200, 200, 200]}
+    assert hints(Run(history, policy, 128, 200, play)) == []
+
+
 def test_a_flat_return(policy):
     (hint,) = hints_for(policy, FLAT)
     assert "did not clearly rise" in hint

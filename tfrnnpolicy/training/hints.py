@@ -146,7 +146,7 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     start, end, threshold = first.mean(), last.mean(), play.reward_threshold
     if threshold is not None and end >= threshold:
         return
-    if play.lowest_reward == play.highest_reward and not any(play.terminations):
+    if play.lowest_reward == play.highest_reward and not play.has_terminated:
         yield (
             f"Every step paid {play.lowest_reward:.4g}, so there was nothing to learn from. To find sparse "
             f"rewards, {_EXPLORE}."

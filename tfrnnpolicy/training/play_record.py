@@ -27,6 +27,7 @@ class PlayRecord:
         episodes: How many have ended.
         first: The earliest episodes, and `last` the latest.
         terminations: For each of the latest episodes' last steps, whether it was terminal.
+        has_terminated: Whether any episode has terminated, early ones included.
         actions: Of each of the latest rounds: its dense actions, and the mask of its real steps.
         lowest_reward: Of any step, like `highest_reward`.
     """
@@ -41,6 +42,7 @@ class PlayRecord:
     terminations: collections.deque[bool] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=_EPISODES_KEPT)
     )
+    has_terminated: bool = False
     actions: collections.deque[tuple[Tree, np.ndarray]] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=_ROUNDS_KEPT)
     )
@@ -54,6 +56,7 @@ class PlayRecord:
         self.first += episodes[: _EPISODES_KEPT - len(self.first)]
         self.last += episodes
         self.terminations += steps["terminated"][real & (steps["terminated"] | steps["truncated"])].tolist()
+        self.has_terminated |= bool(steps["terminated"][real].any())
         self.actions.append((steps["actions"], real))
         self.lowest_reward = float(steps["rewards"].min(where=real, initial=self.lowest_reward))
         self.highest_reward = float(steps["rewards"].max(where=real, initial=self.highest_reward))
@@ -68,11 +71,13 @@ class PlayRecord:
         return {
             "should_improve": self.should_improve,
             "episodes": self.episodes,
+            "has_terminated": self.has_terminated,
             "first": [[episode.total_reward, episode.length] for episode in self.first],
             "rewards": [self.lowest_reward, self.highest_reward],
         }
 
     def set_state(self, state: dict[str, Any]) -> None:
         self.should_improve, self.episodes = state["should_improve"], state["episodes"]
+        self.has_terminated = state["has_terminated"]
         self.first = [Finished(0, total_reward, length, {}) for total_reward, length in state["first"]]
         self.lowest_reward, self.highest_reward = state["rewards"]
