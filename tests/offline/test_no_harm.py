@@ -155,6 +155,19 @@ def test_sacs_actor_learns_once_its_critics_have_had_their_time(warmup_updates, 
     assert ("starts gently" in capsys.readouterr().out) == bool(warmup_updates)
 
 
+@pytest.mark.parametrize(("warmup_updates", "like"), [(2, 1), (0, 0)])
+def test_sac_clones_discrete_choices_for_as_long_as_it_starts_gently(warmup_updates, like):
+    def trained(behavior_weight):
+        policy = perturbed(tiny(None))
+        policy.mark_trained()
+        learner = learner_for("SAC", policy, warmup_updates=warmup_updates, behavior_weight=behavior_weight)
+        learner.fit(Counter, 256, seed=0, verbose=0)
+        return policy.get_weights()
+
+    by_default = trained(None)
+    assert same(by_default, trained(like)) and not same(by_default, trained(1 - like))
+
+
 def test_a_head_whose_noise_cannot_be_narrowed_is_warned_of():
     policy = tiny(None, Dial(), action_head=trp.heads.Mixture(2))
     policy.mark_trained()

@@ -86,6 +86,7 @@ class SAC(OffPolicyLearner):
             of the maximum for each discrete one.
         behavior_weight: The weight of cloning the data's better actions, against raising Q a little above
             theirs. At 0, its default in envs, the actor maximises Q without bound, which diverges on logs.
+            A trained policy with discrete actions gets 1 by default, until its learning rate is full.
         warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
             env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
             are cheap, and the policy may get worse for a while.
@@ -225,11 +226,18 @@ class SAC(OffPolicyLearner):
             q = Critic.expected_minimum([critic(proposed) for critic in critics], policy)
             return _Objective(value, -(q + bonus))
 
-        def cloning_objective() -> _Objective:
-            return _cloning_objective(policy, batch, lagging, self.cloning_weight)
+        # A young critic's small errors would flip discrete choices, however slowly the actor learns.
+        has_choices = any(isinstance(part, Categorical) for part in parts_of(policy))
+        clones_at_first = self.behavior_weight is None and self._is_fine_tuning and has_choices
+        cloning_weight = self.cloning_weight
+        if clones_at_first:
+            cloning_weight = tf.cast(self._share_of_full_rate() < 1, tf.float32)
 
-        clones = tf.convert_to_tensor(self.cloning_weight) > 0
-        if self.behavior_weight is None:  # The data then decide, and a trace needs only one objective.
+        def cloning_objective() -> _Objective:
+            return _cloning_objective(policy, batch, lagging, cloning_weight)
+
+        clones = tf.convert_to_tensor(cloning_weight) > 0
+        if self.behavior_weight is None and not clones_at_first:  # A trace then needs only one objective.
             value, actor_loss = soft_objective() if _is_on_envs(self) else cloning_objective()
         else:
             value, actor_loss = (
@@ -271,16 +279,21 @@ class SAC(OffPolicyLearner):
         """A policy that came trained waits for its critics, and then learns at a share of the full rate."""
         if not self._is_fine_tuning:
             return super().apply_gradients(gradients)
-        updates = self._internals.fine_tuning.updates
-        updates.assign_add(1)
-        warmups = tf.cast(updates, tf.float32) / tf.maximum(tf.cast(self.warmup_updates, tf.float32), 1e-9)
-        share = tf.clip_by_value((warmups - 1) / _WARMUPS_TO_FULL_RATE, 0.0, 1.0)
+        self._internals.fine_tuning.updates.assign_add(1)
+        share = self._share_of_full_rate()
         held = [*self.policy.network.actor_variables, self._log_temperature]
         before = [tf.identity(variable) for variable in held]
         logs = super().apply_gradients(gradients)
         for variable, value in zip(held, before):
             variable.assign(value + share * (variable - value))
         return logs
+
+    def _share_of_full_rate(self) -> tf.Tensor:
+        """How far the gentle start has come, from 0 to 1."""
+        updates = tf.cast(self._internals.fine_tuning.updates, tf.float32)
+        warmup = tf.cast(self.warmup_updates, tf.float32)
+        share = tf.clip_by_value((updates / warmup - 1) / _WARMUPS_TO_FULL_RATE, 0.0, 1.0)
+        return tf.where(warmup > 0, share, 1.0)
 
     @property
     def _has_default_rate(self) -> bool:
