@@ -164,6 +164,24 @@ def where_time_goes(name: str) -> dict:
     return {**parts, "other": other, "update_gflops": flops / parts["updates"] / 1e6}
 
 
+def sac_update(env_steps: int = 2048) -> dict:
+    """SAC's defaults on HalfCheetah, once it has compiled: the time of an update, and its share of all."""
+    from tfrnnpolicy.training.updates import Updater
+
+    learner, seconds = trp.SAC(trp.LSTMPolicy.from_env("HalfCheetah-v5", seed=0)), []
+    run = functools.partial(learner.fit, "HalfCheetah-v5", env_steps, verbose=0, seed=0)
+    run()
+    made, start = int(learner.optimizer.iterations), time.perf_counter()
+    with timed(Updater, "run_updates", seconds):
+        run()
+    total = time.perf_counter() - start
+    return {
+        "update_ms": 1e3 * sum(seconds) / (int(learner.optimizer.iterations) - made),
+        "update_share": sum(seconds) / total,
+        "steps_per_second": env_steps / total,
+    }
+
+
 def matmul_rate() -> dict:
     """Of NumPy on matrices of 1,024 x 1,024, with as many threads as the environment gives it."""
     matrix, seconds = np.ones((1024, 1024), "float32"), []
@@ -229,6 +247,7 @@ if __name__ == "__main__":
                 envs_alone,
                 until_solved,
                 where_time_goes,
+                sac_update,
                 matmul_rate,
                 slow_envs,
                 sweep,

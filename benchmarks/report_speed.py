@@ -117,6 +117,14 @@ def time_table() -> str:
     )
 
 
+def sac_line() -> str:
+    found = harness.load("speed/sac_update")
+    return (
+        f"SAC on HalfCheetah makes {found['steps_per_second']:.0f} env steps a second on one core. An update "
+        f"takes {found['update_ms']:.1f} ms, and the updates take\n{found['update_share']:.0%} of the time."
+    )
+
+
 def pixel_memory_line() -> str:
     found = harness.load("speed/pixel_memory")
     ours, theirs = (f"{found[name]:,.0f} MB" for name in ("ours", "sb3"))
@@ -257,5 +265,5 @@ def speed_chart() -> None:
 if __name__ == "__main__":
     speed_chart()
     tables = (speed_table, start_table, solved_table, time_table, slow_envs_table, scaling_table)
-    lines = (machine_line, pixel_memory_line, sweep_line, second_start_line, overheads_list)
+    lines = (machine_line, sac_line, pixel_memory_line, sweep_line, second_start_line, overheads_list)
     fill("results.md", *tables, *lines, acting_table, latency_table, workers_table)

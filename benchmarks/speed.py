@@ -162,6 +162,7 @@ PARTS = {
     "other_workloads": other_workloads,
     "other_peers": other_peers,
     "where_time_goes": where_time_goes,
+    "sac_update": lambda: in_process("ours.py", "sac_update", env=harness.ONE_CORE),
     "pixel_memory": pixel_memory,
     "slow_envs": slow_envs,
     "sweep": lambda: in_process("ours.py", "sweep"),

@@ -1,6 +1,7 @@
 """Training never ends worse than it began: baselines, the starting weights, fine-tuning and verdicts."""
 
 import functools
+import re
 
 import keras
 import numpy as np
@@ -83,7 +84,9 @@ def test_the_models_judge_a_function_and_are_fitted_once(dial_log, monkeypatch, 
 
 @pytest.mark.filterwarnings("ignore:The policy leaves the data")
 @pytest.mark.parametrize("start_outside", [0, 0.6])
-@pytest.mark.parametrize(("gains", "is_kept"), [([9, 9, 9, -9], True), ([2, 3, 2, 3], False)])
+@pytest.mark.parametrize(
+    ("gains", "is_kept"), [([9, 9, 9, -9], True), ([0] * 4, True), ([2, 3, 2, 3], False)]
+)
 def test_trained_weights_give_way_only_to_a_gain_that_the_models_agree_on(
     gains, is_kept, start_outside, monkeypatch
 ):
@@ -109,6 +112,43 @@ def test_an_env_keeps_the_starting_weights_if_training_only_harms(dial_log):
     )
     assert trp.evaluate(policy, Dial, 1).mean_return > max(history.history["eval_return"])
     assert history.verdict.startswith("Better than the log")
+
+
+@pytest.mark.filterwarnings("ignore:The policy leaves the data")
+@pytest.mark.parametrize(
+    ("low", "outside", "words"), [(6, 0.1, "Better"), (4, 0.1, "Not better"), (6, 0.3, "Unchecked")]
+)
+def test_the_verdict_of_the_models(low, outside, words, monkeypatch):
+    judged = estimate._Judged(estimate.Estimate(10, low, 11, 5, outside), np.full(4, 10.0))
+    monkeypatch.setattr(estimate, "_judge", lambda *_: judged)
+    monkeypatch.setattr(estimate, "_env_for", lambda *_: None)
+    log = logged([3, 3])
+    history = learner_for("BC").fit(log, epochs=1, callbacks=[trp.EvaluateOnLogs(log)], verbose=0)
+    assert history.verdict.startswith(words)
+
+
+@pytest.mark.parametrize(
+    ("reward", "lengths", "terminates", "episodes", "words"),
+    [
+        (1, [5, 5], [False, False], 2, "Better"),
+        (9, [5, 5], [False, False], 2, "Not better"),
+        (1, [2, 3], [True, True], 2, "Better"),
+        (1, [3, 3], [False, False], 2, "Unchecked.*cut after 3"),
+        (1, [2, 3], [True, False], 2, "Unchecked.*cut after 3"),
+        (1, [5, 5], [False, False], 1, "Unchecked.*one episode"),
+    ],
+)
+def test_the_verdict_of_an_env_in_which_the_policy_earns_25(reward, lengths, terminates, episodes, words):
+    steps, last = sum(lengths), np.cumsum(lengths) - 1
+    terminated, truncated = np.zeros((2, steps), bool)
+    terminated[last], truncated[last] = terminates, np.logical_not(terminates)
+    ones = np.ones((steps, 1))
+    log = trp.Episodes.from_arrays(
+        ones, ones, np.full(steps, reward), terminated, truncated, action_space=Dial.action_space
+    )
+    learner = learner_for("BC", tiny(None, Dial()), learning_rate=0)
+    verdict = learner.fit(log, epochs=1, callbacks=[trp.EvaluateInEnv(Dial, episodes)], verbose=0).verdict
+    assert re.match(words, verdict)
 
 
 def test_demonstrations_without_rewards_are_no_baseline():
@@ -155,17 +195,42 @@ def test_sacs_actor_learns_once_its_critics_have_had_their_time(warmup_updates, 
     assert ("starts gently" in capsys.readouterr().out) == bool(warmup_updates)
 
 
-@pytest.mark.parametrize(("warmup_updates", "like"), [(2, 1), (0, 0)])
-def test_sac_clones_discrete_choices_for_as_long_as_it_starts_gently(warmup_updates, like):
-    def trained(behavior_weight):
+@pytest.mark.parametrize(
+    ("settings", "clones_like"),
+    [
+        ({"warmup_updates": 0.5}, [1]),
+        ({"warmup_updates": 0.02}, []),  # The gentle start ends within the run.
+        ({"warmup_updates": 0}, [0]),
+        ({"warmup_updates": 0.5, "temperature": 0.1}, [0]),
+    ],
+)
+def test_sac_clones_discrete_choices_for_as_long_as_it_starts_gently(settings, clones_like):
+    def actor_weights(behavior_weight):
         policy = perturbed(tiny(None))
         policy.mark_trained()
-        learner = learner_for("SAC", policy, warmup_updates=warmup_updates, behavior_weight=behavior_weight)
-        learner.fit(Counter, 256, seed=0, verbose=0)
-        return policy.get_weights()
+        learner = learner_for("SAC", policy, behavior_weight=behavior_weight, **settings)
+        learner.fit(Counter, 512, seed=0, verbose=0)
+        return [variable.numpy() for variable in policy.network.actor_variables]
 
-    by_default = trained(None)
-    assert same(by_default, trained(like)) and not same(by_default, trained(1 - like))
+    by_default = actor_weights(None)
+    assert [weight for weight in (0, 1) if same(by_default, actor_weights(weight))] == clones_like
+
+
+def test_ppo_takes_the_gentle_rate_for_a_policy_that_was_trained_after_the_learner_was_made():
+    policy = tiny(None)
+    by_default, given = trp.PPO(policy), trp.PPO(policy, learning_rate=0.005)
+    policy.mark_trained()
+    for learner in (by_default, given):
+        learner.compile(run_eagerly=True)
+        learner.evaluate(Counter, 1)
+    assert (by_default.learning_rate, given.learning_rate) == (0.0005, 0.005)
+
+
+def test_r2d2_says_that_it_does_not_start_gently(capsys):
+    policy = tiny(None)
+    policy.mark_trained()
+    learner_for("R2D2", policy).fit(Counter, 16, seed=0, verbose=2)
+    assert "up to 40% of its actions at random" in capsys.readouterr().out
 
 
 def test_a_head_whose_noise_cannot_be_narrowed_is_warned_of():

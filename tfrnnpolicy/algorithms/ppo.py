@@ -254,6 +254,13 @@ class PPO(OnPolicyLearner):
         left, rising = int(self._warmup_left.numpy()), 2 * self.warmup_rollouts
         return super().learning_rate_factor(progress) * (1 if left > rising else 1 - left / (rising + 1))
 
+    def _get_ready(self) -> None:
+        """The policy may have been trained or loaded since the constructor chose the default rate."""
+        super()._get_ready()
+        is_unused = self._internals.has_default_optimizer and not self.optimizer.iterations.numpy()
+        if is_unused and self.learning_rate == self._internals.default_rate:
+            self.learning_rate = self._internals.default_rate = _default_learning_rate(self.policy)
+
     def _advantages(self, rewards: np.ndarray, rollout: Arrays, trace: float) -> np.ndarray:
         ended = rollout["terminated"] | rollout["truncated"]
         return returns.generalized_advantages(

@@ -105,6 +105,14 @@ class R2D2(OffPolicyLearner):
         self.target_network = policy.network.copy()
         self.add_target(self.target_network, policy.network)
 
+    def chosen_settings(self) -> str:
+        if self.envs is None or not self._internals.fine_tuning.is_on:
+            return ""
+        return (
+            "The policy is trained already, but R2D2 has no gentle start: it takes up to "
+            f"{self.epsilon:.0%} of its actions at random. On a real plant, lower `epsilon`, or use SAC."
+        )
+
     @staticmethod
     def explore(distribution: ActionDistribution, inputs: Mapping[str, tf.Tensor]) -> Any:
         """Epsilon-greedy among the allowed actions."""

@@ -86,7 +86,8 @@ class SAC(OffPolicyLearner):
             of the maximum for each discrete one.
         behavior_weight: The weight of cloning the data's better actions, against raising Q a little above
             theirs. At 0, its default in envs, the actor maximises Q without bound, which diverges on logs.
-            A trained policy with discrete actions gets 1 by default, until its learning rate is full.
+            During a gentle start it is 1 by default, if all actions are discrete and neither
+            `temperature` nor `target_entropy` is given.
         warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
             env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
             are cheap, and the policy may get worse for a while.
@@ -167,6 +168,12 @@ class SAC(OffPolicyLearner):
         self._internals.default_rate = _DEFAULT_RATE if learning_rate is None else None
         self.compile()
 
+    @property
+    def cloning_weight(self) -> tf.Tensor:
+        if self._clones_at_first:
+            return tf.cast(self._share_of_full_rate() < 1, tf.float32)
+        return super().cloning_weight
+
     def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
         return Muon(learning_rate, epsilon=1e-6)
 
@@ -177,10 +184,12 @@ class SAC(OffPolicyLearner):
     def chosen_settings(self) -> str:
         if not (self._is_fine_tuning and self.warmup_updates):
             return ""
+        rising = _WARMUPS_TO_FULL_RATE * self.warmup_updates
+        cloning = " Until then it clones the replay's better actions." if self._clones_at_first else ""
         return (
             f"The policy is trained already, so it starts gently. It waits for {self.warmup_updates:,.0f} "
-            f"updates, and reaches the full learning rate {_WARMUPS_TO_FULL_RATE * self.warmup_updates:,.0f} "
-            "updates later. `warmup_updates=0` turns that off."
+            f"updates, and its learning rate then rises for {rising:,.0f} more.{cloning} "
+            "`warmup_updates=0` turns that off."
         )
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -226,18 +235,11 @@ class SAC(OffPolicyLearner):
             q = Critic.expected_minimum([critic(proposed) for critic in critics], policy)
             return _Objective(value, -(q + bonus))
 
-        # A young critic's small errors would flip discrete choices, however slowly the actor learns.
-        has_choices = any(isinstance(part, Categorical) for part in parts_of(policy))
-        clones_at_first = self.behavior_weight is None and self._is_fine_tuning and has_choices
-        cloning_weight = self.cloning_weight
-        if clones_at_first:
-            cloning_weight = tf.cast(self._share_of_full_rate() < 1, tf.float32)
-
         def cloning_objective() -> _Objective:
-            return _cloning_objective(policy, batch, lagging, cloning_weight)
+            return _cloning_objective(policy, batch, lagging, self.cloning_weight)
 
-        clones = tf.convert_to_tensor(cloning_weight) > 0
-        if self.behavior_weight is None and not clones_at_first:  # A trace then needs only one objective.
+        clones = tf.convert_to_tensor(self.cloning_weight) > 0
+        if self.behavior_weight is None and not self._clones_at_first:  # A trace needs only one objective.
             value, actor_loss = soft_objective() if _is_on_envs(self) else cloning_objective()
         else:
             value, actor_loss = (
@@ -294,6 +296,13 @@ class SAC(OffPolicyLearner):
         warmup = tf.cast(self.warmup_updates, tf.float32)
         share = tf.clip_by_value((updates / warmup - 1) / _WARMUPS_TO_FULL_RATE, 0.0, 1.0)
         return tf.where(warmup > 0, share, 1.0)
+
+    @property
+    def _clones_at_first(self) -> bool:
+        """A young critic's small errors would flip discrete choices, however slowly the actor learns."""
+        settings = self.behavior_weight, self.temperature, self.target_entropy
+        is_discrete = not self.policy.network.interface.has_continuous_action
+        return self._is_fine_tuning and is_discrete and all(setting is None for setting in settings)
 
     @property
     def _has_default_rate(self) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from tfrnnpolicy._internal import checks, files, trees
 from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.data.batch import Steps
+from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.evaluation.evaluate import evaluate
 from tfrnnpolicy.export import runtime
 from tfrnnpolicy.logs.episodes import Episodes
@@ -96,8 +97,8 @@ class EvaluateOnLogs(KeepsBest):
     """Logs `estimated_return` and `outside_data` during `fit`, and keeps the best policy by them.
 
     It chooses cautiously. The starting weights are the first candidate. Later ones replace the best so far
-    only if their gain exceeds the models' disagreement about it, and if they stay within the data. List it
-    before callbacks that monitor its metrics.
+    only if their gain exceeds the models' disagreement about it, and if most of their steps lie within the
+    data. List it before callbacks that monitor its metrics.
 
     Args:
         episodes: As in `estimate_return`, like `horizon`, `greedy` and `seed`. They may be those trained on.
@@ -162,9 +163,9 @@ class EvaluateOnLogs(KeepsBest):
         self._final = self._judge().estimate
         _warn_if_outside(self._final)
 
-    def verdict(self, logged_return: float | None) -> str:
+    def _verdict(self, log: Store) -> str:
         found = self._final
-        if not math.isfinite(found.low):
+        if found.outside_data > _DOUBTFUL:
             verdict = f"Unchecked: {found}. Play the policy in an env, or log more varied actions."
         else:
             verdict = (
@@ -197,7 +198,8 @@ class EvaluateOnLogs(KeepsBest):
             is_better = estimate.mean_return >= max([self.best_return, *self.earlier_returns()])
         else:
             gains = judged.by_member - best
-            is_better = gains.mean() >= gains.std(ddof=1)
+            ties_with_start = self._kept_start and not gains.any()
+            is_better = gains.mean() >= gains.std(ddof=1) and not ties_with_start
         if is_better:
             self._best_by_member, self._kept_start = judged.by_member, False
             self._keep(estimate.mean_return)

@@ -11,11 +11,15 @@ import keras
 import numpy as np
 
 from tfrnnpolicy._internal import checks, files
+from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.evaluation.evaluate import Evaluation, evaluate
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
+
+_OTHER_SEEDS = 1 << 20  # Flipping this bit gives a seed that no env of the evaluations had.
+_LENGTH_TOLERANCE = 0.1
 
 
 class KeepsBest(keras.callbacks.Callback):
@@ -73,8 +77,8 @@ class KeepsBest(keras.callbacks.Callback):
         if self._filepath is not None:
             self.model.policy.save(self._filepath)
 
-    def verdict(self, logged_return: float | None) -> str:
-        """After a `fit` on logs: how the final policy compares with their mean return, if there is one."""
+    def _verdict(self, log: Store) -> str:
+        """After a `fit` on `log`: how the final policy compares with its mean return."""
         raise NotImplementedError
 
     def on_train_end(self, logs: Metrics | None = None) -> None:
@@ -159,10 +163,10 @@ class EvaluateInEnv(KeepsBest):
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
     def _consider_start(self) -> None:
-        self.consider(self._play().mean_return)
+        self.consider(self._play(self._seed).mean_return)
 
     def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
-        found = self._play()
+        found = self._play(self._seed)
         if logs is not None:
             logs["eval_return"] = found.mean_return
             logs |= {f"eval_{key}": mean for key, mean in found.mean_info.items()}
@@ -170,23 +174,42 @@ class EvaluateInEnv(KeepsBest):
         if self._stop_at is not None and found.mean_return >= self._stop_at:
             self.model.stop_training = True
 
-    def verdict(self, logged_return: float | None) -> str:
-        found = self._play()  # once more, since another callback may have restored other weights
-        played = f"the policy returns {found.mean_return:.4g} in the env"
-        if logged_return is None:
+    def _verdict(self, log: Store) -> str:
+        # New episodes, since the best weights were chosen by their luck in the others.
+        found = self._play(None if self._seed is None else self._seed ^ _OTHER_SEEDS)
+        played, logged = f"the policy returns {found.mean_return:.4g} in the env", log.returns()
+        if not logged.any():
             return f"Unchecked: {played}, and the log has no rewards to compare that with."
-        is_better = found.mean_return - 2 * found.std_return / math.sqrt(self._episodes) > logged_return
+        if _is_cut_elsewhere(log, found.mean_length):
+            return (
+                f"Unchecked: {played}, in episodes of {found.mean_length:,.0f} steps. The log's episodes "
+                f"were cut after {log.lengths[~log.terminated].mean():,.0f}. Give both the same time limit."
+            )
+        if self._episodes == 1:
+            return f"Unchecked: {played}, in one episode. Pass `EvaluateInEnv` more `episodes`."
+        standard_error = found.returns.std(ddof=1) / math.sqrt(len(found.returns))
+        is_better = found.mean_return - 2 * standard_error > logged.mean()
         judgement = "Better than the log" if is_better else "Not better than the log"
-        return f"{judgement}: {played}, and the log's mean is {logged_return:.4g}."
+        return f"{judgement}: {played}, and the log's mean is {logged.mean():.4g}."
 
-    def _play(self) -> Evaluation:
+    def _play(self, seed: int | None) -> Evaluation:
         return evaluate(
             self.model.policy,
             self._env,
             self._episodes,
-            seed=self._seed,
+            seed=seed,
             greedy=self.greedy,
             info_keys=self._info_keys,
             workers=self._workers,
             verbose=0,
         )
+
+
+def _is_cut_elsewhere(log: Store, played_length: float) -> bool:
+    """Whether a time limit makes the log's returns unlike those of episodes of `played_length` steps."""
+    if not log.terminated.any():
+        return not math.isclose(log.lengths.mean(), played_length, rel_tol=_LENGTH_TOLERANCE)
+    longest = log.lengths.argmax()
+    return bool(
+        not log.terminated[longest] and played_length > (1 + _LENGTH_TOLERANCE) * log.lengths[longest]
+    )

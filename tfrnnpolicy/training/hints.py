@@ -98,17 +98,15 @@ def verdict_after_fit(source: Source, callbacks: Sequence[keras.callbacks.Callba
     """For a call to `fit` on `Episodes`: whether the policy is better than the log, in a sentence."""
     if not isinstance(source, EpisodeSource):
         return None
-    returns = source.store.returns()
     # An env is the better judge.
     judges = sorted(
         (one for one in callbacks if isinstance(one, KeepsBest)),
         key=lambda one: not isinstance(one, EvaluateInEnv),
     )
     if judges:
-        return judges[0].verdict(float(returns.mean()) if returns.any() else None)
-    on_logs = (
-        "`callbacks=[trp.EvaluateOnLogs(episodes)]` to judge it by the log, or " if returns.any() else ""
-    )
+        return judges[0]._verdict(source.store)  # noqa: SLF001
+    has_rewards = source.store.returns().any()
+    on_logs = "`callbacks=[trp.EvaluateOnLogs(episodes)]` to judge it by the log, or " if has_rewards else ""
     return (
         f"Unchecked: a falling loss does not show that the policy is any good. Pass {on_logs}"
         "`callbacks=[trp.EvaluateInEnv(env)]` to play it."
