@@ -152,6 +152,5 @@ def obstacle_line() -> str:
 
 
 if __name__ == "__main__":
-    fill("offline.md", obstacle_line)
-    fill("results.md", offline_table, offline_times, estimates_table)
+    fill("results.md", offline_table, offline_times, estimates_table, obstacle_line)
     fill("results.md", retraining_table, fine_tuning_table, limits_table, unfamiliar_table)

@@ -7,22 +7,24 @@ those of results/suite/ that a change outdates, and give each trial a new name.
 """
 
 import argparse
+import collections
 import concurrent.futures
 import contextlib
 import fnmatch
 import os
 import queue
 import sys
-from statistics import median
+from statistics import mean, median
 
 import harness
 import report_suite
 from report_suite import result_name, runs, score
-from suite_tasks import GROUPS, PEER, PEER_SEEDS
+from suite_tasks import GROUPS, MEMORY, PEER, PEER_SEEDS
 
-# A task is clearly worse if every seed is below every recorded one, and its median has lost this share of
-# what training gained.
-CLEAR_LOSS = 0.1
+# A task is clearly worse if its median has lost this share of what training gained, and if the trial's
+# seed is the lower one in this share of all pairs of a trial's and a recorded seed.
+CLEAR_LOSS, MOST_PAIRS = 0.1, 2 / 3
+POPGYM_LOSS = 0.02  # of the mean over its tasks
 
 Job = tuple[str, str, int]  # group, task, seed
 
@@ -50,16 +52,15 @@ def is_clearly_worse(group: str, recorded: list[dict], trial: list[dict]) -> boo
     before, now = ([score(group, run) for run in found] for found in (recorded, trial))
     start = median(next(value for value in run["curve"] if value is not None) for run in recorded)
     gain = abs(median(before) - start) or abs(start)
-    return max(now) < min(before) and median(before) - median(now) > CLEAR_LOSS * gain
+    lower_pairs = mean(new < old for new in now for old in before)
+    return lower_pairs >= MOST_PAIRS and median(before) - median(now) > CLEAR_LOSS * gain
 
 
 def compare(chosen: list[tuple[str, str]], folder: str) -> bool:
     """Prints each task's recorded and trial medians. Returns whether no task is clearly worse."""
-    passed = True
+    passed, losses = True, collections.defaultdict(list)
     for group, task in chosen:
         recorded, trial = runs(group, task), runs(group, task, folder)
-        if group == "sb3":
-            continue
         if not recorded:
             print(f"{group}/{task}: NOT RECORDED. Run it without --trial, on the code before the change.")
             passed = False
@@ -68,6 +69,11 @@ def compare(chosen: list[tuple[str, str]], folder: str) -> bool:
         passed &= not is_worse
         before, now = (median(score(group, run) for run in found) for found in (recorded, trial))
         print(f"{group}/{task}: {before:.4g} -> {now:.4g}{', CLEARLY WORSE' if is_worse else ''}")
+        losses[group].append(before - now)
+    for group, found in losses.items():
+        if group.startswith("memory") and len(found) == len(MEMORY) and mean(found) > POPGYM_LOSS:
+            print(f"{group}: the mean has fallen by {mean(found):.3f}, CLEARLY WORSE")
+            passed = False
     return passed
 
 
@@ -76,17 +82,24 @@ def main() -> None:
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'control-lstm/*' or '*/Hopper'")
     parser.add_argument("--trial", help="a name for the present code, to compare it with the recorded runs")
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds of each task")
-    parser.add_argument("--first-seed", type=int, default=100, help="of a trial")
+    parser.add_argument("--first-seed", type=int, help="of a trial; by default 100")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at once, at one core each")
     options = parser.parse_args()
     every = {f"{group}/{task}": (group, task) for group, (*_, tasks) in GROUPS.items() for task in tasks}
+    if options.trial:  # The peer does not depend on our code.
+        every = {name: pair for name, pair in every.items() if pair[0] != "sb3"}
+    elif options.first_seed is not None:
+        parser.error("--first-seed needs --trial")
+    for pattern in options.patterns:
+        if not fnmatch.filter(every, pattern):
+            parser.error(f"no task matches {pattern!r}; they are {'; '.join(every)}")
     names = dict.fromkeys(name for pattern in options.patterns for name in fnmatch.filter(every, pattern))
-    if not names:
-        parser.error(f"no task matches; they are {'; '.join(every)}")
     chosen = [every[name] for name in names]
     folder = f"../../build/suite/{options.trial}" if options.trial else "suite"
 
-    first_seed = options.first_seed if options.trial else 0
+    first_seed = options.first_seed
+    if first_seed is None:
+        first_seed = 100 if options.trial else 0
     missing = [
         (group, task, seed)
         for group, task in chosen

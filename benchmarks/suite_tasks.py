@@ -58,6 +58,13 @@ CONTROL = {
     "Inventory, `action_range=(0, 100)`": Task(
         INVENTORY, 100_000, 500, policy_options={"action_range": (0, 100)}
     ),
+    # These take no part in choosing defaults, and so show what a new task may expect.
+    "Walker2d": Task("Walker2d-v5", 300_000, 1500),
+    "Ant": Task("Ant-v5", 300_000, 1500),
+    "BipedalWalker": Task("BipedalWalker-v3", 300_000, 200),
+    "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 100_000, 9100),
+    "Reacher": Task("Reacher-v5", 100_000, -6),
+    "MountainCarContinuous": Task("MountainCarContinuous-v0", 100_000, 90),
 }
 
 # POPGym's Easy tasks, with the published GRU's score after 15M steps.

@@ -32,9 +32,25 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_changes_nothing(tmp_p
     assert len(list(tmp_path.iterdir())) == 1
     cut, flipped = files
     cut.write_bytes(cut.read_bytes()[:1000])
-    flipped.write_bytes(flipped.read_bytes().replace(b"\x48\x89", b"\xcc\xcc"))
+    content = bytearray(flipped.read_bytes())
+    content[len(content) // 2] ^= 0xFF
+    flipped.write_bytes(content)
+    damaged = {file: file.stat().st_mtime_ns for file in files}
     again, renewed = run()
-    assert again == result and renewed.keys() == files.keys()
+    assert again == result and all(renewed[file] > damaged[file] for file in files)
+
+
+def test_a_child_process_shares_the_folder_and_a_second_folder_is_warned_of(tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_auto_jit=0")
+    monkeypatch.setattr(compile_cache.framework, "has_started", lambda: False)
+    flags = []
+    for _ in ("parent", "child"):
+        monkeypatch.setattr(compile_cache, "_folder", None)
+        trp.cache_compilations(tmp_path / 'a "b"')
+        flags.append(os.environ["TF_XLA_FLAGS"])
+    assert flags[0] == flags[1] and flags[0].startswith("--tf_xla_auto_jit=0 --")
+    with pytest.warns(UserWarning, match="already kept in"):
+        trp.cache_compilations(tmp_path / "other")
 
 
 def test_asking_too_late_is_warned_of(tmp_path, monkeypatch):

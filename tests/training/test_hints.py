@@ -60,6 +60,31 @@ def test_a_pole_that_no_longer_falls_had_something_to_learn(policy):
     assert hints(Run(history, policy, 128, 200, play)) == []
 
 
+@pytest.mark.parametrize(
+    ("is_new", "reward", "noise_horizon", "words"),
+    [
+        (True, 0, 1, "noise_horizon=30"),
+        (True, 0, 30, "demonstrations"),
+        (False, 0, 1, "paid 0"),
+        (False, 1, 1, None),
+    ],
+)
+def test_constant_rewards_in_an_episode_that_never_ends(policy, is_new, reward, noise_horizon, words):
+    play, real = PlayRecord(is_new), np.ones(9, bool)
+    play.add(
+        {
+            "mask": real,
+            "terminated": ~real,
+            "truncated": ~real,
+            "rewards": 1.0 * reward * real,
+            "actions": real,
+        },
+        [],
+    )
+    found = hints(Run({"loss": [1.0] * 4}, policy, 128, math.nan, play, noise_horizon=noise_horizon))
+    assert [words in hint for hint in found] == ([True] if words else [])
+
+
 def test_a_flat_return(policy):
     (hint,) = hints_for(policy, FLAT)
     assert "did not clearly rise" in hint

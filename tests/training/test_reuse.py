@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from gymnasium import spaces
-from kit import Counter, batch_of, learner_for, logged, same, snapshot, tiny
+from kit import BOX, Counter, batch_of, learner_for, logged, same, snapshot, tiny
 from support import assert_close
 
 import tfrnnpolicy as trp
@@ -58,17 +58,38 @@ VARIANTS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", VARIANTS)
-def test_learners_with_equal_trace_keys_have_the_very_same_graph(name, xla, monkeypatch):
-    graphs = collections.defaultdict(list)
+@pytest.fixture
+def graphs(monkeypatch):
+    """For each trace key, the names of the graphs that were traced under it. A name follows the content."""
+    found = collections.defaultdict(list)
 
     def note(trace_key, shapes, traced):
-        graphs[sharing._key(trace_key, shapes)].append(traced.name)
+        found[sharing._key(trace_key, shapes)].append(traced.name)
         raise Traced
 
     monkeypatch.setattr(sharing, "find", lambda *_: None)
     monkeypatch.setattr(sharing, "keep", note)
+    return found
+
+
+@pytest.mark.slow
+def test_cores_and_action_bounds_with_equal_trace_keys_have_the_very_same_graph(graphs, xla):
+    bounded = [spaces.Box(0, 1, (1,)), spaces.Box(0, 5, (1,)), spaces.Box(0, np.inf, (1,))]
+    policies = [
+        *(trp.GRUPolicy(BOX, bounded[0], units=8, horizon=horizon) for horizon in (2, 9)),
+        *(trp.TransformerPolicy(BOX, bounded[0], units=8, num_heads=heads, num_layers=1) for heads in (1, 2)),
+        *(trp.Policy(BOX, action, None, units=8) for action in bounded),
+    ]
+    for policy in policies:
+        batch = {"observations": np.zeros((2, 3, 1)), "actions": np.full((2, 3, 1), 0.5)}
+        with pytest.raises(Traced):
+            learner_for("BC", policy, "xla").train_on_batch(batch)
+    assert len(graphs) >= 5 and all(len(set(names)) == 1 for names in graphs.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VARIANTS)
+def test_learners_with_equal_trace_keys_have_the_very_same_graph(name, graphs, xla):
     options = [{"seed": 1}, {"activation": "tanh"}, {"shortcut": False}, {"normalize_observations": False}]
     for option, settings in [*((one, {}) for one in [{}, *options]), *(({}, one) for one in VARIANTS[name])]:
         learner = learner_for(name, tiny(None, **option), "xla", **settings)

@@ -11,7 +11,9 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 import shutil
+import time
 import zlib
 from pathlib import Path
 
@@ -24,6 +26,7 @@ from tfrnnpolicy._internal.wording import warn
 _FLAG = "--tf_xla_persistent_cache_directory"
 _MOST_BYTES = 256 << 20
 _LEAST_FREE_BYTES = 1 << 30  # TensorFlow fails a compilation that it cannot write.
+_SECONDS_TO_WRITE = 3600
 _folder: Path | None = None
 
 
@@ -38,8 +41,9 @@ def cache_compilations(folder: files.PathLike | None = None) -> None:
         folder: By default `tfrnnpolicy` in `$XDG_CACHE_HOME`, or else in `~/.cache`.
     """
     global _folder
-    flags = os.environ.get("TF_XLA_FLAGS", "")
     if _folder is not None:
+        if folder is not None and files.local_path(folder).resolve() != _folder.parent:
+            warn(f"Compilations are already kept in {_folder.parent}, so `folder` is not used.")
         return
     if framework.has_started():
         warn("`cache_compilations` came too late, since TensorFlow has started. Call it after the imports.")
@@ -57,7 +61,7 @@ def cache_compilations(folder: files.PathLike | None = None) -> None:
         return
     _folder = own
     escaped = str(own).replace("\\", "\\\\").replace('"', '\\"')  # as XLA reads a flag, not as a shell does
-    os.environ["TF_XLA_FLAGS"] = f'{flags} {_FLAG}="{escaped}"'.strip()
+    os.environ["TF_XLA_FLAGS"] = f'{_users_flags()} {_FLAG}="{escaped}"'.strip()
     atexit.register(seal)  # for what Keras compiles by itself
 
 
@@ -71,6 +75,11 @@ def seal() -> None:
                 file.with_suffix(".crc").write_bytes(_checksum(file))
 
 
+def _users_flags() -> str:
+    """`TF_XLA_FLAGS`, without the folder that a parent process has added."""
+    return re.sub(rf'{_FLAG}="(\\.|[^"\\])*"', "", os.environ.get("TF_XLA_FLAGS", "")).strip()
+
+
 def _name_of_machine() -> str:
     """Changes with all that machine code depends on: the processors, TensorFlow's build and XLA's flags."""
     features: object = np.show_config("dicts").get("SIMD Extensions")
@@ -82,7 +91,7 @@ def _name_of_machine() -> str:
     gpus = [
         file.read_text() for file in sorted([*driver.glob("version"), *driver.glob("gpus/*/information")])
     ]
-    flags = [os.environ.get(name, "") for name in ("XLA_FLAGS", "TF_XLA_FLAGS")]
+    flags = [os.environ.get("XLA_FLAGS", ""), _users_flags()]
     facts = platform.machine(), features, os.cpu_count(), gpus, versions, flags
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
@@ -106,6 +115,10 @@ def _remove_unusable(folder: Path) -> None:
     for file in [*folder.glob("*.pb"), *folder.glob("*.crc")]:
         if file.stem not in kept:
             file.unlink(missing_ok=True)
+    for file in folder.glob("*.tmp"):  # A killed run leaves them, but a recent one may be in use.
+        with contextlib.suppress(OSError):
+            if time.time() - file.stat().st_mtime > _SECONDS_TO_WRITE:
+                file.unlink()
 
 
 def _checksum(file: Path) -> bytes:

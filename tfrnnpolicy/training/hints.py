@@ -43,7 +43,7 @@ _FAR_LONGER = 10
 _OVER_LIMIT = 1.25  # times `cost_limit`
 
 _LONG_HORIZON = 500  # time steps, well above PPO's usual one
-_EXPLORE = "pass `noise_horizon=30` to the learner, so that exploration keeps going one way"
+_LONG_NOISE = 30  # time steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Run:
         episode_length: The mean time steps of late episodes, or NaN.
         play: For a run on envs, its first and last episodes; else None.
         evaluated_greedily: Whether any `eval_return` is of greedy play.
-        cost_limit: The learner's, if it has one.
+        cost_limit: The learner's, if it has one; like `discount` and `noise_horizon`.
     """
 
     history: Mapping[str, Sequence[float]]
@@ -67,6 +67,8 @@ class Run:
     play: PlayRecord | None = None
     evaluated_greedily: bool = True
     cost_limit: float | None = None
+    discount: float = 0.0
+    noise_horizon: int = 1
 
     def log(self, name: str) -> np.ndarray:
         """A metric's value in each epoch that has one."""
@@ -90,8 +92,11 @@ def hints_after_fit(
             )
     greedy = all(callback.greedy for callback in callbacks if isinstance(callback, EvaluateInEnv))
     play = source.play if isinstance(source, EnvSource) else None
-    limit = getattr(learner, "cost_limit", None)
-    return hints(Run(history, learner.policy, source.sequence_length, episode_length, play, greedy, limit))
+    names = ("cost_limit", "discount", "noise_horizon")
+    settings = {name: getattr(learner, name) for name in names if hasattr(learner, name)}
+    return hints(
+        Run(history, learner.policy, source.sequence_length, episode_length, play, greedy, **settings)
+    )
 
 
 def verdict_after_fit(source: Source, callbacks: Sequence[keras.callbacks.Callback]) -> str | None:
@@ -137,25 +142,25 @@ def hints(run: Run) -> list[str]:
 
 def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     """The one best description of a run that made too little progress, if this run did."""
+    threshold = play.reward_threshold
     early, late = play.early_and_late()
-    if len(late) < _LEAST_EPISODES:
-        return
     first, last = (np.array([episode.total_reward for episode in part]) for part in (early, late))
-    start, end, threshold = first.mean(), last.mean(), play.reward_threshold
-    if threshold is not None and end >= threshold:
+    if threshold is not None and late and last.mean() >= threshold:
         return
-    if play.lowest_reward == play.highest_reward and not play.has_terminated:
+    if _has_found_no_reward(play):
         yield (
             f"Every step paid {play.lowest_reward:.4g}, so there was nothing to learn from. To find sparse "
-            f"rewards, {_EXPLORE}."
+            f"rewards, {_how_to_explore(run)}."
         )
         return
-    if not play.should_improve:
+    if len(late) < _LEAST_EPISODES or not play.should_improve:
         return
+    start, end = first.mean(), last.mean()
     if end - start <= _CLEAR_ERRORS * math.sqrt((first.var() + last.var()) / len(last)):
         yield (
             f"The return did not clearly rise: it went from {start:.4g} to {end:.4g}. Train for longer, and "
-            f"check that the reward tells good play from bad. If rewards are sparse, {_EXPLORE}."
+            "check that the reward tells good play from bad. If rewards are sparse, "
+            f"{_how_to_explore(run)}."
         )
         return
     if last.max() - end <= _NEAR_BEST * abs(end) and threshold is None:
@@ -165,20 +170,32 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     mostly_terminates = np.mean(play.terminations) > 0.5
     early_length, late_length = (np.mean([episode.length for episode in part]) for part in (early, late))
     if has_plateau and mostly_terminates and end > 0 and late_length > 2 * early_length:
-        longer_horizon = max(4 * late_length, _LONG_HORIZON)
+        higher_discount = max(1 - 1 / max(4 * late_length, _LONG_HORIZON), (1 + run.discount) / 2)
         yield (
             f"The return levelled off at {end:.4g}, and episodes still end by termination, after about "
             f"{late_length:,.0f} steps. If that is a failure, the policy may not see it coming: train for "
-            f"longer, or pass `discount={1 - 1 / longer_horizon:.5f}`. If it is a time limit, have the env "
+            f"longer, or pass `discount={higher_discount:.5f}`. If it is a time limit, have the env "
             "return `truncated` instead."
         )
     elif has_plateau and threshold is not None and end < (start + threshold) / 2:
         yield (
             f"The return levelled off at {end:.4g}, far below the {threshold:.4g} at which the env counts as "
-            f"solved. To leave a local optimum, {_EXPLORE}."
+            f"solved. To leave a local optimum, {_how_to_explore(run)}."
         )
     elif start < -_FAR_OUT * abs(end):
         yield from _bounds_are_too_wide(run, play, start)
+
+
+def _has_found_no_reward(play: PlayRecord) -> bool:
+    """A trained policy that is paid in every step, as for a pole that stays up, has found its reward."""
+    is_constant = play.lowest_reward == play.highest_reward and not play.has_terminated
+    return is_constant and (play.should_improve or play.lowest_reward <= 0)
+
+
+def _how_to_explore(run: Run) -> str:
+    if run.noise_horizon < _LONG_NOISE:
+        return f"pass `noise_horizon={_LONG_NOISE}` to the learner, so that exploration keeps going one way"
+    return "reward progress, or start with `BC` on a few demonstrations"
 
 
 def _costs_too_much(run: Run, limit: float) -> Iterator[str]:
@@ -239,10 +256,11 @@ def _greedy_play_is_worse(run: Run) -> Iterator[str]:
     if not (run.evaluated_greedily and len(sampled) and len(greedy)):
         return
     if sampled.min() - greedy.max() > _FAR_BELOW * abs(sampled.mean()):
+        has_previous_action = run.policy.network.interface.previous_action
+        remedy = "" if has_previous_action else ", or give it `previous_action=True`"
         yield (
             f"Greedy play returns {greedy.mean():.4g}, and sampled play {sampled.mean():.4g}: the policy "
-            "relies on chance, perhaps to get out of loops. Serve it with `greedy=False`, or give it "
-            "`previous_action=True`."
+            f"relies on chance, perhaps to get out of loops. Serve it with `greedy=False`{remedy}."
         )
 
 

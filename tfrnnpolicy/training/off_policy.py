@@ -267,9 +267,9 @@ class ReplaySource(EnvSource):
     def describe(self) -> str:
         return (
             f"{super().describe()}\nAfter {self.learner.warmup_steps:,} env steps, one update every "
-            f"{1 / self.learner.updates_per_step:.4g}, on {self.batch_size} sequences of "
-            f"{self.replay.sequence_length} steps with {self.replay.burn_in} of burn-in, from a replay of "
-            f"{self.replay.capacity:,} steps."
+            f"{1 / self.learner.updates_per_step:.4g} env steps, on {self.batch_size} sequences of "
+            f"{self.replay.sequence_length} steps with {self.replay.burn_in} of burn-in, from a replay "
+            f"buffer of {self.replay.capacity:,} steps."
         )
 
     def start(self, epoch: int, resumed: bool) -> int:

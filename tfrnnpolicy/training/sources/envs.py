@@ -121,7 +121,7 @@ class EnvSource(Source):
             step = f"up to {self.steps_per_round:,} env steps, {actions}"
         return (
             f"{type(self.learner).__name__}: {self.budget:,} env steps in {counted(self.epochs, 'epoch')}. "
-            f"A step of the bar is {step}."
+            f"Each round collects {step}."
         )
 
     def check_info_keys(self, logged: Collection[str]) -> None:
