@@ -65,6 +65,9 @@ CONTROL = {
     "InvertedDoublePendulum": Task("InvertedDoublePendulum-v5", 100_000, 9100),
     "Reacher": Task("Reacher-v5", 100_000, -6),
     "MountainCarContinuous": Task("MountainCarContinuous-v0", 100_000, 90),
+    "MountainCarContinuous, `noise_horizon=30`": Task(
+        "MountainCarContinuous-v0", 100_000, 90, learner_options={"noise_horizon": 30}
+    ),
 }
 
 # POPGym's Easy tasks, with the published GRU's score after 15M steps.

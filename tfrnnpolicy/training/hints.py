@@ -166,10 +166,10 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     if last.max() - end <= _NEAR_BEST * abs(end) and threshold is None:
         return  # Every episode goes as well as the best one.
 
-    has_plateau = _has_plateau(run.log("episode_return"), start)
+    returns = run.log("episode_return")
     mostly_terminates = np.mean(play.terminations) > 0.5
     early_length, late_length = (np.mean([episode.length for episode in part]) for part in (early, late))
-    if has_plateau and mostly_terminates and end > 0 and late_length > 2 * early_length:
+    if _has_plateau(returns, start) and mostly_terminates and end > 0 and late_length > 2 * early_length:
         higher_discount = max(1 - 1 / max(4 * late_length, _LONG_HORIZON), (1 + run.discount) / 2)
         yield (
             f"The return levelled off at {end:.4g}, and episodes still end by termination, after about "
@@ -177,11 +177,12 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
             f"longer, or pass `discount={higher_discount:.5f}`. If it is a time limit, have the env "
             "return `truncated` instead."
         )
-    elif has_plateau and threshold is not None and end < (start + threshold) / 2:
-        yield (
-            f"The return levelled off at {end:.4g}, far below the {threshold:.4g} at which the env counts as "
-            f"solved. To leave a local optimum, {_how_to_explore(run)}."
-        )
+    elif threshold is not None and end < (start + threshold) / 2:
+        far_below = f"{end:.4g}, far below the {threshold:.4g} at which the env counts as solved"
+        if _has_plateau(returns, start, threshold):
+            yield f"The return levelled off at {far_below}. To leave a local optimum, {_how_to_explore(run)}."
+        else:
+            yield f"The return ended at {far_below}. It was still rising, so train for longer."
     elif start < -_FAR_OUT * abs(end):
         yield from _bounds_are_too_wide(run, play, start)
 
@@ -207,12 +208,15 @@ def _costs_too_much(run: Run, limit: float) -> Iterator[str]:
         )
 
 
-def _has_plateau(returns: np.ndarray, start: float) -> bool:
-    """Whether the last quarter of the epochs gained little on the second quarter."""
+def _has_plateau(returns: np.ndarray, start: float, goal: float | None = None) -> bool:
+    """Whether the last quarter of the epochs gained little on the second quarter.
+
+    That is judged against the way from `start` to `goal`, or else to the last quarter.
+    """
     if len(returns) < _LEAST_EPOCHS:
         return False
     _, second, _, fourth = (part.mean() for part in np.array_split(returns, 4))
-    return bool(fourth - second < _PLATEAU * (fourth - start))
+    return bool(fourth - second < _PLATEAU * ((fourth if goal is None else goal) - start))
 
 
 def _bounds_are_too_wide(run: Run, play: PlayRecord, start: float) -> Iterator[str]:
