@@ -167,6 +167,7 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
         return  # Every episode goes as well as the best one.
 
     returns = run.log("episode_return")
+    reached = max([end, *returns[-1:]])  # Few long episodes reach far back into a run.
     mostly_terminates = np.mean(play.terminations) > 0.5
     early_length, late_length = (np.mean([episode.length for episode in part]) for part in (early, late))
     if _has_plateau(returns, start) and mostly_terminates and end > 0 and late_length > 2 * early_length:
@@ -177,8 +178,8 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
             f"longer, or pass `discount={higher_discount:.5f}`. If it is a time limit, have the env "
             "return `truncated` instead."
         )
-    elif threshold is not None and end < (start + threshold) / 2:
-        far_below = f"{end:.4g}, far below the {threshold:.4g} at which the env counts as solved"
+    elif threshold is not None and reached < (start + threshold) / 2:
+        far_below = f"{reached:.4g}, far below the {threshold:.4g} at which the env counts as solved"
         if _has_plateau(returns, start, threshold):
             yield f"The return levelled off at {far_below}. To leave a local optimum, {_how_to_explore(run)}."
         else:
