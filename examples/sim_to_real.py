@@ -66,8 +66,8 @@ def distil(teacher: trp.Policy, rounds: int, epochs: int, seed: int) -> trp.Poli
     student, logs = new_student(seed), []
     cloning = trp.BC(student)
     for number in range(rounds):
-        # The teacher drives first, because the student takes its observation statistics from its first data.
-        # An untrained student may hardly move, and all later states would then be far off that scale.
+        # The teacher drives first. An untrained student hardly moves, so its episodes would teach only how to
+        # start, and each round would take it just a little further.
         driver = student if logs else teacher
         logs.append(labelled_episodes(driver, teacher, seed=1000 * seed + 100 * number))
         cloning.fit(trp.Episodes.concatenate(logs), epochs=epochs, batch_size=8, seed=seed, verbose=0)
