@@ -85,6 +85,10 @@ def test_constant_rewards_in_an_episode_that_never_ends(policy, is_new, reward, 
     assert [words in hint for hint in found] == ([True] if words else [])
 
 
+def test_a_run_that_is_solved_only_in_its_last_epoch_gets_none(policy):
+    assert hints_for(policy, [*LEVELLED_OFF, *[200] * 11, 500], terminates=True, threshold=475) == []
+
+
 def test_a_flat_return(policy):
     (hint,) = hints_for(policy, FLAT)
     assert "did not clearly rise" in hint

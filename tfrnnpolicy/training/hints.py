@@ -145,7 +145,10 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     threshold = play.reward_threshold
     early, late = play.early_and_late()
     first, last = (np.array([episode.total_reward for episode in part]) for part in (early, late))
-    if threshold is not None and late and last.mean() >= threshold:
+    returns = run.log("episode_return")
+    # If episodes are few and long, the late ones reach far back into the run. So the last epoch counts too.
+    reached = max([last.mean() if late else -math.inf, *returns[-1:]])
+    if threshold is not None and reached >= threshold:
         return
     if _has_found_no_reward(play):
         yield (
@@ -166,8 +169,6 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
     if last.max() - end <= _NEAR_BEST * abs(end) and threshold is None:
         return  # Every episode goes as well as the best one.
 
-    returns = run.log("episode_return")
-    reached = max([end, *returns[-1:]])  # Few long episodes reach far back into a run.
     mostly_terminates = np.mean(play.terminations) > 0.5
     early_length, late_length = (np.mean([episode.length for episode in part]) for part in (early, late))
     if _has_plateau(returns, start) and mostly_terminates and end > 0 and late_length > 2 * early_length:
