@@ -58,7 +58,7 @@ CONTROL = {
     "Inventory, `action_range=(0, 100)`": Task(
         INVENTORY, 100_000, 500, policy_options={"action_range": (0, 100)}
     ),
-    # These take no part in choosing defaults, and so show what a new task may expect.
+    # No default was tuned on these, so they show what a new task may expect.
     "Walker2d": Task("Walker2d-v5", 300_000, 1500),
     "Ant": Task("Ant-v5", 300_000, 1500),
     "BipedalWalker": Task("BipedalWalker-v3", 300_000, 200),

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import gymnasium as gym
 import keras
 import numpy as np
 import pytest
@@ -133,8 +134,9 @@ def test_the_verdict_of_the_models(low, outside, words, monkeypatch):
         (1, [5, 5], [False, False], 2, "Better"),
         (9, [5, 5], [False, False], 2, "Not better"),
         (1, [2, 3], [True, True], 2, "Better"),
-        (1, [3, 3], [False, False], 2, "Unchecked.*cut after 3"),
-        (1, [2, 3], [True, False], 2, "Unchecked.*cut after 3"),
+        (9, [9, 9], [False, False], 2, "Not better"),  # The policy fails before the log's time limit.
+        (1, [3, 3], [False, False], 2, "Unchecked.*same time limit"),
+        (1, [2, 3], [True, False], 2, "Unchecked.*same time limit"),
         (1, [5, 5], [False, False], 1, "Unchecked.*one episode"),
     ],
 )
@@ -149,6 +151,24 @@ def test_the_verdict_of_an_env_in_which_the_policy_earns_25(reward, lengths, ter
     learner = learner_for("BC", tiny(None, Dial()), learning_rate=0)
     verdict = learner.fit(log, epochs=1, callbacks=[trp.EvaluateInEnv(Dial, episodes)], verbose=0).verdict
     assert re.match(words, verdict)
+
+
+def test_an_env_that_cuts_episodes_shorter_than_the_logs_is_no_judge(dial_log):
+    judge = trp.EvaluateInEnv(gym.wrappers.TimeLimit(Dial(), 2), 2)
+    verdict = (
+        learner_for("BC", tiny(None, Dial())).fit(dial_log, epochs=1, callbacks=[judge], verbose=0).verdict
+    )
+    assert "episodes of 2 steps, and the log's have 5" in verdict
+
+
+def test_a_resumed_script_with_two_calls_keeps_ppos_rate(tmp_path):
+    def script():
+        learner = learner_for("PPO", tiny(None))
+        for _ in range(2):
+            learner.fit(Counter, 16, num_envs=2, checkpoint_dir=tmp_path, seed=0, verbose=0)
+        return learner.learning_rate
+
+    assert script() == script() == 0.005
 
 
 def test_demonstrations_without_rewards_are_no_baseline():

@@ -117,12 +117,12 @@ def test_a_run_that_is_still_rising_has_no_plateau(policy):
     rising = [20, 50, 80, 110, 140, 170, 200, 230]
     assert hints_for(policy, rising, terminates=True, threshold=300) == []
     (hint,) = hints_for(policy, rising, terminates=True, threshold=1000)
-    assert "still rising" in hint
+    assert hint.endswith("Train for longer.")
 
 
 def test_a_rise_that_is_nothing_beside_the_way_to_go_is_a_plateau(policy):
     (hint,) = hints_for(policy, [-16, -11, -8, -6, -4, -3, -2, -1], threshold=90)
-    assert "levelled off" in hint and "noise_horizon" in hint
+    assert "too slowly" in hint and "noise_horizon" in hint
 
 
 @pytest.mark.parametrize(("spread", "is_hinted"), [(20, True), ([20, 2000], True), (2000, False)])

@@ -257,9 +257,9 @@ class PPO(OnPolicyLearner):
     def _get_ready(self) -> None:
         """The policy may have been trained or loaded since the constructor chose the default rate."""
         super()._get_ready()
-        is_unused = self._internals.has_default_optimizer and not self.optimizer.iterations.numpy()
-        if is_unused and self.learning_rate == self._internals.default_rate:
-            self.learning_rate = self._internals.default_rate = _default_learning_rate(self.policy)
+        internals, is_new = self._internals, not (self.env_steps or self.optimizer.iterations.numpy())
+        if is_new and internals.has_default_optimizer and self.learning_rate == internals.default_rate:
+            self.learning_rate = internals.default_rate = _default_learning_rate(self.policy)
 
     def _advantages(self, rewards: np.ndarray, rollout: Arrays, trace: float) -> np.ndarray:
         ended = rollout["terminated"] | rollout["truncated"]

@@ -14,7 +14,8 @@ from tfrnnpolicy._internal import checks, files
 from tfrnnpolicy.data.store import Store
 from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
-from tfrnnpolicy.evaluation.evaluate import Evaluation, evaluate
+from tfrnnpolicy.evaluation.evaluate import Evaluation, evaluate, record
+from tfrnnpolicy.logs.episodes import store_of
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
 
@@ -163,10 +164,10 @@ class EvaluateInEnv(KeepsBest):
             CheckedEnvs(envs, self.model.policy.network.interface, self._seed)
 
     def _consider_start(self) -> None:
-        self.consider(self._play(self._seed).mean_return)
+        self.consider(self._play().mean_return)
 
     def on_epoch_end(self, epoch: int, logs: Metrics | None = None) -> None:
-        found = self._play(self._seed)
+        found = self._play()
         if logs is not None:
             logs["eval_return"] = found.mean_return
             logs |= {f"eval_{key}": mean for key, mean in found.mean_info.items()}
@@ -176,28 +177,32 @@ class EvaluateInEnv(KeepsBest):
 
     def _verdict(self, log: Store) -> str:
         # New episodes, since the best weights were chosen by their luck in the others.
-        found = self._play(None if self._seed is None else self._seed ^ _OTHER_SEEDS)
-        played, logged = f"the policy returns {found.mean_return:.4g} in the env", log.returns()
+        seed = None if self._seed is None else self._seed ^ _OTHER_SEEDS
+        episodes = record(
+            self.model.policy, self._env, self._episodes, seed=seed, greedy=self.greedy, workers=self._workers
+        )
+        played = store_of(episodes)
+        returns, logged = played.returns(), log.returns()
+        result = f"the policy returns {returns.mean():.4g} in the env"
         if not logged.any():
-            return f"Unchecked: {played}, and the log has no rewards to compare that with."
-        if _is_cut_elsewhere(log, found.mean_length):
+            return f"Unchecked: {result}, and the log has no rewards to compare that with."
+        if _is_cut_shorter(log, played) or _is_cut_shorter(played, log):
             return (
-                f"Unchecked: {played}, in episodes of {found.mean_length:,.0f} steps. The log's episodes "
-                f"were cut after {log.lengths[~log.terminated].mean():,.0f}. Give both the same time limit."
+                f"Unchecked: {result}, in episodes of {played.lengths.mean():,.0f} steps, and the log's have "
+                f"{log.lengths.mean():,.0f}. Give both the same time limit."
             )
-        if self._episodes == 1:
-            return f"Unchecked: {played}, in one episode. Pass `EvaluateInEnv` more `episodes`."
-        standard_error = found.returns.std(ddof=1) / math.sqrt(len(found.returns))
-        is_better = found.mean_return - 2 * standard_error > logged.mean()
+        if len(returns) == 1:
+            return f"Unchecked: {result}, in one episode. Pass `EvaluateInEnv` more `episodes`."
+        is_better = returns.mean() - 2 * returns.std(ddof=1) / math.sqrt(len(returns)) > logged.mean()
         judgement = "Better than the log" if is_better else "Not better than the log"
-        return f"{judgement}: {played}, and the log's mean is {logged.mean():.4g}."
+        return f"{judgement}: {result}, and the log's mean is {logged.mean():.4g}."
 
-    def _play(self, seed: int | None) -> Evaluation:
+    def _play(self) -> Evaluation:
         return evaluate(
             self.model.policy,
             self._env,
             self._episodes,
-            seed=seed,
+            seed=self._seed,
             greedy=self.greedy,
             info_keys=self._info_keys,
             workers=self._workers,
@@ -205,11 +210,11 @@ class EvaluateInEnv(KeepsBest):
         )
 
 
-def _is_cut_elsewhere(log: Store, played_length: float) -> bool:
-    """Whether a time limit makes the log's returns unlike those of episodes of `played_length` steps."""
-    if not log.terminated.any():
-        return not math.isclose(log.lengths.mean(), played_length, rel_tol=_LENGTH_TOLERANCE)
-    longest = log.lengths.argmax()
-    return bool(
-        not log.terminated[longest] and played_length > (1 + _LENGTH_TOLERANCE) * log.lengths[longest]
-    )
+def _is_cut_shorter(episodes: Store, others: Store) -> bool:
+    """Whether a time limit ends `episodes` well before `others` end, so that returns do not compare."""
+    longest = episodes.lengths.argmax()
+    if episodes.terminated[longest]:
+        return False
+    # If some terminate, the longest one shows the limit. Otherwise they may have been cut at any length.
+    limit = episodes.lengths[longest] if episodes.terminated.any() else episodes.lengths.mean()
+    return bool(others.lengths.mean() > (1 + _LENGTH_TOLERANCE) * limit)

@@ -180,11 +180,13 @@ def _stalled(run: Run, play: PlayRecord) -> Iterator[str]:
             "return `truncated` instead."
         )
     elif threshold is not None and reached < (start + threshold) / 2:
-        far_below = f"{reached:.4g}, far below the {threshold:.4g} at which the env counts as solved"
+        remedy = "Train for longer."
         if _has_plateau(returns, start, threshold):
-            yield f"The return levelled off at {far_below}. To leave a local optimum, {_how_to_explore(run)}."
-        else:
-            yield f"The return ended at {far_below}. It was still rising, so train for longer."
+            remedy = f"It rose too slowly to get there. To leave a local optimum, {_how_to_explore(run)}."
+        yield (
+            f"The return ended at {reached:.4g}, far below the {threshold:.4g} at which the env counts as "
+            f"solved. {remedy}"
+        )
     elif start < -_FAR_OUT * abs(end):
         yield from _bounds_are_too_wide(run, play, start)
 
