@@ -106,7 +106,7 @@ def hints_table() -> str:
 
 
 def chart(kind: str, tasks: list[str]) -> None:
-    figure, each = panels([name.replace("`", "") for name in tasks])
+    figure, each = panels([name.replace(", `", ",\n").replace("`", "") for name in tasks])
     for axes, name in zip(each, tasks):
         for core, (label, colour) in CORES.items():
             for run in runs(f"{kind}-{core}", name):
