@@ -106,7 +106,7 @@ class R2D2(OffPolicyLearner):
         self.add_target(self.target_network, policy.network)
 
     def chosen_settings(self) -> str:
-        if self.envs is None or not self._internals.fine_tuning.is_on:
+        if not self._is_fine_tuning:
             return ""
         return (
             "The policy is trained already, but R2D2 has no gentle start: it takes up to "

@@ -309,11 +309,6 @@ class SAC(OffPolicyLearner):
         """Whether the learning rate was left out, and has not changed since."""
         return self.learning_rate == self._internals.default_rate and isinstance(self.optimizer, Muon)
 
-    @property
-    def _is_fine_tuning(self) -> bool:
-        with tf.init_scope():
-            return self.envs is not None and self._internals.fine_tuning.is_on
-
 
 def _cloning_objective(
     policy: ActionDistribution, batch: Batch, lagging: Sequence[_QFunction], cloning_weight: tf.Tensor

@@ -200,6 +200,11 @@ class OffPolicyLearner(Learner):
     def after_update(self, logs: TensorMetrics) -> None:
         self._targets.move(self.target_rate)
 
+    @property
+    def _is_fine_tuning(self) -> bool:
+        with tf.init_scope():
+            return self.envs is not None and self._internals.fine_tuning.is_on
+
     def _env_source(
         self, envs: EnvBatch, epochs: int | None, sizes: BatchSizes, options: EnvOptions
     ) -> ReplaySource:
