@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint docs peers benchmark suite results saved-models
+.PHONY: demo test test-slow test-releases lint docs peers benchmark suite results saved-models
 
 demo: .venv/plot.installed
 	TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python examples/cartpole_lstm.py
@@ -12,6 +12,10 @@ test: lint docs
 # Learning, workers, examples, the manual, other processes and long compilations.
 test-slow: .venv/test.installed .peers/kserve/installed .peers/browser/installed
 	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+
+# The manuals' programs and the examples of earlier releases, from git's history.
+test-releases: .venv/test.installed
+	$(BIN)/pytest -n 2 --dist worksteal tests/stored/released_programs.py
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .
@@ -43,12 +47,7 @@ results: .venv/test.installed .peers/d3rlpy/installed
 saved-models: .venv/plot.installed .venv/onnx.installed
 	$(BIN)/python saved_models/make.py
 
-peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed .peers/release
-
-# The first release, which runs in our own environment.
-.peers/release:
-	mkdir -p $@
-	git archive a020d94 tfrnnpolicy | tar -x -C $@
+peers: .peers/sb3/installed .peers/rllib/installed .peers/jax/installed .peers/factory/installed
 
 # Its pins contradict each other, so it is installed without them.
 .peers/factory/installed: benchmarks/peers/factory.txt

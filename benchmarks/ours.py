@@ -1,4 +1,4 @@
-"""tfrnnpolicy on the workloads that peers run too. `ppo` also runs on the first release."""
+"""tfrnnpolicy on the workloads that peers run too."""
 
 import collections
 import contextlib

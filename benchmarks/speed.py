@@ -16,7 +16,6 @@ import harness
 from harness import in_process, waiting
 
 ROUNDS, TURNS, FEW_TURNS = 3, 5, 3
-RELEASE = {"PYTHONPATH": str(harness.HERE.parent / ".peers" / "release")}
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
 WITHOUT_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "0"}
 SHOWN_PEERS = ("sb3_contrib", "torch", "jax", "ray[rllib]", "popgym")
@@ -36,18 +35,13 @@ def torch_calls(sb3: Callable[[str], dict], work: str) -> list[tuple]:
 
 def throughput() -> dict:
     """For Python envs and for array envs, every contender's turns."""
-    with (
-        waiting("ours.py") as ours,
-        waiting("ours.py", env=ONE_THREAD) as one_thread,
-        waiting("ours.py", env=RELEASE) as release,
-    ):
+    with waiting("ours.py") as ours, waiting("ours.py", env=ONE_THREAD) as one_thread:
 
         def own(name: str) -> list[tuple]:
             return [
                 ("ours", ours, f"ppo {name}"),
                 ("overlap", ours, f"ppo {name} overlap"),
                 ("overlap_one_thread", one_thread, f"ppo {name} overlap"),
-                ("release", release, f"ppo {name}"),
             ]
 
         with waiting("peers/sb3.py", "sb3") as sb3:

@@ -1,33 +1,24 @@
 """The manual's Python blocks run, its links lead somewhere, and its reference is complete."""
 
 import re
-import runpy
-from pathlib import Path
 
 import pytest
+from manual import ROOT, code_of, run_page
 
 import tfrnnpolicy as trp
 
-ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "saved_models" / "README.md"]
 PAGES += sorted((ROOT / "docs").glob("*.md"))
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page.read_text())], ids=lambda page: page.name
+)
 def test_code_blocks_run(page, tmp_path, monkeypatch, request):
     if page == ROOT / "README.md":
         request.getfixturevalue("xla")
-    monkeypatch.chdir(tmp_path)
-    # Learning from logs takes minutes by default.
-    monkeypatch.setattr("tfrnnpolicy.offline.dynamics._UPDATES", 8)
-    monkeypatch.setattr("tfrnnpolicy.IQL.default_updates", 30)
-    (tmp_path / "page.py").write_text(code_of(page))
-    assert "trp" in runpy.run_path("page.py")
+    assert "trp" in run_page(code_of(page.read_text()), tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -140,6 +140,11 @@ def marked(count: int, rows: Any) -> np.ndarray:
     return flags
 
 
+def or_false(flags: np.ndarray | None, count: int) -> np.ndarray:
+    """`flags`, `[count]`, or all false if there are none."""
+    return np.zeros(count, bool) if flags is None else flags
+
+
 def runs_of(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first row and the length of each unbroken run of true in `flags`, `[N]`."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfrnnpolicy._internal.wording import counted
-from tfrnnpolicy.logs import ends
+from tfrnnpolicy.logs import marks
 from tfrnnpolicy.logs.columns import Column
 from tfrnnpolicy.logs.convert import one_hot_to_choices
 from tfrnnpolicy.logs.load_options import LoadOptions
@@ -64,13 +64,13 @@ def log_from_table(table: Table, options: LoadOptions) -> Log:
 
     taken = {*used(roles), *values.widths, *table.spare_columns, "agent_index", "__index_level_0__"}
     unused = [name for name in table.names if name and name not in taken]
-    ends.note_unused_flags(table, rows, unused, notes)
+    marks.note_unused_flags(table, rows, unused, notes)
     notes += _notes_on_columns(roles, unused)
     return Log(
         observations,
         actions,
         rewards,
-        ends.marks_of(rows, evidence),
+        marks.marks_of(rows, evidence),
         action_mask,
         next_observations,
         finals,
@@ -118,11 +118,11 @@ def _with_images_apart(selection: Selection, table: Table) -> Selection:
 
 def _ordered_rows(
     table: Table, roles: Roles, count: int, options: LoadOptions, notes: list[str]
-) -> tuple[Rows, ends.Evidence, float | None]:
+) -> tuple[Rows, marks.Evidence, float | None]:
     """The steps in order, the kinds of mark that they have, and when a timed process began."""
     keys = read_keys(table, roles, count, options, notes)
     order = sort_rows(table, roles, keys, notes)
-    rows, evidence = ends.mark_rows(table, roles, keys, order, options.max_gap, notes)
+    rows, evidence = marks.mark_rows(table, roles, keys, order, options.max_gap, notes)
     if table.episode_of is None:
         episodes = np.zeros(count, np.min_scalar_type(count))
         episodes[rows.final] = episodes[rows.order] = rows.episodes

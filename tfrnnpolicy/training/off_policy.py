@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import keras
 import numpy as np
@@ -40,18 +40,13 @@ _LEAST_PRIORITY = 1e-4
 _Step = tuple[Steps, Steps | None]
 
 
-class _WarmupSteps(Setting):
-    """While it is None, it reads as a share of the latest run in envs.
+def _automatic_warmup_steps(learner: OffPolicyLearner) -> int:
+    """A share of the latest run in envs.
 
     A new policy that learns from too little random play settles on the first gait that it finds.
     """
-
-    def __get__(self, learner: OffPolicyLearner | None, owner: type | None = None) -> Any:
-        given = super().__get__(learner, owner)
-        if learner is None or given is not None:
-            return given
-        budget = 0 if learner.policy.is_trained else internals_of(learner).env_budget
-        return min(max(budget // _WARMUPS_IN_RUN, _SHORTEST_WARMUP), _LONGEST_WARMUP)
+    budget = 0 if learner.policy.is_trained else internals_of(learner).env_budget
+    return min(max(budget // _WARMUPS_IN_RUN, _SHORTEST_WARMUP), _LONGEST_WARMUP)
 
 
 class OffPolicyLearner(Learner):
@@ -91,7 +86,7 @@ class OffPolicyLearner(Learner):
 
     updates_per_step = Setting.number(1e-9)
     replay_capacity = Setting.whole("env steps", fixed=True)
-    warmup_steps = _WarmupSteps.whole("env steps", 0, optional=True)
+    warmup_steps = Setting(Setting.whole("env steps", 0).check, automatic=_automatic_warmup_steps)
     discount = Setting.number(0, 1)
     target_rate = Setting.number(0, 1)
     behavior_weight = Setting.number(0, optional=True)

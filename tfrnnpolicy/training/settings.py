@@ -45,7 +45,7 @@ class Setting:
             so that a change needs no new compilation. Changing any other setting compiles anew.
         fixed: Whether only the constructor may set it.
         automatic: A function of the learner. While the setting is set to None, it reads as that function's
-            present value.
+            present value. Unless `is_number`, read such a setting only outside the graph.
     """
 
     def __init__(
@@ -73,13 +73,9 @@ class Setting:
         return cls(check, is_number=True, automatic=automatic)
 
     @classmethod
-    def whole(cls, unit: str, minimum: int = 1, *, fixed: bool = False, optional: bool = False) -> Self:
-        """A count of `unit`, or None if `optional`."""
-
-        def check(name: str, value: Any) -> int | None:
-            return None if optional and value is None else checks.whole(name, value, unit, minimum)
-
-        return cls(check, fixed=fixed)
+    def whole(cls, unit: str, minimum: int = 1, *, fixed: bool = False) -> Self:
+        """A count of `unit`."""
+        return cls(lambda name, value: checks.whole(name, value, unit, minimum), fixed=fixed)
 
     @classmethod
     def flag(cls, *, fixed: bool = False) -> Self:
@@ -99,7 +95,7 @@ class Setting:
 
     def __set__(self, learner: Any, value: Any) -> None:
         if value is None and self._automatic is not None:
-            value = _AutomaticSchedule(self._automatic, learner)
+            value = _Automatic(self._automatic, learner)
         _values_of(learner).write(self, value)
 
 
@@ -125,14 +121,11 @@ class LearningRate(Setting):
 
 
 @dataclasses.dataclass(frozen=True)
-class _AutomaticSchedule:
-    """The schedule of a setting that is left to the learner. Files store it as None."""
+class _Automatic:
+    """The value of a setting that is left to the learner. Files store it as None."""
 
     rule: Rule
     learner: keras.Model
-
-    def __call__(self, progress: float) -> float:
-        return self.rule(self.learner)
 
 
 class SettingValues:
@@ -156,6 +149,8 @@ class SettingValues:
         if name not in self.given:
             raise AttributeError(f"The setting `{name}` has no value. Set it in the learner's constructor.")
         value = self.given[name]
+        if isinstance(value, _Automatic):
+            return self._declared[name].check(name, value.rule(value.learner))
         if not self.is_scheduled(name):
             return value
         place = self._updates() if isinstance(value, KerasSchedule) else self.progress
@@ -165,7 +160,7 @@ class SettingValues:
         name = setting.name
         if setting.is_number and callable(value):
             setting.check(name, float(value(0)))
-        else:
+        elif not isinstance(value, _Automatic):
             value = setting.check(name, value)
         if setting.fixed and self.given.get(name, value) != value:
             raise AttributeError(
@@ -180,7 +175,7 @@ class SettingValues:
 
     def is_automatic(self, name: str) -> bool:
         """Whether the setting is left to the learner."""
-        return isinstance(self.given[name], _AutomaticSchedule)
+        return isinstance(self.given[name], _Automatic)
 
     def numbers(self) -> dict[str, float]:
         """The present values that a compiled function takes as inputs."""
@@ -188,7 +183,7 @@ class SettingValues:
 
     def constants(self) -> dict[str, Any]:
         """The values that a compiled function holds as they were when it was traced."""
-        return {name: value for name, value in self.given.items() if not self._is_input(name)}
+        return {name: self._stored(name) for name in self.given if not self._is_input(name)}
 
     @contextlib.contextmanager
     def reading(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
@@ -205,10 +200,10 @@ class SettingValues:
 
     def _stored(self, name: str) -> Any:
         value = self.given[name]
-        if not self.is_scheduled(name):
-            return value
         if self.is_automatic(name):
             return None
+        if not self.is_scheduled(name):
+            return value
         if isinstance(value, KerasSchedule) or value in keras.saving.get_custom_objects().values():
             return keras.saving.serialize_keras_object(value)
         warnings.warn(
