@@ -29,7 +29,7 @@ def test_the_horizon_is_200_moved_into_the_range_of_lengths(first, then, horizon
     learner.fit(env, 384, verbose=0, seed=0)  # An episode spans several rollouts.
     env.length = then
     learner.fit(env, 384, verbose=0, seed=0)
-    assert learner.episode_length_range == (min(first, then), max(first, then))
+    assert learner._reward_statistics.length_range == (min(first, then), max(first, then))
     assert learner.discount == pytest.approx(1 - 1 / horizon)
 
 
@@ -146,3 +146,9 @@ def test_the_trace_of_a_continuous_action_is_at_least_ten_steps():
     watch(learner, update=False)
     learner.fit(env, 24, verbose=0, seed=0)
     assert learner.gae_lambda == pytest.approx(0.9)
+
+
+def test_standardized_counts_only_real_steps():
+    values, mask = np.float32([[1, 3, 100], [8, 100, 100]]), np.array([[1, 1, 0], [1, 0, 0]], bool)
+    found = learner_for("PPO", tiny(None)).standardized(values, mask)
+    assert_close(found[mask], (values[mask] - 4) / values[mask].std())

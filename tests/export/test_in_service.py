@@ -192,6 +192,29 @@ def test_a_column_holds_a_choice_as_it_was_logged():
         )
 
 
+@pytest.mark.parametrize("stem", ["obs", "Observations", "states", "state_feature"])
+def test_an_actor_takes_the_numbered_columns_that_the_loader_took(stem):
+    readings = {f"{stem}0": [0.5, 1.5, 2.5], f"{stem}1": [3.5, 2.5, 0.5]}
+    log = trp.Episodes.load(readings | {"action": [0.1, 0.7, 0.3], "reward": [0, 0, 1], "done": [0, 0, 1]})
+    actor = trp.Actor(perturbed(trp.Policy.from_episodes(log, units=4, seed=0)))
+    assert_close(actor({f"{stem}1": 3.5, f"{stem}0": 0.5}), actor([0.5, 3.5]))
+
+
+def test_a_wrong_shape_is_named_without_a_batch_axis_and_the_advice_works():
+    actor = trp.Actor(trp.Policy(spaces.Dict(height=spaces.Box(0, 9, (1,))), BOX, units=4))
+    advice = r"`observation/height` has shape \[\]: expected \[1\].*np.reshape\(x, \(1,\)\)"
+    with pytest.raises(ValueError, match=advice):
+        actor({"height": 1.5})
+    assert actor({"height": np.reshape(1.5, (1,))}) in BOX
+
+
+def test_a_summary_shows_the_bounds_of_actions():
+    actions = spaces.Dict(force=spaces.Box(0, 1000, (2,)), tilt=spaces.Box(np.float32([-1, -2]), 3))
+    lines = []
+    trp.Policy(BOX, actions, units=4).summary(print_fn=lines.append)
+    assert "action/force: 0 to 1000" in lines[0] and "action/tilt: [-1, -2] to 3" in lines[0]
+
+
 def test_a_fault_in_a_later_log_is_warned_of_and_adapt_forgets_it():
     def log(*seen):
         return trp.Episodes.from_arrays(np.float32(seen)[:, None], [0, 1, 0], [0] * 3, [0, 0, 1])

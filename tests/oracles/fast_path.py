@@ -18,7 +18,7 @@ from kit import updater_of
 from support import assert_close, perturbed
 
 import tfrnnpolicy as trp
-from tfrnnpolicy._internal.packed import PackedStep
+from tfrnnpolicy._internal.bundled import BundledStep
 from tfrnnpolicy.network import network
 from tfrnnpolicy.policy.policy import acting_of
 from tfrnnpolicy.training.sources.base import Minibatches
@@ -123,7 +123,7 @@ def check_training():
         returns = learner.fit("CartPole-v1", 20_480, verbose=0, seed=0).history["episode_return"]
     assert returns[-1] > 100, returns
     assert "XLA_CPU" in updater_of(learner).compiled_updates.device
-    steps = [step for step in acting_of(policy).steps.values() if isinstance(step, PackedStep)]
+    steps = [step for step in acting_of(policy).steps.values() if isinstance(step, BundledStep)]
     assert steps and all(step.device == HOST for step in steps)
     twin = trp.Policy.from_env("CartPole-v1", units=32)
     twin.set_weights(policy.get_weights())

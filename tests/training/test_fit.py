@@ -277,7 +277,7 @@ def test_history_progress_bar_and_file_callbacks(tmp_path, capsys):
     assert history.epoch == [0, 1] and history.history["env_steps"] == [16, 32]
     printed = capsys.readouterr().out
     assert "Epoch 2/2" in printed and "2/2" in printed.split("Epoch 2/2")[1]
-    assert "episode_return: 24" in printed and "nan" not in printed
+    assert "episode_return: 24" in printed and "s/round" in printed and "nan" not in printed
     with open(tmp_path / "log.csv") as stream:
         assert [float(row["loss"]) for row in csv.DictReader(stream)] == history.history["loss"]
     assert same(snapshot(keras.saving.load_model(tmp_path / "2.keras")), snapshot(learner))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Literal, NamedTuple
 
@@ -12,6 +11,7 @@ import tensorflow as tf
 from tfrnnpolicy._internal import compile_cache, devices, framework, sharing, trees
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import warn
 
 Mode = Literal["auto", "xla", "graph", "eager"]
 Argument = dict[str, Tree]
@@ -82,7 +82,7 @@ class Compiled:
                 raise
             refusal = error.message
         if refusal is not None:
-            warnings.warn(f"Running without XLA, which is slower: {refusal[:300]}", stacklevel=3)
+            warn(f"Running without XLA, which is slower: {refusal[:300]}")
             self.mode = "graph"
             return self._run(argument)
         self.traces[key] = trace

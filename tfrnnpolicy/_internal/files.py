@@ -9,10 +9,11 @@ import shutil
 import sys
 import tempfile
 import threading
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from tfrnnpolicy._internal.wording import warn
 
 PathLike = str | os.PathLike[str]
 
@@ -107,7 +108,7 @@ def _locked(folder: Path) -> Iterator[None]:
                 "own."
             ) from None
         except OSError as error:
-            warnings.warn(f"Cannot lock {folder} ({error}): let no other run write to it.", stacklevel=3)
+            warn(f"Cannot lock {folder} ({error}): let no other run write to it.")
         _claims[claim] = descriptor
         yield
     finally:

@@ -35,9 +35,9 @@ def expand_like(tensor: Tensor, other: Tensor) -> Tensor:
     return tensor
 
 
-def merge_axes(tensor: Tensor, count: int = 2) -> Tensor:
-    """Merges the first `count` axes into one."""
-    return tf.reshape(tensor, [-1, *shape(tensor)[count:]])
+def merge_axes(tensor: Tensor) -> Tensor:
+    """Merges the first two axes into one."""
+    return tf.reshape(tensor, [-1, *shape(tensor)[2:]])
 
 
 def split_axis(tensor: Tensor, leading: Sequence[Any]) -> Tensor:

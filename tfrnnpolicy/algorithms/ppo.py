@@ -43,7 +43,7 @@ def _horizon(learner: PPO) -> float:
     Looking past an episode's end only adds noise. If every episode is longer, rewards may come that late.
     If episodes can end early, a longer horizon teaches a walker to stand still for fear of falling.
     """
-    shortest, longest = learner.episode_length_range
+    shortest, longest = learner._reward_statistics.length_range  # noqa: SLF001
     fitted = min(max(_USUAL_HORIZON, shortest), longest)
     return min(max(fitted, _SHORTEST_HORIZON), _LONGEST_HORIZON)
 
@@ -167,7 +167,7 @@ class PPO(OnPolicyLearner):
         self.value_weight = value_weight
         self.target_kl = target_kl
         self.scale_rewards = scale_rewards
-        self.centers_rewards = True
+        self.center_rewards = True
         self.warmup_rollouts = warmup_rollouts
         self.cost_limit = cost_limit
         self._warmup_left = self.add_weight(shape=(), initializer="zeros", dtype="int64", trainable=False)
@@ -175,7 +175,7 @@ class PPO(OnPolicyLearner):
             self.learning_rate = self._internals.default_rate = _default_learning_rate(policy)
 
     @property
-    def reads_costs(self) -> bool:  # type: ignore[override]
+    def _reads_costs(self) -> bool:
         return self.cost_limit is not None
 
     def default_optimizer(self, learning_rate: float) -> keras.optimizers.Optimizer:
@@ -203,7 +203,7 @@ class PPO(OnPolicyLearner):
         if self._internals.settings.is_automatic("gae_lambda") and _trace(self) > _USUAL_TRACE:
             value_errors = self._advantages(rewards, rollout, 1 - 1 / _trace(self))
         least_deviation = _LEAST_DEVIATION if self.scale_rewards else 0.0
-        mean, deviation = self.mean_and_deviation(advantages, rollout["mask"])
+        mean, deviation = self._mean_and_deviation(advantages, rollout["mask"])
         deviation = max(deviation, least_deviation) or 1.0
         return {
             "advantages": (advantages - mean) / deviation,
@@ -290,15 +290,17 @@ class PPO(OnPolicyLearner):
         """The Lagrange multiplier, steered by the excess and by its sum (Stooke et al. 2020)."""
         state, real = self._reward_statistics.cost_price, rollout["mask"]
         first_price, log_change = state.numpy().tolist()
-        cost, deviation = self.mean_and_deviation(rollout["costs"], real)
+        cost, deviation = self._mean_and_deviation(rollout["costs"], real)
         if not first_price and cost > 0:  # The first costs are priced like a typical reward.
             typical_cost = (cost**2 + deviation**2) / cost
             first_price = (
-                math.hypot(*self.mean_and_deviation(rollout["rewards"], real)) or 1.0
+                math.hypot(*self._mean_and_deviation(rollout["rewards"], real)) or 1.0
             ) / typical_cost
         if not first_price:
             return 0.0
-        episode_cost = cost * min(self.recent_episode_length, max(self.env_steps, real.size) / len(real))
+        episode_cost = cost * min(
+            self._reward_statistics.episode_length, max(self.env_steps, real.size) / len(real)
+        )
         excess = episode_cost / self.cost_limit - 1 if self.cost_limit else float(cost > 0)
         excess = float(np.clip(excess, -1, _MOST_EXCESS))
         log_change = float(np.clip(log_change + _PRICE_RATE * excess, -_PRICE_RANGE, _PRICE_RANGE))
@@ -307,14 +309,16 @@ class PPO(OnPolicyLearner):
 
     def _watch_for_steady_rewards(self, rewards: np.ndarray, mask: np.ndarray) -> None:
         """Only centered rewards show whether the policy has done worse."""
-        if self.scale_rewards and self.centers_rewards:
-            mean, deviation = self.mean_and_deviation(rewards, mask)
-            self._steady_rewards.add_rollout(mean, deviation, mask.shape[1], self.recent_episode_length)
+        if self.scale_rewards and self.center_rewards:
+            mean, deviation = self._mean_and_deviation(rewards, mask)
+            self._steady_rewards.add_rollout(
+                mean, deviation, mask.shape[1], self._reward_statistics.episode_length
+            )
         else:
             self._steady_rewards.restart()
 
     def _count_down_warmup(self) -> None:
-        if not self.env_steps and self.policy.is_trained:
+        if not self.env_steps and self._internals.fine_tuning.is_on:
             self._warmup_left.assign(3 * self.warmup_rollouts)
             self._steady_rewards.protect_policy()
         elif self._warmup_left.numpy():

@@ -90,7 +90,8 @@ class SAC(OffPolicyLearner):
             `temperature` nor `target_entropy` is given.
         warmup_updates: If the policy was trained before, only the critics learn for this many updates in an
             env. The actor's learning rate then rises from 0 over 100 times as many. Pass 0 where the steps
-            are cheap, and the policy may get worse for a while.
+            are cheap, and the policy may get worse for a while. `warmup_steps` is another thing: the env
+            steps that fill the replay buffer before any update.
         learning_rate: Of `Muon`; by default 0.0015, which `fit` raises to 0.004 on logs. Any other rate,
             as from a callback, is used as it is.
         updates_per_step: As in `OffPolicyLearner`, like the remaining arguments. In an env, `batch_size`
@@ -185,7 +186,7 @@ class SAC(OffPolicyLearner):
         if not (self._is_fine_tuning and self.warmup_updates):
             return ""
         rising = _WARMUPS_TO_FULL_RATE * self.warmup_updates
-        cloning = " Until then it clones the replay's better actions." if self._clones_at_first else ""
+        cloning = " Until then it clones the replay buffer's better actions." if self._clones_at_first else ""
         return (
             f"The policy is trained already, so it starts gently. It waits for {self.warmup_updates:,.0f} "
             f"updates, and its learning rate then rises for {rising:,.0f} more.{cloning} "
@@ -201,12 +202,7 @@ class SAC(OffPolicyLearner):
 
     def observe(self, steps: Arrays, real: np.ndarray) -> None:  # type: ignore[override]
         super().observe(steps, real)
-        if (
-            self.temperature is None
-            and not self.env_steps
-            and self.envs is not None
-            and self.policy.is_trained
-        ):
+        if self.temperature is None and not self.env_steps and self._is_fine_tuning:
             self._log_temperature.assign(np.log(_GENTLE_TEMPERATURE))
 
     def prepare_batch(self, arrays: Arrays, rng: np.random.Generator) -> Arrays:

@@ -90,7 +90,7 @@ def _fit(
             callbacks=callbacks,
             checkpoint_dir=run.folder,
             seed=arguments.seed,
-            verbose=0 if arguments.quiet else 1 if sys.stderr.isatty() else 2,
+            verbose=0 if arguments.quiet else 1,
         )
     except ResumeError as error:
         remedy = "To start afresh, pass another --run."

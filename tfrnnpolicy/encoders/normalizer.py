@@ -58,7 +58,6 @@ class Normalizer(keras.layers.Layer):
     def __init__(self, interface: Interface, style: Style, enabled: bool, action_ranges: ActionRanges):
         super().__init__(name="normalizer")
         self.interface = interface
-        self.enabled = enabled
         self.boxes = [leaf for leaf in leaves(interface.observation) if enabled and not leaf.discrete]
         if interface.previous_reward:
             self.boxes.append(REWARD)

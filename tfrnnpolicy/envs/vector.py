@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from gymnasium.vector.utils import batch_space, iterate
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.envs.built_in import BuiltInBatch
 from tfrnnpolicy.envs.env_batch import COST_KEY, Timestep
 from tfrnnpolicy.envs.raw import check_step_result, find_mask, mask_source_of, reset_env
@@ -227,10 +227,9 @@ class VectorBatch(BuiltInBatch):
         if any(final is None for final in finals):
             step.final_observations = trees.take(self._acted_on, ended)
             if (step.truncated & ~step.terminated).any():
-                warnings.warn(
+                warn(
                     "The vector env truncated an episode and gave no `info['final_obs']`, so the observation "
-                    "before stands in for the final one. Return the real one under that key.",
-                    stacklevel=2,
+                    "before stands in for the final one. Return the real one under that key."
                 )
             return
         step.final_observations = self._convert.observations(finals, ended)
@@ -257,10 +256,9 @@ class VectorBatch(BuiltInBatch):
                 f"reset. {_NAME_THE_MODE}"
             )
         elif self._idle.any():
-            warnings.warn(
+            warn(
                 "The vector env names no autoreset mode, so the step after an episode's end is taken for its "
-                f"reset, and left out. {_NAME_THE_MODE}",
-                stacklevel=2,
+                f"reset, and left out. {_NAME_THE_MODE}"
             )
 
 

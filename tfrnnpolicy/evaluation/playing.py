@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
 
 import keras
 import numpy as np
 
 from tfrnnpolicy._internal import checks
-from tfrnnpolicy._internal.wording import bar_verbosity
+from tfrnnpolicy._internal.wording import bar_verbosity, warn
 from tfrnnpolicy.data.batch import Steps
 from tfrnnpolicy.envs.checked import Finished
 from tfrnnpolicy.envs.opening import EnvLike, opened
@@ -72,11 +71,10 @@ class Play:
                 )
             if ages.max() == suspicious:
                 suspicious = None
-                warnings.warn(
+                warn(
                     f"An episode has not ended after {ages.max():,} steps, and the env names no time limit. "
                     f"If it never ends, {limited}; otherwise this goes on until "
-                    f"`max_episode_steps`={limit:,}.",
-                    stacklevel=3,
+                    f"`max_episode_steps`={limit:,}."
                 )
 
     def counted_episodes(self) -> list[Finished]:

@@ -154,7 +154,7 @@ def _later_observations(values: Values, rows: Rows, roles: Roles) -> tuple[Colum
         selection = roles["next_observation"]
         unknown = np.array([values.unknown(name)[rows.order] for name in used(selection)])
         # Without a policy for missing values, an observation that is partly there is reported as an error.
-        known = np.asarray(~(unknown.all(0) if values.policy == "error" else unknown.any(0)))
+        known = np.asarray(~(unknown.all(0) if values.on_missing == "error" else unknown.any(0)))
         if known.all():
             return values.select(selection, rows.order), None
         steps = last[known[last]]

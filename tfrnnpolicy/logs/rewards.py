@@ -30,7 +30,7 @@ def computed_rewards(values: Values, rows: Rows, function: RewardFunction) -> tu
         values.notes.append(
             "The reward needs the next row, so each episode's last row is only its final observation."
         )
-    if values.policy != "error":
+    if values.on_missing != "error":
         rows = values.without(rows, np.isnan(rewards[rows.order]))
     return rows, rewards[rows.order]
 

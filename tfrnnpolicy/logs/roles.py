@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tfrnnpolicy._internal import checks
-from tfrnnpolicy.spaces.names import plain
+from tfrnnpolicy.spaces.names import OBSERVATION_NAMES, plain
 
 # A column's name, a list of names whose values go side by side, or a dict of selections.
 Selection = Any
@@ -15,7 +15,7 @@ Roles = Mapping[str, Selection]
 
 # The usual names of each role, best first, without regard to case, spaces, punctuation or a plural s.
 USUAL_NAMES = {
-    "observation": ("observation", "obs", "state", "state_feature"),
+    "observation": OBSERVATION_NAMES,
     "action": ("action", "act"),
     "reward": ("reward", "rew"),
     "terminated": ("terminated", "termination", "terminal", "is_terminal", "is_terminated"),

@@ -21,14 +21,14 @@ class Values:
     """Reads a table of `count` rows.
 
     Attributes:
-        policy: The `missing` of `Episodes.load`.
+        on_missing: The `missing` of `Episodes.load`.
         widths: How many numbers each column that was read holds in a row; None if that varies, or for text.
     """
 
     def __init__(self, table: Table, count: int, options: LoadOptions, notes: list[str]):
         self.table = table
         self.count = count
-        self.policy = options.missing
+        self.on_missing = options.missing
         self._codes = [code for code in options.missing_values if not isinstance(code, str)]
         self.notes = notes
         self.widths: dict[str, int | None] = {}
@@ -36,16 +36,20 @@ class Values:
         self._filled: dict[str, tuple[Column, np.ndarray]] = {}
 
     def lacking(self, name: str, rows: Rows) -> np.ndarray:
-        """`[count]`, the rows to which the policy gives no value in a column. "error" leaves none."""
-        if self.policy == "error":
+        """`[count]`, the rows to which `on_missing` gives no value in a column. "error" leaves none."""
+        if self.on_missing == "error":
             return np.zeros(self.count, bool)
         if name not in self._filled:
-            self._filled[name] = self._fill(name, carry_along=rows if self.policy == "previous" else None)
+            self._filled[name] = self._fill(name, carry_along=rows if self.on_missing == "previous" else None)
         return self._filled[name][1] < 0
 
     def unknown(self, name: str) -> np.ndarray:
         """`[count]`, the rows without a value in a column that may lack some, and so is never filled."""
-        return self.table.blank(name) if self.policy == "error" else self._fill(name, carry_along=None)[1] < 0
+        return (
+            self.table.blank(name)
+            if self.on_missing == "error"
+            else self._fill(name, carry_along=None)[1] < 0
+        )
 
     def complete_rows(self, rows: Rows, roles: Roles) -> Rows:
         """The rows that have a value in each column of a step, or can be given one."""
@@ -54,7 +58,7 @@ class Values:
             names = used([roles.get(role) for role in wanted])
             return np.any([self.lacking(name, rows) for name in names], 0)
 
-        if self.policy == "error":
+        if self.on_missing == "error":
             return rows
         is_lost = (rows.final >= 0) & lacking_in("observation")[rows.final]
         if is_lost.any():
@@ -65,7 +69,7 @@ class Values:
     def complete_finals(self, selection: Selection, rows: np.ndarray) -> np.ndarray:
         """Which of these last rows are followed by a final observation that has all its values."""
         is_lost = np.zeros(len(rows), bool)
-        if self.policy != "error" and len(rows):
+        if self.on_missing != "error" and len(rows):
             for name in used(selection):
                 finals = missing.codes_as_nan(by_key(self.table.finals(name, rows)), self._codes)
                 is_lost |= missing.rows_with_holes(finals)

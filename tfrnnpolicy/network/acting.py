@@ -19,8 +19,8 @@ from tfrnnpolicy._internal import (
     tensors,
     trees,
 )
+from tfrnnpolicy._internal.bundled import BundledStep
 from tfrnnpolicy._internal.compiled import Argument, Compiled, Mode
-from tfrnnpolicy._internal.packed import PackedStep
 from tfrnnpolicy._internal.tensors import Tensor
 from tfrnnpolicy._internal.trees import Padded, Tree
 from tfrnnpolicy.distributions import ActionDistribution
@@ -29,7 +29,7 @@ from tfrnnpolicy.network import network
 from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose, Decision, Network
 from tfrnnpolicy.spaces import dense
-from tfrnnpolicy.spaces.spec import Items, walk
+from tfrnnpolicy.spaces.spec import has_lists
 
 # A step of more multiplications than this takes a CPU longer than the trip to an accelerator does.
 _MOST_WORK_ON_HOST = 20_000_000
@@ -50,8 +50,9 @@ class Acting:
         self.steps: dict[Hashable, Any] = {}
         self._derives_constants = [layer for layer in net.user_layers() if hasattr(layer, "finalize_state")]
         self._constants = self.constants()
-        has_lists = any(isinstance(node, Items) for node in walk(net.interface.observation))
-        self._packs_single_rows = self.device is None and not (has_lists or net.user_layers())
+        self._bundles_single_rows = self.device is None and not (
+            has_lists(net.interface.observation) or net.user_layers()
+        )
 
     def for_rollouts(self, choose: Choose, mode: Mode, rows: int) -> Callable[[Argument], Tree]:
         """`Network.step` for `rows` envs, on a snapshot of the present weights. Ask again after an update.
@@ -64,26 +65,26 @@ class Acting:
         is_small = not devices.is_host(self.device) and self._work(rows) <= _MOST_WORK_ON_HOST
         device = devices.HOST if is_small else self.device
 
-        def make() -> PackedStep:
+        def make() -> BundledStep:
             is_ours = getattr(choose, "__module__", "").startswith("tfrnnpolicy.")
             weights = [weight for weight in self.net.weights if weight.trainable or weight.dtype == "float32"]
             function = functools.partial(self.net.step, choose=choose)
-            return PackedStep(function, mode, device, self._trace_key(choose if is_ours else None), weights)
+            return BundledStep(function, mode, device, self._trace_key(choose if is_ours else None), weights)
 
         step = self._kept((choose, mode, device), make)
         return functools.partial(step, snapshot=step.snapshot())
 
     def run(self, name: Hashable, function: Callable[[Argument], Tree], inputs: Argument) -> Tree:
-        """A step on the present weights, as `PackedStep` gives it. `name` stands for `function`.
+        """A step on the present weights, as `BundledStep` gives it. `name` stands for `function`.
 
         A single row, as in a control loop, is compiled. One graph serves all other batch sizes and list
         widths, since XLA would compile for each.
         """
         rows = len(inputs["is_first"])
-        if rows == 1 and self._packs_single_rows:
+        if rows == 1 and self._bundles_single_rows:
             if (name, rows) not in self.steps:
                 mode: Mode = "auto" if framework.keras_allows_xla(self.net) else "graph"
-                self.steps[name, rows] = PackedStep(function, mode, None, self._trace_key((name, rows)))
+                self.steps[name, rows] = BundledStep(function, mode, None, self._trace_key((name, rows)))
             return self.steps[name, rows](inputs)
         step = self._kept(name, lambda: Compiled(function, "graph", self.device, self._free_shapes))
         result = shapes.run_rounded(step, inputs, rows)

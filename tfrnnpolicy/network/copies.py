@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -15,6 +14,7 @@ import tensorflow as tf
 from tfrnnpolicy._internal import framework, trees
 from tfrnnpolicy._internal.storable import refresh_constants
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.encoders.user import UserEncoder
 
 Layers = TypeVar("Layers", bound=keras.layers.Layer | Mapping[str, keras.layers.Layer] | None)
@@ -77,11 +77,10 @@ def check_copy(original: keras.layers.Layer, copy: UserEncoder) -> None:
         is_random = not np.array_equal(first, again, equal_nan=True)
         same = is_random or np.allclose(first, ours, rtol=1e-4, atol=0, equal_nan=True)
     if not same:
-        warnings.warn(
+        warn(
             f"A critic's copy of the encoder {original.name!r} does not compute what the original does. Keep "
             "all of the layer's state in its weights or its `get_config`, and give it the same inputs in the "
-            "critic as in the actor.",
-            stacklevel=2,
+            "critic as in the actor."
         )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 
 import keras
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import trees
 from tfrnnpolicy._internal.trees import Tree
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.network.network import Network, greedy
 from tfrnnpolicy.spaces.probes import random_inputs
 
@@ -20,7 +20,7 @@ _STRENGTHS = ("rate", "dropout", "recurrent_dropout", "stddev")
 def warn_of_troubles(net: Network) -> None:
     """Warns of each thing in the users' layers that will not work as it does in plain Keras."""
     for trouble in _troubles(net):
-        warnings.warn(trouble, stacklevel=4)
+        warn(trouble)
 
 
 def _troubles(net: Network) -> Iterator[str]:

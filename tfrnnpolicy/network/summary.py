@@ -5,11 +5,12 @@ from __future__ import annotations
 import textwrap
 
 import keras
+import numpy as np
 
 from tfrnnpolicy._internal.wording import counted
 from tfrnnpolicy.encoders.images import picture_axes
 from tfrnnpolicy.network.network import Network
-from tfrnnpolicy.spaces.spec import describe, leaves
+from tfrnnpolicy.spaces.spec import Leaf, describe, leaves
 
 
 def summarize(net: Network, title: str, line_length: int | None = None) -> str:
@@ -21,7 +22,8 @@ def summarize(net: Network, title: str, line_length: int | None = None) -> str:
     rows += [
         ("other inputs", ", ".join(others) or "none"),
         ("action", describe(interface.action)),
-        ("state", f"{net.state_size:,} floats a row"),
+        *(("bounds of", _bounds(leaf)) for leaf in leaves(interface.action) if not leaf.discrete),
+        ("state", f"{net.state_size:,} floats of memory for each episode"),
     ]
     parts: dict[str, list[keras.layers.Layer | None]] = {}
     for tower in filter(None, (net.actor, net.critic)):
@@ -42,6 +44,16 @@ def summarize(net: Network, title: str, line_length: int | None = None) -> str:
     if line_length:
         lines = [textwrap.fill(line, line_length, subsequent_indent=" " * (width + 4)) for line in lines]
     return "\n".join(lines)
+
+
+def _bounds(leaf: Leaf) -> str:
+    """Such as "action: 0 to 1000", with a list for a bound that differs between the entries."""
+
+    def shown(bound: np.ndarray) -> str:
+        numbers = [f"{number:g}" for number in np.ravel(bound)]
+        return numbers[0] if len(set(numbers)) == 1 else textwrap.shorten(f"[{', '.join(numbers)}]", 60)
+
+    return f"{leaf.name}: {shown(leaf.space.low)} to {shown(leaf.space.high)}"
 
 
 def _pictures(net: Network) -> list[str]:

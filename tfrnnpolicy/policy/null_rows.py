@@ -37,7 +37,7 @@ def dense_without(interface: Interface, given: Mapping[str, Any], bad: np.ndarra
         return random_inputs(interface, np.random.default_rng(0), len(bad), 1)
     good = np.flatnonzero(~bad)
     inputs = conversion.to_dense(interface, _rows(given, good.tolist()), 1)
-    return trees.take(inputs, np.maximum(np.cumsum(~bad) - 1, 0))
+    return trees.take(inputs, trees.spreading(~bad))
 
 
 def with_nans(value: Any) -> Any:

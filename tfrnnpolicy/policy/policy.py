@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -17,6 +16,7 @@ from tfrnnpolicy._internal import checks, files, trees
 from tfrnnpolicy._internal.cluster import Cluster
 from tfrnnpolicy._internal.seeds import seeded
 from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.cores.cell import as_core
 from tfrnnpolicy.encoders.action_scale import ActionRange, checked_ranges
 from tfrnnpolicy.encoders.base import MESSAGE_ROUNDS, Style
@@ -191,7 +191,7 @@ class Policy(Supervised):
         for message in policy_options.option_warnings(
             self.network, convolve_frames, asked_no_mask=masks_declined
         ):
-            warnings.warn(message, stacklevel=2)
+            warn(message)
 
     @classmethod
     def from_env(cls, env: EnvLike, **options: Any) -> Self:
@@ -383,9 +383,7 @@ class Policy(Supervised):
             **layout: Keras's options for its table of layers. They do not apply, and give a warning.
         """
         if asked := [f"`{name}`" for name, value in layout.items() if value]:
-            warnings.warn(
-                f"A policy's summary is not a table of layers. Leave out {', '.join(asked)}.", stacklevel=2
-            )
+            warn(f"A policy's summary is not a table of layers. Leave out {', '.join(asked)}.")
         (print_fn or print)(summarize(self.network, f"{type(self).__name__} {self.name!r}", line_length))
 
     def get_config(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""A policy in its envs: collecting steps, evaluating, and recording episodes."""
+"""A policy in its envs: choosing actions, and collecting the steps."""

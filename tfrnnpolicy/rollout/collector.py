@@ -24,9 +24,10 @@ from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.policy.policy import Policy, acting_of
 from tfrnnpolicy.rollout.controllers import Controller, ControllerPlayer, is_controller
 from tfrnnpolicy.rollout.noise import ActionNoise
-from tfrnnpolicy.rollout.players import Decided, ExportPlayer, LivePlayer, Player, has_lists
+from tfrnnpolicy.rollout.players import Decided, ExportPlayer, LivePlayer, Player
 from tfrnnpolicy.rollout.storage import RolloutStorage
 from tfrnnpolicy.spaces.interface import Interface
+from tfrnnpolicy.spaces.spec import has_lists
 
 PolicyLike: TypeAlias = Policy | files.PathLike | Controller
 
@@ -53,7 +54,7 @@ class Collector:
     Attributes:
         envs: Its `batch` is the `EnvBatch`, and its `finished` lists the episodes that have ended.
         extras: More inputs `[N, ...]` for `choose`, such as an epsilon for each env.
-        noise: Set its `horizon` to correlate a live policy's sampling over that many time steps.
+        noise_horizon: The time steps over which a live policy's sampling stays correlated, as in `PPO`.
     """
 
     def __init__(
@@ -71,9 +72,10 @@ class Collector:
     ):
         seed = checks.seed(seed)
         self.extras: Steps = {}
+        self.noise_horizon = 1
         self._has_snapshot = False
         self._rng = sampling_generator(seed)
-        self.noise = ActionNoise(self._rng)
+        self._noise = ActionNoise(self._rng)
         self._player: Player | ControllerPlayer
         if isinstance(policy, Policy):
             choose = choose or (network.greedy if greedy else network.sample)
@@ -93,7 +95,7 @@ class Collector:
             self.envs = checked(batch, self._env_interface(), seed, checks.names("info_keys", info_keys))
             self._cleanup = cleanup.pop_all()
         self._state = self._player.initial_state(batch.num_envs)
-        self._has_lists = has_lists(self._player.interface)
+        self._has_lists = has_lists(self._player.interface.observation)
         has_holes = batch.can_idle or batch.can_wait
         self._input_names = self._player.interface.input_names + (["mask"] if has_holes else [])
 
@@ -110,12 +112,13 @@ class Collector:
         if not self._has_snapshot:
             self._refresh()
         self._has_snapshot = False
+        self._noise.horizon = checks.whole("noise_horizon", self.noise_horizon, "time steps")
         if self.envs.held:
             self._player.encode(self.envs.held)
         for _ in itertools.count() if count is None else range(count):
             state = self._state
             self._player.encode(self.envs.inputs)
-            actions, log_prob, value, following = self._decide(self.envs.inputs, self._state, self.noise)
+            actions, log_prob, value, following = self._decide(self.envs.inputs, self._state, self._noise)
             record = self.envs.step(actions, log_prob=log_prob, value=value, state=state)
             self._state = following
             yield record

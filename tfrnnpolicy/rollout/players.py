@@ -15,15 +15,10 @@ from tfrnnpolicy.network.acting import Acting
 from tfrnnpolicy.network.frozen import FrozenEncoders
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.noise import ActionNoise
-from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import Items, walk
+from tfrnnpolicy.spaces.spec import has_lists
 
 # The actions, their log-probabilities and the values, all NumPy `[N, ...]`, and the next state.
 Decided = tuple[Tree, np.ndarray, np.ndarray, Tensor]
-
-
-def has_lists(interface: Interface) -> bool:
-    return any(isinstance(node, Items) for node in walk(interface.observation))
 
 
 class LivePlayer:
@@ -35,7 +30,7 @@ class LivePlayer:
         self.acting = acting
         self.choose = choose
         self.mode = mode
-        self.has_lists = has_lists(self.interface)
+        self.has_lists = has_lists(self.interface.observation)
 
     def refresh(self, rows: int) -> None:
         """Takes a snapshot of the weights, to act with until the next call."""

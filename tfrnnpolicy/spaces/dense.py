@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +24,9 @@ PRECISION_SAMPLE = 32
 def from_samples(spec: Spec, samples: Sequence[Any]) -> Tree:
     """Stacks N members of the space into a dense value, `[N, ...]`."""
     if isinstance(spec, Leaf):
-        return _leaf(spec, samples, 1) if len(samples) else np.zeros((0, *spec.shape), spec.dtype)
+        if not len(samples):
+            return np.zeros((0, *spec.shape), spec.dtype)
+        return _leaf(spec, samples, 1, given_one_by_one=True)
     if isinstance(spec, Group):
         return spec.pack(
             {
@@ -255,7 +256,7 @@ def check_list_size(spec: Items, size: int) -> None:
         raise ValueError(f"`{spec.name}` holds {size} items: expected at most {MAX_ITEMS}. Shorten the list.")
 
 
-def _leaf(leaf: Leaf, value: Any, rank: int) -> np.ndarray:
+def _leaf(leaf: Leaf, value: Any, rank: int, *, given_one_by_one: bool = False) -> np.ndarray:
     try:
         array = np.asarray(value)
         if array.dtype == object:
@@ -270,6 +271,11 @@ def _leaf(leaf: Leaf, value: Any, rank: int) -> np.ndarray:
     if array.shape == (0,) and rank == 1:
         array = array.reshape(0, *leaf.shape)
     if array.shape[rank:] != leaf.shape or array.ndim < rank:
+        if given_one_by_one:  # The user never saw the axis along which the values were stacked.
+            raise ValueError(
+                f"`{leaf.name}` has shape {list(array.shape[1:])}: expected {list(leaf.shape)}, since one "
+                f"value is {describe(leaf)}. Pass `np.reshape(x, {leaf.shape})`, or correct the space."
+            )
         check_shape(leaf, array.shape, rank)
     if array.dtype == leaf.dtype:
         return array
@@ -310,10 +316,9 @@ def _warn_if_rounded(leaf: Leaf, array: np.ndarray, cast: np.ndarray) -> None:
     # Variation within float64's own rounding is no signal.
     lost = (spread > 1e-13 * np.abs(rounded[0])) & (error > 0.05 * spread) & np.isfinite(error)
     if lost.any():
-        warnings.warn(
+        warn(
             f"Entry {lost.argmax()} of `{leaf.name}` varies by too little for its size: policies compute in "
-            "float32, which rounds much of that away. Subtract its offset, in the env or the log.",
-            stacklevel=2,
+            "float32, which rounds much of that away. Subtract its offset, in the env or the log."
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.names import choice_numbers, plain
+from tfrnnpolicy.spaces.names import OBSERVATION_NAMES, choice_numbers, plain
 from tfrnnpolicy.spaces.spec import Group, Leaf, Spec, leaves
 
 _ENTRY_OF_VECTOR = re.compile(r"(.+)\[(\d+)\]")
@@ -57,7 +57,8 @@ def _from_columns(interface: Interface, leaf: Leaf, columns: Mapping[str, Any], 
     if not entries:
         # A log's column is left without a name where it is named like its key, or numbered after that.
         by_spelling = {plain(str(name)): name for name in columns}
-        stems = [plain(key), *(["obs", "observations", "state"] if key == "observation" else [])]
+        usual = [name + plural for name in OBSERVATION_NAMES for plural in ("", "s")]
+        stems = [plain(name) for name in (usual if key == "observation" else [key])]
         options = [[stem] for stem in stems]
         options += [[f"{stem}{start + i}" for i in range(leaf.size)] for stem in stems for start in (0, 1)]
         spelt = next((option for option in options if all(name in by_spelling for name in option)), None)

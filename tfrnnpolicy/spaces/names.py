@@ -10,6 +10,8 @@ from typing import Any, TypedDict
 from tfrnnpolicy.spaces.spec import Spec, leaves
 
 Choice = str | int | float
+# What logs call a column of observations, best first. Such a column gives its entry no name.
+OBSERVATION_NAMES = ("observation", "obs", "state", "state_feature")
 
 
 class PartNames(TypedDict, total=False):

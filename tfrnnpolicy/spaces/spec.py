@@ -239,6 +239,10 @@ def leaves(spec: Spec) -> list[Leaf]:
     return [node for node in walk(spec) if isinstance(node, Leaf)]
 
 
+def has_lists(spec: Spec) -> bool:
+    return any(isinstance(node, Items) for node in walk(spec))
+
+
 def describe(spec: Spec) -> str:
     """A short form for messages and summaries."""
     if isinstance(spec, Items):

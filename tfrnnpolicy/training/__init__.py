@@ -1,1 +1,1 @@
-"""A learner says what the loss is, a source says where batches come from, and a trainer joins them."""
+"""A learner says what the loss is, a source says where batches come from, and `fit` joins them."""

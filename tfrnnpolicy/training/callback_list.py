@@ -116,13 +116,15 @@ class _ProgressBar(stock.ProgbarLogger):
 
     def _shown(self, logs: Metrics) -> Metrics:
         logs = {name: value for name, value in logs.items() if not math.isnan(value)}
+        is_on_envs = "env_steps" in logs
         if self.verbose == 1:
-            names = ["episode_return"] if "env_steps" in logs else ["loss", "val_loss"]
-            if "env_steps" in logs and "episode_return" not in logs and "eval_return" not in logs:
+            names = ["episode_return"] if is_on_envs else ["loss", "val_loss"]
+            if is_on_envs and "episode_return" not in logs and "eval_return" not in logs:
                 names = ["reward_per_step"]
             logs = {name: logs[name] for name in (*names, "eval_return", "estimated_return") if name in logs}
         if self.progbar is None:
-            self.progbar = keras.utils.Progbar(self.target, unit_name="step")
+            self.progbar = keras.utils.Progbar(self.target)
+        self.progbar.unit_name = "round" if is_on_envs else "step"
         self.progbar.verbose = bar_verbosity(self.verbose)
         self.progbar.stateful_metrics = set(logs)
         framework.forget_other_values(self.progbar, logs)

@@ -16,6 +16,7 @@ from tfrnnpolicy.envs.checked import CheckedEnvs
 from tfrnnpolicy.envs.opening import EnvLike, opened
 from tfrnnpolicy.evaluation.evaluate import Evaluation, evaluate, record
 from tfrnnpolicy.logs.episodes import store_of
+from tfrnnpolicy.training.learner import reads_costs
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.sources.base import State
 
@@ -42,7 +43,7 @@ class KeepsBest(keras.callbacks.Callback):
             self.best_return, self._best_weights = -math.inf, None
         self._scored_policy = weakref.ref(self.model.policy)
         self._has_start = False
-        if self.model.reads_costs and (self._restore_best or self._filepath is not None):
+        if reads_costs(self.model) and (self._restore_best or self._filepath is not None):
             raise ValueError(
                 f"{type(self).__name__} keeps the weights with the highest return whatever they cost, which "
                 "would undo `cost_limit`. Pass it `restore_best=False`, and no `filepath`."

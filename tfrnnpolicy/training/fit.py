@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -57,8 +56,6 @@ class Learner(LearnerBase):
             `actions`.
         lookahead: How many observations past a sequence's loss steps the targets need.
         reads_previous_action: Whether batches hold `previous_action` even if the policy does not take it.
-        reads_costs: Whether rollouts hold `costs`, from each step's `info["cost"]`, and `fit` logs
-            `episode_cost`.
         default_updates: About how many updates `fit` makes on logs, unless it is given `epochs`.
         cuts_long_episodes: Whether `fit`, if it is given no sizes, cuts logged episodes of over 64 steps into
             short sequences. A critic that sees whole ones learns each one's luck by heart.
@@ -101,7 +98,7 @@ class Learner(LearnerBase):
         Args:
             source: An env (a Gymnasium id, a function that makes one, an env, a vector env or an `EnvBatch`),
                 `Episodes`, a `tf.data.Dataset` of batches, or a `Source`.
-            env_steps: For an env: real transitions in this call, rounded up to whole rollouts.
+            env_steps: For an env: real transitions in this call, rounded up to whole rounds of collecting.
             epochs: For an env, the equal parts of `env_steps` after which callbacks fire; for logs, passes.
             sequence_length: Time steps in each sequence, and so how far gradients reach back.
             batch_size: Sequences in each update.
@@ -271,8 +268,7 @@ class Learner(LearnerBase):
         warn_of_troubles(self.policy.network)
         device = devices.of(self.policy)
         if device is not None and devices.is_host(device) and not devices.is_host(tf.identity(0.0).device):
-            warnings.warn(
+            warn(
                 "The policy's weights are on the CPU, so it trains there. To train on the accelerator, make "
-                "the policy and its learner under the same `tf.device` as `fit`.",
-                stacklevel=3,
+                "the policy and its learner under the same `tf.device` as `fit`."
             )

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import numpy as np
 
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.cores import Transformer
 from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense
@@ -85,10 +85,9 @@ def hints_after_fit(
     if isinstance(source, EpisodeSource):
         episode_length = source.plan.real_steps / source.plan.episodes
         if only_repeats(learner.policy.network, source.windows):
-            warnings.warn(
+            warn(
                 "The policy does little but repeat `previous_action`, which predicts the log well and "
-                "controls nothing. Build it without `previous_action`: IQL's critic sees that either way.",
-                stacklevel=4,
+                "controls nothing. Build it without `previous_action`: IQL's critic sees that either way."
             )
     greedy = all(callback.greedy for callback in callbacks if isinstance(callback, EvaluateInEnv))
     play = source.play if isinstance(source, EnvSource) else None

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-
 import keras
 
 from tfrnnpolicy._internal import framework
 from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.encoders.user import UserEncoder, activity_losses
 
 
@@ -22,11 +21,10 @@ def layer_losses(learner: keras.Model) -> list[Tensor]:
     counted = {id(layer) for encoder in encoders for layer in framework.sublayers(encoder.layer)}
     for layer in framework.sublayers(learner):
         if id(layer) not in counted and framework.has_own_losses(layer):
-            warnings.warn(
+            warn(
                 f"The layer {layer.name!r} has an activity regulariser or calls `add_loss`, and that loss is "
                 "left out: outside an encoder, it would count padded steps. Add it in `compute_losses` as "
-                "[B, T].",
-                stacklevel=2,
+                "[B, T]."
             )
     return losses
 

@@ -90,7 +90,6 @@ class LearnerBase(Storable):
     batch_fields: Collection[str] = ()
     lookahead: int = 0
     reads_previous_action: bool = False
-    reads_costs: bool = False
     default_updates: int = 1500
     cuts_long_episodes: bool = False
     learns_from: ClassVar[Sequence[str]] = ("logs",)
@@ -307,6 +306,10 @@ class LearnerBase(Storable):
         super().load_weights(filepath, skip_mismatch, **options)
 
     @property
+    def _reads_costs(self) -> bool:
+        return False
+
+    @property
     def _has_default_rate(self) -> bool:
         """True in a learner whose default rate depends on the source. It is then stored as None."""
         return False
@@ -457,6 +460,11 @@ class LearnerBase(Storable):
 def internals_of(learner: LearnerBase) -> Internals:
     """The learner's private state, for the rest of `training/`."""
     return learner._internals  # noqa: SLF001
+
+
+def reads_costs(learner: LearnerBase) -> bool:
+    """Whether the learner's rollouts hold `costs`, from each step's `info["cost"]`."""
+    return learner._reads_costs  # noqa: SLF001
 
 
 def generator_for(learner: LearnerBase, *stream: int) -> np.random.Generator:

@@ -221,7 +221,7 @@ class OffPolicyLearner(Learner):
         if held is not None and len(held):
             if (sequence_length, burn_in) != (held.sequence_length, held.burn_in):
                 raise ValueError(
-                    f"The replay is already cut with `sequence_length` and `burn_in` "
+                    f"The replay buffer is already cut with `sequence_length` and `burn_in` "
                     f"{held.sequence_length, held.burn_in}, got {sequence_length, burn_in}. Keep them, or "
                     "make a new learner around the same policy."
                 )
@@ -306,7 +306,7 @@ class ReplaySource(EnvSource):
         warming_up = self.replay.written < learner.warmup_steps
         at_random = warming_up and not self.learner.policy.is_trained
         self.collector.extras = learner.exploration_inputs(self.envs.num_envs, at_random)
-        self.collector.noise.horizon = learner.noise_horizon
+        self.collector.noise_horizon = learner.noise_horizon
         collected: list[_Step] = []
         if learner.overlap and self._updates_owed >= self._updates_at_once():
             # The updates that the round before has earned run beside this one's steps.

@@ -88,17 +88,7 @@ class OnPolicyLearner(Learner):
         self._running_lengths = np.zeros(0, np.int64)
 
     @property
-    def recent_episode_length(self) -> float:
-        """The mean time steps of an episode over about ten rollouts; infinite until one has ended."""
-        return self._reward_statistics.episode_length
-
-    @property
-    def episode_length_range(self) -> tuple[float, float]:
-        """The time steps of the shortest and the longest episode so far; infinite until one has ended."""
-        return self._reward_statistics.length_range
-
-    @property
-    def centers_rewards(self) -> bool:
+    def center_rewards(self) -> bool:
         """Whether `scaled_rewards` also shifts the rewards so that values have a mean of 0. PPO sets it.
 
         That changes no advantage, and spares the critic the large constant that a long horizon adds to every
@@ -106,9 +96,9 @@ class OnPolicyLearner(Learner):
         """
         return bool(tensors.read(self._reward_statistics.centers))
 
-    @centers_rewards.setter
-    def centers_rewards(self, value: bool) -> None:
-        self._reward_statistics.centers.assign(float(checks.one_of("centers_rewards", value, [True, False])))
+    @center_rewards.setter
+    def center_rewards(self, value: bool) -> None:
+        self._reward_statistics.centers.assign(float(checks.one_of("center_rewards", value, [True, False])))
 
     def observe(self, steps: Mapping[str, Tree], real: np.ndarray) -> None:
         statistics, cluster = self._reward_statistics, self._internals.cluster
@@ -132,7 +122,7 @@ class OnPolicyLearner(Learner):
         """The rewards `[N, T]` over the discounted return's running deviation. Call it once a rollout."""
         statistics, total = self._reward_statistics, self._internals.cluster.total
         rewards = rollout["rewards"]
-        if self.centers_rewards:
+        if self.center_rewards:
             rewards, typical_reward = statistics.centered(rollout, discount, total)
             returns = self._discounted_sums(rewards, rollout, discount)
             # Returns stop varying once a task is solved.
@@ -145,10 +135,10 @@ class OnPolicyLearner(Learner):
 
     def standardized(self, values: np.ndarray, mask: np.ndarray, least_deviation: float = 0.0) -> np.ndarray:
         """`values`, `[N, T]`, less their mean and over their deviation, on the real steps of all workers."""
-        mean, deviation = self.mean_and_deviation(values, mask)
+        mean, deviation = self._mean_and_deviation(values, mask)
         return (values - mean) / (max(deviation, least_deviation) or 1.0)
 
-    def mean_and_deviation(self, values: np.ndarray, mask: np.ndarray) -> tuple[float, float]:
+    def _mean_and_deviation(self, values: np.ndarray, mask: np.ndarray) -> tuple[float, float]:
         """The mean and the standard deviation of `values`, `[N, T]`, on the real steps of all workers."""
         seen = Summary.empty(()).including(values[mask], self._internals.cluster.total)
         return float(seen.mean), float(np.sqrt(seen.variance))
@@ -221,7 +211,8 @@ class RolloutSource(EnvSource):
         name = type(learner).__name__
         if options.prefill is not None:
             raise ValueError(
-                f"`prefill` needs a replay, and {name} has none. Train with BC first, or use SAC or R2D2."
+                f"`prefill` needs a replay buffer, and {name} has none. Train with BC first, or use SAC "
+                "or R2D2."
             )
         self.sizes = sizes
         self.sequences = RolloutWindows(name, envs.num_envs, learner.rollout_length, sizes)
@@ -266,7 +257,7 @@ class RolloutSource(EnvSource):
         if learner.rollout_length != self.sequences.length:
             name = type(learner).__name__
             self.sequences = RolloutWindows(name, self.envs.num_envs, learner.rollout_length, self.sizes)
-        self.collector.noise.horizon = learner.noise_horizon
+        self.collector.noise_horizon = learner.noise_horizon
         rollout = self.collector.collect(self.sequences.length, self.sequences.starts, packed=True)
         return _Collected(self.sequences, rollout, self._take_episodes())
 

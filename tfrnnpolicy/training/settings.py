@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ import tensorflow as tf
 
 from tfrnnpolicy._internal import checks
 from tfrnnpolicy._internal.tensors import Tensor
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.training import optimizers
 
 KerasSchedule = keras.optimizers.schedules.LearningRateSchedule
@@ -206,10 +206,9 @@ class SettingValues:
             return value
         if isinstance(value, KerasSchedule) or value in keras.saving.get_custom_objects().values():
             return keras.saving.serialize_keras_object(value)
-        warnings.warn(
+        warn(
             f"`{name}` follows a Python function, which a file cannot hold, so its present value is saved. "
-            "Set it again after loading, or use one of `keras.optimizers.schedules`.",
-            stacklevel=2,
+            "Set it again after loading, or use one of `keras.optimizers.schedules`."
         )
         return self.read(name)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -284,7 +283,7 @@ class Updater:
             reason = "an encoder adds losses of its own, and so runs on the changing number of real steps"
         else:
             return self._internals.mode
-        warnings.warn(f"Running without XLA, which is slower: {reason}.", stacklevel=2)
+        warn(f"Running without XLA, which is slower: {reason}.")
         return "graph"
 
     # What runs in the graph.

@@ -5,13 +5,13 @@ from __future__ import annotations
 import abc
 import copy
 import math
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from tfrnnpolicy._internal.wording import warn
 from tfrnnpolicy.envs.raw import check_step_result, reset_env
 
 # PettingZoo's `AECEnv` or `ParallelEnv`.
@@ -148,10 +148,9 @@ class Game(abc.ABC):
         seat = self._seat(agent)
         if view.observation is None and not terminated:
             terminated = True
-            warnings.warn(
+            warn(
                 "The env truncated an agent's episode and gave it no final observation, so it counts as "
-                "terminated. Give every agent that leaves an observation.",
-                stacklevel=2,
+                "terminated. Give every agent that leaves an observation."
             )
         # Copied at once, since some envs reuse one buffer for every observation.
         kept = View(copy.deepcopy(view.observation), dict(view.info))

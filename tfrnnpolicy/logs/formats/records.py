@@ -20,7 +20,7 @@ from tfrnnpolicy.logs.roles import USUAL_NAMES
 from tfrnnpolicy.logs.tables import Table
 from tfrnnpolicy.spaces import dense, keys
 from tfrnnpolicy.spaces.interface import Interface
-from tfrnnpolicy.spaces.spec import MASK_KEY, Items, walk
+from tfrnnpolicy.spaces.spec import MASK_KEY, has_lists
 
 Row = dict[str, Any]
 
@@ -166,7 +166,7 @@ def _episode(interface: Interface, steps: list[Row], end: Row) -> dict[str, Colu
 def _named_columns(interface: Interface, columns: dict[str, Column]) -> Iterator[tuple[str, np.ndarray]]:
     """Each named entry as a column of its own, so that the first log's `reward=` function serves again."""
     for spec in (interface.observation, interface.action):
-        if not interface.names or any(isinstance(node, Items) for node in walk(spec)):
+        if not interface.names or has_lists(spec):
             continue
         samples = columns[spec.name]
         for leaf, values, _ in dense.real_leaves(

@@ -20,7 +20,7 @@ from tfrnnpolicy.logs.episodes import Episodes
 from tfrnnpolicy.network.network import Choose
 from tfrnnpolicy.rollout.collector import Collector
 from tfrnnpolicy.training.fine_tuning import warn_of_unheard_entries
-from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of
+from tfrnnpolicy.training.learner import LearnerBase, generator_for, internals_of, reads_costs
 from tfrnnpolicy.training.metrics import Metrics
 from tfrnnpolicy.training.play_record import PlayRecord
 from tfrnnpolicy.training.sources.base import Minibatches, Source, State
@@ -85,7 +85,7 @@ class EnvSource(Source):
         )
         self.info_keys = checks.names("info_keys", options.info_keys or ())
         self.check_info_keys(_OWN_LOGS)
-        if learner.reads_costs:
+        if reads_costs(learner):
             if envs.agents:
                 raise ValueError("`cost_limit` does not apply to games. Subtract the cost from the reward.")
             self.check_info_keys(["episode_cost"])
@@ -103,7 +103,7 @@ class EnvSource(Source):
         if self.epochs > rounds:
             raise ValueError(
                 f"`epochs` is {self.epochs}, but `env_steps`={self.budget} is only "
-                f"{counted(rounds, 'rollout')} of {self.steps_per_round} steps, and each epoch needs one. "
+                f"{counted(rounds, 'round')} of {self.steps_per_round} steps, and each epoch needs one. "
                 "Lower `epochs`, or raise `env_steps`. (Passes over one rollout are PPO's `update_epochs`.)"
             )
         self.steps = math.ceil(rounds / self.epochs)
@@ -115,7 +115,7 @@ class EnvSource(Source):
 
     def describe(self) -> str:
         rows = self.steps_per_round // self.length
-        step = f"{self.steps_per_round:,} env steps ({rows} envs x {self.length})"
+        step = f"{self.steps_per_round:,} env steps ({counted(rows, 'env')} x {self.length})"
         if self.envs.agents:
             actions = f"each one agent's action ({rows} agents x {self.length})"
             step = f"up to {self.steps_per_round:,} env steps, {actions}"

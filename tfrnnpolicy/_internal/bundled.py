@@ -19,11 +19,11 @@ from tfrnnpolicy._internal.trees import Tree
 Snapshot = tuple[Tensor, ...]
 
 # Copying a larger array into a vector, and out again, takes longer than passing it by itself.
-_MOST_PACKED = 4096  # numbers
-_PACKED_DTYPES = (tf.float32, tf.int32, tf.bool)
+_MOST_BUNDLED = 4096  # numbers
+_BUNDLED_DTYPES = (tf.float32, tf.int32, tf.bool)
 
 
-class Packing:
+class Bundle:
     """The places of a list's small arrays in one int32 vector.
 
     Args:
@@ -42,9 +42,9 @@ class Packing:
             dtype, shape = tf.as_dtype(array.dtype), tuple(array.shape)
             if (
                 number in apart
-                or dtype not in _PACKED_DTYPES
+                or dtype not in _BUNDLED_DTYPES
                 or None in shape
-                or math.prod(shape) > _MOST_PACKED
+                or math.prod(shape) > _MOST_BUNDLED
             ):
                 self.loose.append(number)
                 continue
@@ -52,7 +52,7 @@ class Packing:
             self.size += math.prod(shape)
 
     def views(self, vector: np.ndarray) -> list[tuple[int, np.ndarray]]:
-        """The number of each packed array, and its place in `vector`. Booleans are 0 and 1."""
+        """The number of each bundled array, and its place in `vector`. Booleans are 0 and 1."""
         floats = vector.view(np.float32)
         return [
             (number, (floats if dtype is tf.float32 else vector)[place].reshape(shape))
@@ -60,7 +60,7 @@ class Packing:
         ]
 
     def read(self, vector: np.ndarray, loose: Sequence[Tensor]) -> list[Tensor]:
-        """All the arrays, from what `pack` gave. The packed ones share the memory of `vector`."""
+        """All the arrays, from what `join` gave. The bundled ones share the memory of `vector`."""
         arrays, floats = self._with(loose), vector.view(np.float32)
         for number, place, shape, dtype in self._places:
             part = (
@@ -73,7 +73,7 @@ class Packing:
             arrays[number] = part if len(shape) == 1 else part.reshape(shape)
         return arrays
 
-    def pack(self, arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def join(self, arrays: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """In a graph: the vector, and then the loose tensors."""
         parts = [tf.zeros(0, tf.int32)]
         for number, _, _, dtype in self._places:
@@ -81,8 +81,8 @@ class Packing:
             parts.append(tf.bitcast(flat, tf.int32) if dtype is tf.float32 else tf.cast(flat, tf.int32))
         return tf.concat(parts, 0), *(arrays[number] for number in self.loose)
 
-    def unpack(self, vector: Tensor, *loose: Tensor) -> list[Tensor]:
-        """In a graph: the inverse of `pack`."""
+    def split(self, vector: Tensor, *loose: Tensor) -> list[Tensor]:
+        """In a graph: the inverse of `join`."""
         arrays = self._with(loose)
         parts = tf.split(vector, [place.stop - place.start for _, place, *_ in self._places] or [0])
         for (number, _, shape, dtype), part in zip(self._places, parts):
@@ -97,7 +97,7 @@ class Packing:
         return arrays
 
 
-class PackedStep:
+class BundledStep:
     """A function of one dict of dense values, compiled for each set of shapes. It gives NumPy.
 
     If the dict's `state` is a tensor, the last array of the result stays a tensor too, for the next call.
@@ -120,15 +120,15 @@ class PackedStep:
         self.device = device
         self.trace_key = trace_key
         self.weights = list(weights)
-        self.packed_weights = Packing(self.weights)
+        self.bundled_weights = Bundle(self.weights)
         self._calls: dict[Hashable, _Call] = {}
 
     def snapshot(self) -> Snapshot:
         """The present values of `weights`. No later update changes them."""
-        vector = np.empty(self.packed_weights.size, np.int32)
-        for number, view in self.packed_weights.views(vector):
+        vector = np.empty(self.bundled_weights.size, np.int32)
+        for number, view in self.bundled_weights.views(vector):
             view[...] = tensors.read(self.weights[number])
-        loose = [tf.convert_to_tensor(self.weights[number].value) for number in self.packed_weights.loose]
+        loose = [tf.convert_to_tensor(self.weights[number].value) for number in self.bundled_weights.loose]
         with devices.scope(self.device):
             return tf.constant(vector), *(loose if self.device is None else map(tf.identity, loose))
 
@@ -141,18 +141,18 @@ class PackedStep:
 
 
 class _Result:
-    """How a step's result was packed. It travels as a dict's key, which a trace holds as a constant."""
+    """How a step's result was bundled. It travels as a dict's key, which a trace holds as a constant."""
 
     def __init__(self, result: Tree, *, keeps_state: bool):
         arrays = trees.flatten(result)
         self._like = trees.map_tree(lambda _: 0, result)
         self._is_flat = type(self._like) is tuple and all(part == 0 for part in self._like)
         self._kept = [len(arrays) - 1] if keeps_state else []
-        self.packing = Packing(arrays, self._kept)
+        self.bundle = Bundle(arrays, self._kept)
 
     def read(self, vector: Tensor, *loose: Tensor) -> Tree:
         converted = len(loose) - len(self._kept)
-        arrays = self.packing.read(
+        arrays = self.bundle.read(
             vector.numpy(), [*(x.numpy() for x in loose[:converted]), *loose[converted:]]
         )
         return tuple(arrays) if self._is_flat else trees.unflatten(self._like, arrays)
@@ -163,7 +163,7 @@ class _Call:
 
     _result: _Result
 
-    def __init__(self, step: PackedStep, inputs: Argument, key: Hashable):
+    def __init__(self, step: BundledStep, inputs: Argument, key: Hashable):
         self._step = step
         self._like = trees.map_tree(lambda _: 0, inputs)
         self._keeps_state = tf.is_tensor(inputs.get("state"))
@@ -172,25 +172,25 @@ class _Call:
         # and would do so with the whole vector, which the next call overwrites.
         has_user_code = step.trace_key() is None
         apart = [number for number, x in enumerate(arrays) if has_user_code or tf.is_tensor(x)]
-        self._packing = Packing(arrays, apart)
-        self._staged = _StagedVector(self._packing)
+        self._bundle = Bundle(arrays, apart)
+        self._staged = _StagedVector(self._bundle)
 
         def trace_key() -> sharing.TraceKey | None:
             found = step.trace_key()
             return found and sharing.TraceKey((found.key, key), found.variables)
 
-        self._compiled = Compiled(self._on_packed, step.mode, step.device, trace_key=trace_key)
+        self._compiled = Compiled(self._on_bundled, step.mode, step.device, trace_key=trace_key)
         self._direct: Callable[[list[Tensor]], Sequence[Tensor]] | None = None
 
     def __call__(self, arrays: list[Tensor], snapshot: Snapshot) -> Tree:
         staged = self._staged
         for number, view in staged.views:
             view[...] = arrays[number]
-        loose = [arrays[number] for number in self._packing.loose]
+        loose = [arrays[number] for number in self._bundle.loose]
         if self._direct is not None and not tf.config.functions_run_eagerly():
             return self._result.read(*self._direct([staged.tensor, *loose, *snapshot]))
         found = self._compiled({"inputs": (staged.array.copy(), *loose), "weights": snapshot})
-        ((self._result, packed),) = found.items()
+        ((self._result, bundled),) = found.items()
         self._step.mode = self._compiled.mode
         # Only XLA is sure never to return one of its inputs, which the next call would overwrite. Another
         # device keeps the copy that it first made of a tensor, and would never see the next call's inputs.
@@ -200,27 +200,27 @@ class _Call:
             and framework.has_direct_calls()
         ):
             self._direct = next((trace.call for trace in self._compiled.traces.values()), None)
-        return self._result.read(*packed)
+        return self._result.read(*bundled)
 
-    def _on_packed(self, argument: Argument) -> Tree:
+    def _on_bundled(self, argument: Argument) -> Tree:
         step = self._step
-        inputs = trees.unflatten(self._like, self._packing.unpack(*argument["inputs"]))
+        inputs = trees.unflatten(self._like, self._bundle.split(*argument["inputs"]))
         if step.weights:
             with keras.StatelessScope(
-                list(zip(step.weights, step.packed_weights.unpack(*argument["weights"])))
+                list(zip(step.weights, step.bundled_weights.split(*argument["weights"])))
             ):
                 result = step.function(inputs)
         else:
             result = step.function(inputs)
         layout = _Result(result, keeps_state=self._keeps_state)
-        return {layout: layout.packing.pack(trees.flatten(result))}
+        return {layout: layout.bundle.join(trees.flatten(result))}
 
 
 class _StagedVector(threading.local):
     """A vector of inputs, and a tensor over the same memory, for each thread. Making a tensor is slow."""
 
-    def __init__(self, packing: Packing):
-        self.array = np.zeros(packing.size, np.int32)
+    def __init__(self, bundle: Bundle):
+        self.array = np.zeros(bundle.size, np.int32)
         if framework.has_direct_calls():
             self.array, self.tensor = framework.shared_memory(self.array)
-        self.views = packing.views(self.array)
+        self.views = bundle.views(self.array)
