@@ -139,7 +139,8 @@ _PRESETS = {
         "popgym-RepeatPreviousHard-v0",
         "transformer",
         policy_options={"memory": 64, "num_layers": 1},
-        learner_options={"gae_lambda": 0.5},
+        # At the usual `value_weight`, some seeds never learn to attend as far back as the card.
+        learner_options={"gae_lambda": 0.5, "value_weight": 0.02},
         fit_options={"env_steps": 499_712},
     ),
     "count-recall-easy": _immediate_reward(

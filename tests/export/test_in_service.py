@@ -208,6 +208,12 @@ def test_a_wrong_shape_is_named_without_a_batch_axis_and_the_advice_works():
     assert actor({"height": np.reshape(1.5, (1,))}) in BOX
 
 
+def test_a_batch_is_told_that_a_new_state_is_not_limited():
+    actor = trp.Actor(trp.Policy(BOX, BOX, units=4, max_action_change=0.1))
+    with pytest.warns(UserWarning, match="starts an episode, whatever `is_first`.*does not limit"):
+        actor.act([[0]], actor.initial_state(1), is_first=[False], previous_action=[[1]])
+
+
 def test_a_summary_shows_the_bounds_of_actions():
     actions = spaces.Dict(force=spaces.Box(0, 1000, (2,)), tilt=spaces.Box(np.float32([-1, -2]), 3))
     lines = []

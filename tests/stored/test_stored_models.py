@@ -5,6 +5,7 @@ The policies here are those whose rules differ between format versions.
 """
 
 import csv
+import dataclasses
 import functools
 import json
 import shutil
@@ -183,6 +184,20 @@ def test_a_first_release_run_resumes_when_its_defaults_are_spelled_out_as_preset
     resume = [*TRAIN, "--run", str(folder), "--env-steps", "1024", "--learner-option"]
     assert _tfrnnpolicy_main.main([*resume, "discount=0.98"]) != 0
     assert _tfrnnpolicy_main.main([*resume, "discount=0.99"]) == 0
+
+
+@pytest.mark.slow
+def test_a_run_resumes_with_its_preset_as_that_was(tmp_path, monkeypatch):
+    train = ["train", "--preset", "repeat-previous-hard", "--run", str(tmp_path), "--quiet", "--env-steps"]
+    file, name = tmp_path / "settings.json", "repeat-previous-hard"
+    as_it_was = dataclasses.replace(trp.presets.get(name), learner_options={"gae_lambda": 0.5})
+    with monkeypatch.context() as patch:
+        patch.setattr(trp.presets, "get", lambda _: as_it_was)
+        assert _tfrnnpolicy_main.main([*train, "2048"]) == 0
+    assert _tfrnnpolicy_main.main([*train, "4096"]) != 0
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format_version": 2}))
+    assert _tfrnnpolicy_main.main([*train, "4096"]) == 0
+    assert "value_weight" not in json.loads(file.read_text())["learner_options"]
 
 
 def write(folder):

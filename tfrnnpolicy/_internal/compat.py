@@ -33,6 +33,10 @@ EARLIER_DEFAULTS: Mapping[tuple[int, str], Mapping[str, float | str]] = {
     (2, "sac"): _EARLIER_SAC,
     (2, "iql"): {"learning_rate": 2e-3, "q_margin": 0.7},
 }
+# By format version and preset: the learner's options, where those have since changed.
+EARLIER_PRESETS: Mapping[tuple[int, str], Mapping[str, float]] = {
+    (2, "repeat-previous-hard"): {"gae_lambda": 0.5}
+}
 
 
 def rate_of_adam(checkpoint: Mapping[str, Any]) -> float | None:

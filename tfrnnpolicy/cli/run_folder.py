@@ -79,6 +79,12 @@ class RunFolder:
             self._version = version
         return stored
 
+    def earlier_preset_options(self, name: str) -> Mapping[str, float] | None:
+        """The preset's `learner_options` when this run began, if they have changed since."""
+        if self.paths["checkpoint"].exists():
+            self.read_settings()
+        return compat.EARLIER_PRESETS.get((self._version, name))
+
     def learner_options(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Those of these settings, with any default that has changed since the claimed run began."""
         earlier = compat.EARLIER_DEFAULTS.get((self._version, settings.get("learner", "")), {})

@@ -34,6 +34,8 @@ def train(arguments: Namespace) -> Result:
     _refuse_unused(arguments, from_log)
     name = Path(preset.env).stem if from_log else re.split("[:/]", preset.env)[-1]
     run = RunFolder(files.local_path(arguments.run or f"runs/{name}-{preset.learner}-{preset.core}"))
+    if arguments.preset is not None and (earlier := run.earlier_preset_options(arguments.preset)):
+        preset = dataclasses.replace(preset, learner_options={**earlier, **dict(arguments.learner_options)})
     settings = _settings(arguments, preset)
     with run.claimed(settings):
         preset = dataclasses.replace(preset, learner_options=run.learner_options(settings))

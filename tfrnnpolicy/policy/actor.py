@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from tfrnnpolicy.policy.policy import Policy
 
 _LATER, _ONE_ROW = np.zeros(1, bool), np.ones(1, bool)
+_FIRST_ACTION_IS_FREE = (
+    "`max_action_change` does not limit an episode's first action, whatever `previous_action` is. To go on "
+    "from that, discard this action and call the actor again with it."
+)
 
 
 class _ServedParts(NamedTuple):
@@ -172,11 +176,7 @@ class Actor:
             inputs["action_mask"] = self._mask(observation, action_mask)
         if interface.takes_previous_action:
             if episode.is_first[0] and previous_action is not None and interface.max_action_change:
-                warn(
-                    "`max_action_change` does not limit an episode's first action, whatever "
-                    "`previous_action` is. To go on from that, discard this action and call the actor "
-                    "again with it."
-                )
+                warn(_FIRST_ACTION_IS_FREE)
             own = episode.is_first[0] or previous_action is None
             inputs["previous_action"] = (
                 episode.action if own else dense.from_samples(interface.action, [previous_action])
@@ -244,6 +244,12 @@ class Actor:
         given_rows = layout.checked(state, batched=True)
         rows = _restarted(given_rows, is_first)
         before = layout.unpack(rows)
+        expects_limit = interface.max_action_change and previous_action is not None and is_first is not None
+        if expects_limit and (before.is_first & ~_flags("is_first", is_first, rows)).any():
+            warn(
+                f"A row from `initial_state` starts an episode, whatever `is_first` is. "
+                f"{_FIRST_ACTION_IS_FREE}"
+            )
         given = {
             "observations": in_space_structure(interface, observation, 1),
             "action_mask": action_mask,
