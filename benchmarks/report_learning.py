@@ -1,6 +1,7 @@
 """Rewrites the tables and the charts of docs/results.md from results/learning/."""
 
-from statistics import mean
+import math
+from statistics import mean, median
 
 import harness
 from learning import OVERLAPPED, PRESETS, TASKS
@@ -100,12 +101,19 @@ def presets_table() -> str:
     return table("Preset|Published|Our env steps|Median|Seeds|Best epoch|No memory", rows)
 
 
+def steps_to_goal(run: dict) -> float:
+    return math.inf if math.isnan(run["steps_to_goal"]) else run["steps_to_goal"]
+
+
 def overlap_table() -> str:
     rows = []
     for name, (_, goal) in OVERLAPPED.items():
-        both = [runs(f"{mode}-{name}") for mode in ("plain", "overlap")]
-        seeds = [", ".join(number(run["steps_to_goal"]) for run in found) for found in both]
-        plain, overlapped = (middle(found, "steps_to_goal") for found in both)
+        both = [[steps_to_goal(run) for run in runs(f"{mode}-{name}")] for mode in ("plain", "overlap")]
+        seeds = [
+            "; ".join(number(steps) if steps < math.inf else "not reached" for steps in found)
+            for found in both
+        ]
+        plain, overlapped = map(median, both)
         rows.append([name, goal, *seeds, f"**{overlapped / plain:.2f}**"])
     return table("Task|Return|Env steps by seed|With `overlap`|Ratio of the medians", rows)
 

@@ -198,9 +198,9 @@ def overheads_list() -> str:
         f"Loading a log and one epoch of BC take {logs['million']['seconds']:.1f} s for 1M steps and "
         f"{big['seconds']:.1f} s for 10M. The larger log's arrays are {big['arrays_mb']:.0f} MB, and the "
         f"process grows by {big['mb']:.0f} MB. Making the batches is {big['input_share']:.0%} of the epoch.",
-        f"Sampling a batch from the replay takes {replay['small']['sampling_ms']:.2f} ms with 100k steps "
-        f"stored and {full['sampling_ms']:.2f} ms with 1M, beside {full['update_ms']:.0f} ms for R2D2's "
-        f"update. Those steps' arrays are {full['arrays_mb']:.0f} MB, and the replay {full['mb']:.0f} MB.",
+        f"Sampling a batch from the replay buffer takes {replay['small']['sampling_ms']:.2f} ms with 100k "
+        f"steps stored and {full['sampling_ms']:.2f} ms with 1M, beside {full['update_ms']:.0f} ms for "
+        f"R2D2's update. Those steps' arrays are {full['arrays_mb']:.0f} MB, and the buffer {full['mb']:.0f} MB.",
         f"PPO holds {long['mb'][1]:,.0f} MB after 0.2M steps and {long['mb'][-1]:,.0f} MB after 2M. It has "
         f"{long['traces'][0]} compiled functions at the start, and {long['traces'][1]} at the end.",
     ]

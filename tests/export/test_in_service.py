@@ -206,6 +206,10 @@ def test_a_wrong_shape_is_named_without_a_batch_axis_and_the_advice_works():
     with pytest.raises(ValueError, match=advice):
         actor({"height": 1.5})
     assert actor({"height": np.reshape(1.5, (1,))}) in BOX
+    with pytest.raises(
+        ValueError, match=r"has shape \[3, 2\]: expected \[2, 3\].*Pass a value of that shape"
+    ):
+        trp.Actor(trp.Policy(spaces.Box(0, 9, (2, 3)), BOX, units=4))(np.zeros((3, 2)))
 
 
 def test_a_batch_is_told_that_a_new_state_is_not_limited():

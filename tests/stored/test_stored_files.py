@@ -111,8 +111,8 @@ def test_a_checkpoint(version, name, tmp_path):
     np.testing.assert_allclose(found, expected(version, name), 1e-3, 1e-3)
 
 
-def test_the_first_version_is_kept():
-    assert "v1" in VERSIONS
+def test_every_released_version_is_kept():
+    assert VERSIONS[:3] == ["v1", "v2", "v3"]
 
 
 def write(folder):

@@ -15,7 +15,7 @@ from gymnasium import spaces
 import tfrnnpolicy as trp
 
 HERE = Path(__file__).resolve().parent
-FOLDERS = sorted(HERE.glob("v*/service"))
+FOLDERS = [path / "service" for path in sorted(HERE.glob("v*")) if path.name not in ("v1", "v2")]
 FORMATS = ["tf_saved_model", "litert", "onnx"]
 STEPS, MAX_CHANGE = 12, 0.5
 COLUMNS = {"observation": ["Room", "Set point"], "action": "Valve"}

@@ -32,7 +32,9 @@ class Priorities:
         """`count` independent draws."""
         totals = np.cumsum(self._sums)
         if not totals[-1] > 0:
-            raise ValueError("The replay holds no whole window. Raise `replay_capacity` or `warmup_steps`.")
+            raise ValueError(
+                "The replay buffer holds no whole window. Raise `replay_capacity` or `warmup_steps`."
+            )
         blocks = np.searchsorted(totals, rng.random(count) * totals[-1], side="right")
         within = np.cumsum(self.values.reshape(-1, _BLOCK)[blocks], 1)
         return blocks * _BLOCK + (within <= rng.random((count, 1)) * within[:, -1:]).sum(1)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _LATER, _ONE_ROW = np.zeros(1, bool), np.ones(1, bool)
 _FIRST_ACTION_IS_FREE = (
     "`max_action_change` does not limit an episode's first action, whatever `previous_action` is. To go on "
-    "from that, discard this action and call the actor again with it."
+    "from that, discard this action, and pass the same `previous_action` on the episode's next step."
 )
 
 

@@ -61,9 +61,9 @@ def conditions(
     return {}
 
 
-def option_warnings(net: Network, convolve_frames: bool | None, *, asked_no_mask: bool) -> Iterator[str]:
+def option_warnings(net: Network, convolve_frames: bool | None, *, masks_were_stated: bool) -> Iterator[str]:
     """A sentence for each part of the observation that is probably not meant to be treated as it will be."""
-    for key in [] if asked_no_mask else net.interface.likely_mask_keys():
+    for key in [] if masks_were_stated else net.interface.likely_mask_keys():
         yield (
             f"The observation's key {key!r} looks like an action mask, but only 'action_mask' is taken for "
             f"one, so illegal actions may be chosen. Pass `mask_key={key!r}` to obey it, or "

@@ -142,7 +142,7 @@ class Policy(Supervised):
         critic_keys = policy_options.keys(critic_keys)
         if shared_memory and critic_keys:
             raise ValueError("`critic_keys` need a critic with its own memory. Leave `shared_memory` out.")
-        masks_declined = masked_actions is not None
+        masks_were_stated = masked_actions is not None
         if masked_actions is None:
             masked_actions = holds_mask(observation_space, mask_key) and mask_key not in ignore_keys
         given = GivenLayers(as_core(core), encoder, policy_options.head(action_head, pointer))
@@ -189,7 +189,7 @@ class Policy(Supervised):
         self._acting = Acting(self.network)
         self.built = True
         for message in policy_options.option_warnings(
-            self.network, convolve_frames, asked_no_mask=masks_declined
+            self.network, convolve_frames, masks_were_stated=masks_were_stated
         ):
             warn(message)
 

@@ -272,10 +272,7 @@ def _leaf(leaf: Leaf, value: Any, rank: int, *, given_one_by_one: bool = False) 
         array = array.reshape(0, *leaf.shape)
     if array.shape[rank:] != leaf.shape or array.ndim < rank:
         if given_one_by_one:  # The user never saw the axis along which the values were stacked.
-            raise ValueError(
-                f"`{leaf.name}` has shape {list(array.shape[1:])}: expected {list(leaf.shape)}, since one "
-                f"value is {describe(leaf)}. Pass `np.reshape(x, {leaf.shape})`, or correct the space."
-            )
+            raise ValueError(_wrong_shape(leaf, array.shape[1:]))
         check_shape(leaf, array.shape, rank)
     if array.dtype == leaf.dtype:
         return array
@@ -290,6 +287,16 @@ def _leaf(leaf: Leaf, value: Any, rank: int, *, given_one_by_one: bool = False) 
             return np.where(cast == array, cast, NOT_WHOLE)
         # Sequences may hold padding, and NaN must reach `check_values`. The gate rounds what is left here.
         return _as_bytes(leaf, array) if rank < 2 and np.isfinite(array).all() else array.astype(np.float32)
+
+
+def _wrong_shape(leaf: Leaf, shape: tuple[int, ...]) -> str:
+    # Any other reshaping would scramble the entries.
+    only_ones_differ = [size for size in shape if size != 1] == [size for size in leaf.shape if size != 1]
+    remedy = f"Pass `np.reshape(x, {leaf.shape})`" if only_ones_differ else "Pass a value of that shape"
+    return (
+        f"`{leaf.name}` has shape {list(shape)}: expected {list(leaf.shape)}, since one value is "
+        f"{describe(leaf)}. {remedy}, or correct the space."
+    )
 
 
 def _as_bytes(leaf: Leaf, array: np.ndarray) -> np.ndarray:

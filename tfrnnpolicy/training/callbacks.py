@@ -18,7 +18,8 @@ from tfrnnpolicy.evaluation.evaluate import Evaluation, evaluate, record
 from tfrnnpolicy.logs.episodes import store_of
 from tfrnnpolicy.training.learner import reads_costs
 from tfrnnpolicy.training.metrics import Metrics
-from tfrnnpolicy.training.sources.base import State
+from tfrnnpolicy.training.sources.base import Source, State
+from tfrnnpolicy.training.sources.logged import EpisodeSource
 
 _OTHER_SEEDS = 1 << 20  # Flipping this bit gives a seed that no env of the evaluations had.
 _LENGTH_TOLERANCE = 0.1
@@ -209,6 +210,25 @@ class EvaluateInEnv(KeepsBest):
             workers=self._workers,
             verbose=0,
         )
+
+
+def verdict_after_fit(source: Source, callbacks: Sequence[keras.callbacks.Callback]) -> str | None:
+    """For a call to `fit` on `Episodes`: whether the policy is better than the log, in a sentence."""
+    if not isinstance(source, EpisodeSource):
+        return None
+    # An env is the better judge.
+    judges = sorted(
+        (one for one in callbacks if isinstance(one, KeepsBest)),
+        key=lambda one: not isinstance(one, EvaluateInEnv),
+    )
+    if judges:
+        return judges[0]._verdict(source.store)  # noqa: SLF001
+    has_rewards = source.store.returns().any()
+    on_logs = "`callbacks=[trp.EvaluateOnLogs(episodes)]` to judge it by the log, or " if has_rewards else ""
+    return (
+        f"Unchecked: a falling loss does not show that the policy is any good. Pass {on_logs}"
+        "`callbacks=[trp.EvaluateInEnv(env)]` to play it."
+    )
 
 
 def _is_cut_shorter(episodes: Store, others: Store) -> bool:

@@ -19,7 +19,7 @@ from tfrnnpolicy.policy.policy import Policy
 from tfrnnpolicy.spaces import dense
 from tfrnnpolicy.spaces.spec import leaves
 from tfrnnpolicy.training.agreement import only_repeats
-from tfrnnpolicy.training.callbacks import EvaluateInEnv, KeepsBest
+from tfrnnpolicy.training.callbacks import EvaluateInEnv
 from tfrnnpolicy.training.play_record import PlayRecord
 from tfrnnpolicy.training.sources.base import Source
 from tfrnnpolicy.training.sources.envs import EnvSource
@@ -95,25 +95,6 @@ def hints_after_fit(
     settings = {name: getattr(learner, name) for name in names if hasattr(learner, name)}
     return hints(
         Run(history, learner.policy, source.sequence_length, episode_length, play, greedy, **settings)
-    )
-
-
-def verdict_after_fit(source: Source, callbacks: Sequence[keras.callbacks.Callback]) -> str | None:
-    """For a call to `fit` on `Episodes`: whether the policy is better than the log, in a sentence."""
-    if not isinstance(source, EpisodeSource):
-        return None
-    # An env is the better judge.
-    judges = sorted(
-        (one for one in callbacks if isinstance(one, KeepsBest)),
-        key=lambda one: not isinstance(one, EvaluateInEnv),
-    )
-    if judges:
-        return judges[0]._verdict(source.store)  # noqa: SLF001
-    has_rewards = source.store.returns().any()
-    on_logs = "`callbacks=[trp.EvaluateOnLogs(episodes)]` to judge it by the log, or " if has_rewards else ""
-    return (
-        f"Unchecked: a falling loss does not show that the policy is any good. Pass {on_logs}"
-        "`callbacks=[trp.EvaluateInEnv(env)]` to play it."
     )
 
 

@@ -16,8 +16,9 @@ from tfrnnpolicy.training import optimizers
 from tfrnnpolicy.training.arguments import Validation
 from tfrnnpolicy.training.autosave import Autosave
 from tfrnnpolicy.training.callback_list import FitCallbacks
+from tfrnnpolicy.training.callbacks import verdict_after_fit
 from tfrnnpolicy.training.checkpoints import Checkpoints, Position
-from tfrnnpolicy.training.hints import hints_after_fit, verdict_after_fit
+from tfrnnpolicy.training.hints import hints_after_fit
 from tfrnnpolicy.training.learner import LearnerBase, example_batch, internals_of
 from tfrnnpolicy.training.metrics import PRIORITIES, Metrics
 from tfrnnpolicy.training.sources.base import Source, State

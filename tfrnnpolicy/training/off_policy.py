@@ -50,17 +50,17 @@ def _automatic_warmup_steps(learner: OffPolicyLearner) -> int:
 
 
 class OffPolicyLearner(Learner):
-    """Learns from envs through a replay of sequences, and from logs. Define `compute_losses`.
+    """Learns from envs through a replay buffer of sequences, and from logs. Define `compute_losses`.
 
     In its batches, `loss_mask` holds only the steps whose outcome is known, and `weights` are there if the
-    replay is prioritised. On an env, `fit` defaults to 8 envs and 32 sequences of 32 steps, with 8 of
+    buffer is prioritised. On an env, `fit` defaults to 8 envs and 32 sequences of 32 steps, with 8 of
     burn-in.
 
     Args:
         policy: The policy to train.
         updates_per_step: Updates for each env step.
         replay_capacity: In env steps.
-        warmup_steps: Env steps that the replay must have taken in, `prefill` included, before updates begin.
+        warmup_steps: Env steps that the buffer must have taken in, `prefill` included, before updates begin.
             None, SAC's default, gives a new policy a tenth of `env_steps`, kept between 1,000 and 10,000.
         discount: The discount per step.
         target_rate: The share of the way that target networks move in each update.
