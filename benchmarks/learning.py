@@ -26,6 +26,7 @@ PRESETS = {
     "tmaze-100": ("1.0 at 2M", 3),
 }
 MAZE_SEEDS = {500: 3, 1500: 1}
+STEPS_TO_GOAL = 204_800  # at most
 # The tasks on which `overlap` is compared: (the env, the return to reach)
 OVERLAPPED = {
     "CartPole": (CARTPOLE, 475),
@@ -39,7 +40,7 @@ TASKS = {
     "default-cartpole-transformer": (3, "defaults", CARTPOLE, "transformer", 299_008),
     "default-repeat-previous-lstm": (3, "defaults", REPEAT, "lstm", 599_040),
     **{
-        f"{mode}-{name}": (3, "steps_to_goal", env, goal, 204_800, mode)
+        f"{mode}-{name}": (3, "steps_to_goal", env, goal, STEPS_TO_GOAL, mode)
         for name, (env, goal) in OVERLAPPED.items()
         for mode in ("plain", "overlap")
     },

@@ -4,7 +4,7 @@ import math
 from statistics import mean, median
 
 import harness
-from learning import OVERLAPPED, PRESETS, TASKS
+from learning import OVERLAPPED, PRESETS, STEPS_TO_GOAL, TASKS
 from pages import DOCS, OURS, draw, fill, middle, number, panels, table
 
 # task: (label, figure to show, the published figure)
@@ -102,7 +102,7 @@ def presets_table() -> str:
 
 
 def steps_to_goal(run: dict) -> float:
-    return math.inf if math.isnan(run["steps_to_goal"]) else run["steps_to_goal"]
+    return run["steps_to_goal"] or math.inf
 
 
 def overlap_table() -> str:
@@ -114,7 +114,8 @@ def overlap_table() -> str:
             for found in both
         ]
         plain, overlapped = map(median, both)
-        rows.append([name, goal, *seeds, f"**{overlapped / plain:.2f}**"])
+        ratio = f"{overlapped / plain:.2f}" if overlapped < math.inf else f"over {STEPS_TO_GOAL / plain:.2f}"
+        rows.append([name, goal, *seeds, f"**{ratio}**"])
     return table("Task|Return|Env steps by seed|With `overlap`|Ratio of the medians", rows)
 
 

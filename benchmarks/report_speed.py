@@ -200,9 +200,10 @@ def overheads_list() -> str:
         f"process grows by {big['mb']:.0f} MB. Making the batches is {big['input_share']:.0%} of the epoch.",
         f"Sampling a batch from the replay buffer takes {replay['small']['sampling_ms']:.2f} ms with 100k "
         f"steps stored and {full['sampling_ms']:.2f} ms with 1M, beside {full['update_ms']:.0f} ms for "
-        f"R2D2's update. Those steps' arrays are {full['arrays_mb']:.0f} MB, and the buffer {full['mb']:.0f} MB.",
-        f"PPO holds {long['mb'][1]:,.0f} MB after 0.2M steps and {long['mb'][-1]:,.0f} MB after 2M. It has "
-        f"{long['traces'][0]} compiled functions at the start, and {long['traces'][1]} at the end.",
+        f"R2D2's update. Those steps' arrays are {full['arrays_mb']:.0f} MB, and the buffer "
+        f"{full['mb']:.0f} MB.",
+        f"PPO holds {long['mb'][1]:,.0f} MB after 0.2M steps and {long['mb'][-1]:,.0f} MB after 2M. Its "
+        f"compiled functions number {long['traces'][0]} at the start, and {long['traces'][1]} at the end.",
     ]
     return "\n".join(textwrap.fill(line, 118, initial_indent="- ", subsequent_indent="  ") for line in lines)
 
