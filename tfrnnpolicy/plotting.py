@@ -149,9 +149,9 @@ def _curve_label(group: str | None, curve: str, curves_in_panel: int) -> str:
 
 def _legend(axes: Any) -> None:
     """Shows each label as it is. Matplotlib would read "$" as mathematics, and skip a leading "_"."""
-    legend = axes.legend(axes.lines, [line.get_label() for line in axes.lines], frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
+    legend = axes.legend(axes.lines, [""] * len(axes.lines), frameon=False)
+    for text, line in zip(legend.get_texts(), axes.lines):
+        text.set(text=line.get_label(), parse_math=False)
 
 
 def _default_panels(runs: list[Logs], known: list[str], online: bool) -> dict[str, dict[str, str]]:
