@@ -115,7 +115,7 @@ def overlap_table() -> str:
         ]
         plain, overlapped = map(median, both)
         ratio = f"{overlapped / plain:.2f}" if overlapped < math.inf else f"over {STEPS_TO_GOAL / plain:.2f}"
-        rows.append([name, goal, *seeds, f"**{ratio}**"])
+        rows.append([name, goal, *seeds, f"**{ratio}**" if plain < math.inf else "unknown"])
     return table("Task|Return|Env steps by seed|With `overlap`|Ratio of the medians", rows)
 
 

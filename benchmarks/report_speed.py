@@ -202,8 +202,9 @@ def overheads_list() -> str:
         f"steps stored and {full['sampling_ms']:.2f} ms with 1M, beside {full['update_ms']:.0f} ms for "
         f"R2D2's update. Those steps' arrays are {full['arrays_mb']:.0f} MB, and the buffer "
         f"{full['mb']:.0f} MB.",
-        f"PPO holds {long['mb'][1]:,.0f} MB after 0.2M steps and {long['mb'][-1]:,.0f} MB after 2M. Its "
-        f"compiled functions number {long['traces'][0]} at the start, and {long['traces'][1]} at the end.",
+        f"PPO holds {long['mb'][1]:,.0f} MB after 0.2M steps and {long['mb'][-1]:,.0f} MB after 2M. The "
+        f"count of compiled functions is {long['traces'][0]} at the start and {long['traces'][1]} at the "
+        "end.",
     ]
     return "\n".join(textwrap.fill(line, 118, initial_indent="- ", subsequent_indent="  ") for line in lines)
 

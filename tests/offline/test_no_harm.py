@@ -69,15 +69,16 @@ def test_a_functions_bad_action_is_named(action, words):
 
 
 @pytest.mark.slow
-def test_the_models_judge_a_function_and_are_fitted_once(dial_log, monkeypatch, capsys):
+def test_the_models_judge_a_function_and_are_fitted_once(monkeypatch, capsys):
+    # The log covers the whole dial, so that the best policy stays within the data.
+    rng = np.random.default_rng(0)
+    log = trp.record(lambda _: rng.uniform(0, 10, 1), Dial, 120)
     monkeypatch.setattr(dynamics, "_UPDATES", 200)
-    assert abs(trp.estimate_return(Ramp(), dial_log).mean_return - 15) < 1
+    assert abs(trp.estimate_return(Ramp(), log).mean_return - 15) < 1
     monkeypatch.setattr(dynamics, "_fit_model", None)
-    trp.LearnedEnv(dial_log[:])
+    trp.LearnedEnv(log[:])
     learner = trp.IQL(tiny(None, Dial()))
-    history = learner.fit(
-        dial_log, epochs=4, steps_per_epoch=80, callbacks=[trp.EvaluateOnLogs(dial_log)], seed=0
-    )
+    history = learner.fit(log, epochs=4, steps_per_epoch=80, callbacks=[trp.EvaluateOnLogs(log)], seed=0)
     assert history.verdict.startswith("Better than the log")
     printed = capsys.readouterr().out
     assert "estimated_return" in printed and f"Verdict: {history.verdict}" in printed

@@ -22,7 +22,7 @@ def summarize(net: Network, title: str, line_length: int | None = None) -> str:
     rows += [
         ("other inputs", ", ".join(others) or "none"),
         ("action", describe(interface.action)),
-        *(("bounds of", _bounds(leaf)) for leaf in leaves(interface.action) if not leaf.discrete),
+        *(("bounds", _bounds(leaf)) for leaf in leaves(interface.action) if not leaf.discrete),
         ("state", f"{net.state_size:,} floats of memory for each episode"),
     ]
     parts: dict[str, list[keras.layers.Layer | None]] = {}

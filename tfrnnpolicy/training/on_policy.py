@@ -225,9 +225,10 @@ class RolloutSource(EnvSource):
         sequences = self.sequences
         passes = counted(self.learner.update_epochs, "pass")
         updates = counted(-(-sequences.count // sequences.batch_size), "update")
+        up_to = "up to " if sequences.count % sequences.batch_size else ""
         from_workers = " from each worker" if self.cluster.workers > 1 else ""
         return (
-            f"{super().describe()}\nEach is followed by {passes} of {updates}, on "
+            f"{super().describe()}\nEach is followed by {passes} of {updates}, on {up_to}"
             f"{counted(sequences.batch_size, 'sequence')} of {sequences.span} steps{from_workers}."
         )
 
