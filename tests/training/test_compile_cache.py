@@ -18,8 +18,11 @@ trp.PPO(policy, rollout_length=8).fit("CartPole-v1", 256, seed=0, verbose=0)
 print(sum(float(abs(weight).sum()) for weight in policy.get_weights()[-8:]))
 """
 
+needs_support = pytest.mark.skipif(not compile_cache.IS_SUPPORTED, reason="needs TensorFlow 2.22")
+
 
 @pytest.mark.slow
+@needs_support
 def test_a_second_run_compiles_nothing_and_a_damaged_cache_changes_nothing(tmp_path):
     def run(unrelated_work=0):
         env = {name: value for name, value in os.environ.items() if name != "TF_XLA_FLAGS"}
@@ -40,6 +43,7 @@ def test_a_second_run_compiles_nothing_and_a_damaged_cache_changes_nothing(tmp_p
     assert again == result and all(renewed[file] > damaged[file] for file in files)
 
 
+@needs_support
 def test_a_child_process_shares_the_folder_and_a_second_folder_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setenv("TF_XLA_FLAGS", "--tf_xla_auto_jit=0")
     monkeypatch.setattr(compile_cache.framework, "has_started", lambda: False)
@@ -53,6 +57,7 @@ def test_a_child_process_shares_the_folder_and_a_second_folder_is_warned_of(tmp_
         trp.cache_compilations(tmp_path / "other")
 
 
+@needs_support
 def test_asking_too_late_is_warned_of(tmp_path, monkeypatch):
     monkeypatch.setattr("tfrnnpolicy._internal.compile_cache._folder", None)
     trp.Policy.from_env("CartPole-v1", units=4)
@@ -60,6 +65,7 @@ def test_asking_too_late_is_warned_of(tmp_path, monkeypatch):
         trp.cache_compilations(tmp_path)
 
 
+@needs_support
 def test_a_disk_that_is_nearly_full_is_not_used(tmp_path, monkeypatch):
     monkeypatch.setattr(compile_cache, "_folder", None)
     monkeypatch.setattr(compile_cache, "_LEAST_FREE_BYTES", 1 << 80)
@@ -67,3 +73,10 @@ def test_a_disk_that_is_nearly_full_is_not_used(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="less than 1 GB free"):
         trp.cache_compilations(tmp_path)
     assert str(tmp_path) not in os.environ.get("TF_XLA_FLAGS", "")
+
+
+def test_an_older_tensorflow_is_warned_of_and_keeps_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(compile_cache, "IS_SUPPORTED", False)
+    with pytest.warns(UserWarning, match="needs TensorFlow 2.22"):
+        trp.cache_compilations(tmp_path)
+    assert not list(tmp_path.iterdir())

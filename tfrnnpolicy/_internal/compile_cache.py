@@ -23,6 +23,8 @@ import tensorflow as tf
 from tfrnnpolicy._internal import files, framework
 from tfrnnpolicy._internal.wording import warn
 
+# TensorFlow 2.21 logs an error when it reads a file, and does not always find the same computation again.
+IS_SUPPORTED = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22)
 _FLAG = "--tf_xla_persistent_cache_directory"
 _MOST_BYTES = 256 << 20
 _LEAST_FREE_BYTES = 1 << 30  # TensorFlow fails a compilation that it cannot write.
@@ -35,12 +37,15 @@ def cache_compilations(folder: files.PathLike | None = None) -> None:
 
     The files are machine code, so the folder must be yours alone. It is cut down to 256 MB, and may be
     deleted between runs. If the folder cannot be used, or its disk has less than 1 GB free, there is a
-    warning and the run compiles as usual.
+    warning and the run compiles as usual. The same goes for TensorFlow before 2.22.
 
     Args:
         folder: By default `tfrnnpolicy` in `$XDG_CACHE_HOME`, or else in `~/.cache`.
     """
     global _folder
+    if not IS_SUPPORTED:
+        warn(f"Compilations are not kept on disk: that needs TensorFlow 2.22, and this is {tf.__version__}.")
+        return
     if _folder is not None:
         if folder is not None and files.local_path(folder).resolve() != _folder.parent:
             warn(f"Compilations are already kept in {_folder.parent}, so `folder` is not used.")
