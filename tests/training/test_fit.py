@@ -168,6 +168,18 @@ def test_prefill_counts_towards_the_warm_up():
     assert calls[0][2]["behavior_weight"] == 0
 
 
+@pytest.mark.parametrize(
+    ("batch_size", "sizes", "words"), [(3, [3, 3], "on 3 sequences"), (4, [4, 2], "on up to 4 sequences")]
+)
+def test_the_plan_of_a_round_is_printed_and_is_what_happens(batch_size, sizes, words, capsys):
+    learner = trp.PPO(tiny(None), rollout_length=4, update_epochs=3)
+    calls = watch(learner, update=False)
+    learner.fit(Counter, 24, num_envs=6, batch_size=batch_size, verbose=2, seed=0)
+    assert f"3 passes of 2 updates, {words} of 4 steps." in capsys.readouterr().out
+    batches = [windows["loss_mask"][row[row >= 0]] for windows, rows, _ in calls for row in rows]
+    assert [batch.any(1).sum() for batch in batches] == sizes * 3
+
+
 @pytest.mark.parametrize("name", OFFLINE)
 def test_the_plan_is_printed_and_is_what_happens(name, capsys):
     learner, episodes = learner_for(name, tiny(None)), logged([60] * 10)

@@ -44,7 +44,10 @@ def cache_compilations(folder: files.PathLike | None = None) -> None:
     """
     global _folder
     if not IS_SUPPORTED:
-        warn(f"Compilations are not kept on disk: that needs TensorFlow 2.22, and this is {tf.__version__}.")
+        warn(
+            "Compilations are not kept on disk: that needs TensorFlow 2.22 or later, "
+            f"and this is {tf.__version__}."
+        )
         return
     if _folder is not None:
         if folder is not None and files.local_path(folder).resolve() != _folder.parent:
