@@ -73,8 +73,8 @@ def test_the_models_judge_a_function_and_are_fitted_once(monkeypatch, capsys):
     # The log covers the whole dial, so that the best policy stays within the data.
     rng = np.random.default_rng(0)
     log = trp.record(lambda _: rng.uniform(0, 10, 1), Dial, 120)
-    monkeypatch.setattr(dynamics, "_UPDATES", 200)
-    assert abs(trp.estimate_return(Ramp(), log).mean_return - 15) < 1
+    monkeypatch.setattr(dynamics, "_UPDATES", 600)
+    assert abs(trp.estimate_return(Ramp(), log).mean_return - 15) < 0.5
     monkeypatch.setattr(dynamics, "_fit_model", None)
     trp.LearnedEnv(log[:])
     learner = trp.IQL(tiny(None, Dial()))
